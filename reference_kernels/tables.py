@@ -1,0 +1,30 @@
+"""The format's constants as the kernels take them."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from reference_kernels.codebook import key_levels, rotation
+from reference_kernels.formats import E4M3_BIAS, SlotFormat
+
+
+@dataclass(frozen=True)
+class Tables:
+    rotation: Tensor  # float32 [head_size, head_size]
+    levels: Tensor  # float16 [2^key_bits]
+    thresholds: Tensor  # float32, the midpoints between levels
+
+
+@cache
+def tables(fmt: SlotFormat, device: torch.device) -> Tables:
+    """Uploaded on first use, so run a kernel once before capturing it in a graph."""
+    if fmt.fp8_bias != E4M3_BIAS:
+        raise ValueError("the reference kernels keep 8-bit keys as e4m3 on every architecture")
+    levels = key_levels(fmt)
+    return Tables(
+        rotation=rotation(fmt.head_size).to(device, torch.float32),
+        levels=levels.to(device, torch.float16),
+        thresholds=((levels[1:] + levels[:-1]) / 2).to(device, torch.float32),
+    )

@@ -1,0 +1,1 @@
+"""The conformance cases. Each cites one requirement of `fixtures/requirements.yaml`."""

@@ -1,0 +1,1 @@
+"""An attention layer under an engine: batches, graphs, workspace and cache planning."""

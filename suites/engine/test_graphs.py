@@ -1,0 +1,70 @@
+"""Capture and replay. The build's own resolution decides what is captured; a batch with no graph runs eagerly."""
+
+from typing import Any
+
+import pytest
+
+from tqconf.catalog import requirement
+from tqconf.checks.steps import assert_matches_oracle
+from tqconf.drivers.lab import Lab
+from tqconf.subjects.api import Deployment, Layer
+
+MODES = ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
+PROPOSERS = [("dense", "ngram"), ("hybrid", "ngram"), ("hybrid", "mtp")]
+
+
+def small(preset: str = "4bit_nc") -> Layer:
+    return Layer(preset, query_heads=2, kv_heads=1)
+
+
+@requirement("ENG-3")
+@pytest.mark.parametrize(("model", "speculation"), [("dense", None), ("dense", "ngram"), ("hybrid", "mtp")])
+def test_capture_reads_nothing_back_to_the_host(lab: Lab, model: Any, speculation: Any) -> None:
+    """The capture itself raises the violation, on either device."""
+    lab.engine(Deployment(small(), model, speculation)).capture(requests=[2])
+
+
+@requirement("ENG-4")
+@pytest.mark.parametrize(("preset", "model", "speculation"), [("4bit_nc", "dense", "ngram"), ("k8v4", "hybrid", "mtp")])
+def test_replayed_verify_step_reads_the_cached_context(lab: Lab, preset: str, model: Any, speculation: Any) -> None:
+    engine = lab.engine(Deployment(small(preset), model, speculation))
+    engine.capture(requests=[2])
+    engine.prefill(lengths=[24, 17])
+
+    step = engine.step(new_tokens=[4, 4])
+
+    assert_matches_oracle(step)
+
+
+def graph_matrix() -> list[Any]:
+    """A few that cover each value on a CPU, and the rest of the product where it is cheap."""
+    quick = [
+        ("FULL_AND_PIECEWISE", "dense", None, 0),
+        ("FULL", "hybrid", None, 0),
+        ("FULL_DECODE_ONLY", "dense", "ngram", 1),
+        ("FULL_AND_PIECEWISE", "hybrid", "mtp", 2),
+        ("PIECEWISE", "hybrid", "ngram", 5),
+    ]
+    plain = [(mode, model, None, 0) for mode in MODES for model in ("dense", "hybrid")]
+    speculative = [(mode, *proposer, drafts) for mode in MODES for proposer in PROPOSERS for drafts in range(1, 6)]
+    return [*quick, *(pytest.param(*row, marks=pytest.mark.gpu) for row in [*plain, *speculative] if row not in quick)]
+
+
+@requirement("ENG-8")
+@pytest.mark.parametrize(("graphs", "model", "speculation", "drafts"), graph_matrix())
+def test_replay_follows_lengths_pages_and_batch_size(
+    lab: Lab, graphs: str, model: Any, speculation: Any, drafts: int
+) -> None:
+    engine = lab.engine(
+        Deployment(Layer(query_heads=1, kv_heads=1), model, speculation, drafts, graphs, max_requests=3)
+    )
+    engine.capture(requests=[3, 1])
+    engine.prefill(lengths=[15, 2, 6])
+    new = engine.deployment.decode_len
+
+    assert_matches_oracle(engine.step(new_tokens=[new, new, new]))
+    engine.reject(2, drafts)
+    engine.finish(0)
+    assert_matches_oracle(engine.step(new_tokens=[new, new]))  # padded to three, and in other rows
+    assert_matches_oracle(engine.step(new_tokens=[new, 0]))
+    assert_matches_oracle(engine.step(new_tokens=[1, new + 2]))  # only a graph for mixed batches takes this

@@ -1,0 +1,100 @@
+"""Every way through the backend, without graphs. A request is written (cached, new)."""
+
+import pytest
+import torch
+
+from reference_kernels.formats import PRESETS
+from tqconf.catalog import requirement
+from tqconf.checks.steps import assert_matches_oracle
+from tqconf.drivers.lab import Lab
+from tqconf.subjects.api import Deployment, Layer
+
+FP16, BF16 = torch.float16, torch.bfloat16
+gpu = pytest.mark.gpu
+
+
+@requirement("ENG-1")
+@pytest.mark.parametrize("preset", PRESETS)
+def test_hybrid_model_is_accepted(lab: Lab, preset: str) -> None:
+    engine = lab.engine(Deployment(Layer(preset), model="hybrid", speculation="mtp"))
+    engine.prefill(lengths=[0])
+
+    assert_matches_oracle(engine.step(new_tokens=[3]))
+
+
+@requirement("ENG-2")
+@pytest.mark.parametrize(
+    ("preset", "dtype", "head_size", "cached", "new"),
+    [
+        ("4bit_nc", FP16, 128, 0, 70),
+        ("k8v4", BF16, 128, 19, 1),
+        ("3bit_nc", FP16, 128, 15, 3),
+        ("k8v4", FP16, 128, 1, 5),
+        ("k8v4", BF16, 128, 35, 129),
+        ("4bit_nc", FP16, 256, 17, 130),
+        ("3bit_nc", FP16, 128, 32, 131),
+        pytest.param("k3v4_nc", BF16, 256, 300, 128, marks=gpu),
+        pytest.param("k3v4_nc", BF16, 256, 300, 200, marks=gpu),
+    ],
+)
+def test_one_request(lab: Lab, preset: str, dtype: torch.dtype, head_size: int, cached: int, new: int) -> None:
+    """vLLM takes another path above 128 new tokens. The scale is not the default, which a path may fall back on."""
+    engine = lab.engine(Deployment(Layer(preset, head_size, dtype=dtype, scale=0.05)))
+    engine.prefill(lengths=[cached])
+
+    assert_matches_oracle(engine.step(new_tokens=[new]))
+
+
+@requirement("ENG-2")
+def test_request_from_first_chunk_to_decode(lab: Lab) -> None:
+    """All of its context is the subject's own work, and buffers kept from one step meet the next step's lengths."""
+    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1, page_size=32)))
+    engine.prefill(lengths=[0])
+
+    for new in (5, 2, 140, 129, 2, 1):
+        assert_matches_oracle(engine.step(new_tokens=[new]))
+
+
+@requirement("ENG-6")
+@pytest.mark.parametrize(
+    ("cached", "new"),
+    [
+        ((24, 0), (4, 32)),  # the longest request has no context
+        ((0, 0, 0), (9, 20, 3)),
+        ((0, 24, 0, 9), (20, 4, 6, 2)),
+        ((5, 0, 30, 0, 12, 7), (1, 6, 1, 11, 3, 2)),
+        ((40, 3, 0, 0), (1, 1, 7, 18)),  # a decode is the longest
+        ((2, 3, 18, 0), (1, 1, 2, 8)),
+        ((20, 6, 33), (129, 1, 131)),
+    ],
+)
+def test_batch(lab: Lab, cached: tuple[int, ...], new: tuple[int, ...]) -> None:
+    engine = lab.engine(Deployment(Layer(query_heads=2, kv_heads=1), max_requests=6))
+    engine.prefill(lengths=cached)
+
+    assert_matches_oracle(engine.step(new_tokens=new))
+
+
+@requirement("ENG-5")
+@pytest.mark.parametrize("new", [(4, 4), (1, 1), (4, 1)])
+def test_overestimated_host_lengths_change_nothing(lab: Lab, new: tuple[int, ...]) -> None:
+    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
+    engine.prefill(lengths=[24, 11])
+
+    assert_matches_oracle(engine.step(new_tokens=new, host_slack=2))
+
+
+@requirement("ENG-5")
+def test_overestimated_host_lengths_beside_a_prompt(lab: Lab) -> None:
+    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
+    engine.prefill(lengths=[11, 0])
+
+    assert_matches_oracle(engine.step(new_tokens=[4, 12], host_slack=2))
+
+
+@requirement("ENG-12")
+def test_prefill_at_head_size_512(lab: Lab) -> None:
+    engine = lab.engine(Deployment(Layer(head_size=512)))
+    engine.prefill(lengths=[0])
+
+    assert_matches_oracle(engine.step(new_tokens=[12]))

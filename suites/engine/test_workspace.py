@@ -1,0 +1,96 @@
+"""Scratch memory once serving has begun. The engine is locked only where the build's own runner locks it."""
+
+from typing import Any
+
+import pytest
+
+from tqconf.catalog import requirement
+from tqconf.checks.limits import assert_at_most, note
+from tqconf.checks.steps import assert_matches_oracle
+from tqconf.drivers.engine import Engine
+from tqconf.drivers.lab import Lab
+from tqconf.subjects.api import Deployment, Layer
+
+LAYER = Layer(query_heads=2, kv_heads=1)
+LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
+gpu = pytest.mark.gpu
+
+
+def boot(lab: Lab, deployment: Deployment) -> Engine:
+    """Graphs for one request only: a server's largest graph is often smaller than its largest batch."""
+    engine = lab.engine(deployment)
+    engine.capture(requests=[1])
+    engine.lock_workspace()
+    return engine
+
+
+@requirement("ENG-7")
+@pytest.mark.parametrize(
+    ("graphs", "speculation", "chunked_prefill"),
+    [
+        ("PIECEWISE", "ngram", True),
+        ("PIECEWISE", "ngram", False),
+        ("FULL_AND_PIECEWISE", None, False),
+        *(pytest.param(mode, None, True, marks=gpu) for mode in ("NONE", "FULL", "FULL_DECODE_ONLY")),
+        pytest.param("FULL_AND_PIECEWISE", "ngram", True, marks=gpu),
+    ],
+)
+def test_largest_batch_after_the_lock(lab: Lab, graphs: str, speculation: Any, chunked_prefill: bool) -> None:
+    engine = boot(lab, Deployment(LAYER, "dense", speculation, 1, graphs, chunked_prefill, max_requests=8))
+    engine.prefill(lengths=[3] * 8)
+
+    assert_matches_oracle(engine.step(new_tokens=[1] * 8))
+    assert_matches_oracle(engine.step(new_tokens=[engine.deployment.decode_len] * 8))
+
+
+@requirement("ENG-7")
+@pytest.mark.parametrize(
+    ("graphs", "model", "chunked_prefill"),
+    [
+        ("FULL_AND_PIECEWISE", "hybrid", True),
+        ("FULL_AND_PIECEWISE", "hybrid", False),
+        *(
+            pytest.param(mode, "dense", chunked, marks=gpu)
+            for mode in ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY")
+            for chunked in (True, False)
+        ),
+    ],
+)
+def test_longest_context_after_the_lock(lab: Lab, graphs: str, model: Any, chunked_prefill: bool) -> None:
+    """Without chunked prefill, a prefix-cache hit still gives a long chunk on top of a cached context."""
+    deployment = Deployment(LAYER, model, graphs=graphs, chunked_prefill=chunked_prefill)
+    engine = boot(lab, deployment)
+    engine.prefill(lengths=[deployment.max_context - LONG_CHUNK])
+
+    assert_matches_oracle(engine.step(new_tokens=[LONG_CHUNK]))
+
+
+@requirement("ENG-9")
+def test_workspace_stays_where_graphs_captured_it(lab: Lab) -> None:
+    """Between the first capture and the lock, or with no lock, growth would leave a graph pointing at freed memory."""
+    engine = lab.engine(Deployment(LAYER, max_context=320))
+    engine.capture()
+    captured = engine.workspace()  # held, so that no new workspace can land on the same address
+    engine.prefill(lengths=[160, 3, 3, 3])
+
+    engine.step(new_tokens=[LONG_CHUNK, 1, 1, 1])
+
+    moved = engine.workspace().data_ptr() != captured.data_ptr()
+    assert_at_most("moves of the workspace", int(moved), 0, "workspace-moved")
+
+
+@requirement("ENG-10")
+def test_memory_that_grows_with_the_context(lab: Lab) -> None:
+    """A server sizes its cache after profiling a step with no context, so what context adds comes out of the margin."""
+    engine = lab.engine(Deployment(LAYER, max_context=1024))
+    short, long = 256, 512
+    engine.prefill(lengths=[short, long])
+
+    peaks = engine.step_memory([LONG_CHUNK, 0]), engine.step_memory([0, LONG_CHUNK])
+
+    # vLLM holds three 16-bit vectors for each cached token: a key before and after rotation, and a value. It needs a
+    # fourth to convert to bfloat16, and a fifth while the workspace grows. Any float32 copy of both exceeds that.
+    vector_bytes = 2 * LAYER.kv_heads * LAYER.head_size
+    growth = (peaks[1] - peaks[0]) / (long - short) / vector_bytes
+    note("bytes for each cached token and KV head", round(growth * vector_bytes / LAYER.kv_heads))
+    assert_at_most("16-bit vectors held for each cached token", growth, 5, "memory-grows")

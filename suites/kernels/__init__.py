@@ -1,0 +1,1 @@
+"""Store and decode, one call at a time."""

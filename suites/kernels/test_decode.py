@@ -1,0 +1,98 @@
+"""Decode against float64 attention over the decoded cache bytes, at awkward shapes.
+
+Every case has shuffled pages, poisoned unused slots, and heads with both flat and peaked softmax. The tables
+cover pairs of factors, not their product.
+"""
+
+import pytest
+import torch
+
+from tqconf.catalog import requirement
+from tqconf.drivers.bench import Placement
+from tqconf.drivers.lab import Lab
+from tqconf.models import attention_heads
+from tqconf.subjects.api import Layer
+
+FP16, BF16 = torch.float16, torch.bfloat16
+gpu = pytest.mark.gpu
+
+
+@requirement("KER-7")
+@pytest.mark.parametrize(
+    ("preset", "head_size", "kv_heads", "group", "page_size", "dtype", "splits"),
+    [
+        ("k8v4", 64, 3, 1, 16, FP16, 3),
+        ("k8v4", 128, 1, 6, 32, BF16, 1),
+        ("k8v4", 256, 2, 4, 64, FP16, 2),
+        ("4bit_nc", 64, 1, 8, 64, BF16, 2),
+        ("4bit_nc", 128, 2, 4, 16, FP16, 5),
+        ("4bit_nc", 256, 2, 6, 32, FP16, 1),
+        ("k3v4_nc", 64, 2, 6, 16, FP16, 2),
+        ("k3v4_nc", 128, 1, 8, 32, FP16, 3),
+        ("k3v4_nc", 256, 3, 1, 128, BF16, 2),
+        ("3bit_nc", 64, 1, 4, 32, FP16, 1),
+        ("3bit_nc", 128, 3, 1, 64, BF16, 2),
+        ("3bit_nc", 256, 1, 8, 16, FP16, 3),
+    ],
+)
+def test_ragged_batch(
+    lab: Lab, preset: str, head_size: int, kv_heads: int, group: int, page_size: int, dtype: torch.dtype, splits: int
+) -> None:
+    bench = lab.bench(Layer(preset, head_size, kv_heads * group, kv_heads, page_size, dtype, splits))
+
+    bench.assert_decodes(bench.contexts([page_size + 3, 2, page_size - 1]))
+
+
+@requirement("KER-7")
+@pytest.mark.parametrize(("preset", "splits"), [("k8v4", 1), ("4bit_nc", 4), ("3bit_nc", 32)])
+def test_lengths_around_page_tile_and_split_edges(lab: Lab, preset: str, splits: int) -> None:
+    bench = lab.bench(Layer(preset, query_heads=2, kv_heads=1, splits=splits))
+    edges = [4, 16, 32, 64, 128] if splits < 32 else [32, 64]
+
+    bench.assert_decodes(bench.contexts([1, *(edge + step for edge in edges for step in (-1, 0, 1))]))
+
+
+@requirement("KER-7")
+@pytest.mark.parametrize(
+    ("preset", "page_size", "length"),
+    [
+        ("k8v4", 2080, 2083),
+        ("4bit_nc", 16, 1100),
+        pytest.param("3bit_nc", 4128, 4131, marks=gpu),
+        pytest.param("4bit_nc", 2080, 2 * 2080, marks=gpu),
+    ],
+)
+def test_long_context(lab: Lab, preset: str, page_size: int, length: int) -> None:
+    """One head, whose softmax is flat enough to weigh every token."""
+    bench = lab.bench(Layer(preset, 64, query_heads=1, kv_heads=1, page_size=page_size, splits=7))
+
+    bench.assert_decodes(bench.contexts([length]), bench.inputs.queries(1) / 8)
+
+
+@requirement("KER-7")
+@pytest.mark.parametrize(("preset", "scale"), [("k8v4", 1.0), ("4bit_nc", 0.02)])
+def test_softmax_scale_strided_inputs_and_wide_block_table(lab: Lab, preset: str, scale: float) -> None:
+    bench = lab.bench(Layer(preset, scale=scale), Placement(table_dtype=torch.int64, strided=True))
+
+    bench.assert_decodes(bench.contexts([35, 18, 7]))
+
+
+@requirement("KER-7")
+@gpu
+@pytest.mark.parametrize(
+    ("model", "preset", "dtype"),
+    [("qwen3.6-27b", "4bit_nc", FP16), ("qwen3.5-122b", "k8v4", BF16), ("nemotron-h", "3bit_nc", BF16)],
+)
+def test_real_model_shapes(lab: Lab, model: str, preset: str, dtype: torch.dtype) -> None:
+    query_heads, kv_heads, head_size = attention_heads(model)
+    bench = lab.bench(Layer(preset, head_size, query_heads, kv_heads, page_size=32, dtype=dtype, splits=32))
+
+    bench.assert_decodes(bench.contexts([8193, 1, 2080, 700]))
+
+
+@requirement("KER-7")
+@gpu
+def test_context_beyond_16_bit_positions(lab: Lab) -> None:
+    bench = lab.bench(Layer(query_heads=2, kv_heads=1, splits=32))
+
+    bench.assert_decodes(bench.contexts([70_000]))

@@ -1,0 +1,66 @@
+"""What quantizing loses, against the original vectors and against theory.
+
+Bounds are two-sided: too little error means that the preset is not the one in use. The intervals of different
+bit widths do not overlap, so passing them all shows that the error falls as bits rise.
+"""
+
+import math
+
+import pytest
+import torch
+from torch import Tensor
+
+from reference_kernels import oracle
+from reference_kernels.formats import PRESETS
+from tqconf.catalog import requirement
+from tqconf.checks.distortion import assert_key_distortion, key_distortion, value_distortion
+from tqconf.checks.limits import assert_within
+from tqconf.drivers.lab import Lab
+from tqconf.subjects.api import Layer
+
+TOKENS = 64
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    return float((found - exact.double()).square().sum() / exact.double().square().sum())
+
+
+@requirement("KER-5")
+@pytest.mark.parametrize("preset", PRESETS)
+def test_distortion_of_gaussian_vectors(lab: Lab, preset: str) -> None:
+    """Keys have deviations from 1/4 to 64, as different models' have."""
+    bench = lab.bench(Layer(preset))
+    sizes = torch.tensor([0.25, 1, 4, 16, 64], device=lab.device)[torch.arange(TOKENS) % 5, None, None]
+    keys, values = (bench.inputs.vectors(TOKENS) * sizes).to(bench.layer.dtype), bench.inputs.vectors(TOKENS)
+
+    stored_keys, stored_values = oracle.decode(bench.store(keys, values), bench.format)
+
+    # A squared error of a uniform quantizer deviates by 0.9 of its mean. Five standard errors, and 1% for the model.
+    expected = value_distortion(values, bench.format)
+    margin = expected * (0.01 + 5 * 0.9 / math.sqrt(values.numel()))
+    assert_within("value distortion", relative_error(stored_values, values), expected, margin)
+    assert_key_distortion(stored_keys, keys, bench.format)
+
+
+@requirement("KER-6")
+@pytest.mark.parametrize("preset", ["k8v4", "4bit_nc", "3bit_nc"])
+def test_inner_product_bias(lab: Lab, preset: str) -> None:
+    """Each key is scored against itself, through the subject's store and decode."""
+    count = 16
+    bench = lab.bench(Layer(preset))
+    layer, group = bench.layer, bench.layer.query_heads // bench.layer.kv_heads
+    keys = bench.inputs.vectors(count) / 4
+    own = keys.float() / keys.float().square().sum(-1, keepdim=True) * 4 / layer.scoring.scale  # each scores 4
+    queries = own.view(-1, group, layer.kv_heads, layer.head_size).transpose(1, 2).flatten(1, 2).to(layer.dtype)
+
+    scores = bench.scores(queries, keys)
+
+    key_of_row = torch.arange(count, device=lab.device).view(-1, group).repeat(1, layer.kv_heads)
+    gain = float(scores.gather(-1, key_of_row[..., None]).mean()) / 4
+    distortion = key_distortion(layer.format)
+    if layer.format.fp8_keys:  # unbiased rounding; weighing each error by its element's square triples the variance
+        expected, deviation = 1.0, math.sqrt(3 * distortion / layer.head_size)
+    else:  # a unit vector at squared distance d from the key has gain 1 - d/2
+        expected, deviation = 1 - distortion / 2, 3 * distortion / 2 / math.sqrt(layer.head_size)
+    margin = 5 * deviation / math.sqrt(count * layer.kv_heads) + 1e-3  # and the rounding of the readout
+    assert_within("inner-product gain", gain, expected, margin)

@@ -1,0 +1,77 @@
+"""What a build may refuse, but must not accept and then get wrong."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import pytest
+import torch
+
+from reference_kernels import oracle
+from tqconf.catalog import requirement
+from tqconf.checks.attention import deviation, expect
+from tqconf.checks.distortion import key_distortion, value_distortion
+from tqconf.checks.limits import assert_at_most
+from tqconf.drivers.lab import Lab
+from tqconf.models import attention_heads
+from tqconf.subjects.api import Layer
+
+OPTIONS: dict[str, Any] = {
+    "soft_cap": 2.0,
+    "alibi_slopes": (0.5, 0.25, 0.125, 0.0625),
+    "window": 9,
+    "sinks": (8.0, 3.0, 12.0, 4.0),
+}
+
+
+@requirement("KER-13")
+@pytest.mark.parametrize(
+    ("preset", "head_size"), [("k8v4", 80), ("k8v4", 96), ("4bit_nc", 96), ("3bit_nc", 80), ("4bit_nc", 512)]
+)
+def test_unusual_head_size(lab: Lab, preset: str, head_size: int) -> None:
+    """The format fixes no rotation for 80 or 96, so these are judged by a round trip, whatever their layout."""
+    bench = lab.bench(Layer(preset, head_size))
+    layer, count = bench.layer, 24
+    keys, values = bench.inputs.vectors(count) / 4, bench.inputs.vectors(4).abs() + 1
+    queries = (4 * bench.inputs.normal(2, layer.query_heads, head_size)).to(layer.dtype)
+
+    scores = bench.scores(queries, keys)
+    output = bench.decode(bench.inputs.queries(4), bench.store(keys[:4], values).split(1))
+
+    # Scores have unit variance, so their squared error is the keys' distortion. Five standard errors of a variance,
+    # doubled because the rows share their keys.
+    exact = torch.einsum("qhd,khd->qhk", queries.double(), oracle.per_query_head(keys, layer.query_heads))
+    error = float((scores - exact * layer.scoring.scale).square().mean())
+    assert_at_most(
+        "squared score error", error, key_distortion(layer.format) * (1 + 10 * math.sqrt(2 / scores.numel()))
+    )
+    exact = oracle.per_query_head(values, layer.query_heads)
+    error = float((output - exact).square().sum() / exact.square().sum())
+    assert_at_most(
+        "value distortion", error, value_distortion(values, layer.format) * (1 + 5 / math.sqrt(values.numel()))
+    )
+
+
+@requirement("KER-13")
+@pytest.mark.gpu
+def test_gemma_4_global_layer(lab: Lab) -> None:
+    query_heads, kv_heads, head_size = attention_heads("gemma-4")
+    bench = lab.bench(Layer("k3v4_nc", head_size, query_heads, kv_heads, dtype=torch.bfloat16, splits=32))
+
+    bench.assert_decodes(bench.contexts([2049, 3, 300]))
+
+
+@requirement("KER-14")
+@pytest.mark.parametrize("option", OPTIONS)
+def test_scoring_option(lab: Lab, option: str) -> None:
+    plain = Layer()
+    bench = lab.bench(replace(plain, **{option: OPTIONS[option]}))
+    queries, (context,) = bench.inputs.queries(1), bench.contexts([37])
+
+    output = bench.decode(queries, [context])
+
+    keys, values = oracle.decode(context, bench.format)
+    found = deviation(output, expect(queries, keys, values, bench.layer))
+    if deviation(output, expect(queries, keys, values, plain)).acceptable:
+        found.check("option-ignored", f"the output equals attention without {option}")
+    found.check()

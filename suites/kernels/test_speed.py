@@ -1,0 +1,46 @@
+"""Cache bandwidth as a share of the same card's copy rate, so that one floor serves every card."""
+
+import pytest
+import torch
+
+from reference_kernels.formats import PRESETS
+from tqconf.catalog import floor, requirement
+from tqconf.checks.limits import assert_at_least, note
+from tqconf.checks.stored import assert_stored
+from tqconf.drivers.lab import Lab
+from tqconf.drivers.timing import copy_rate, median_seconds
+from tqconf.subjects.api import Layer
+
+REQUESTS, LENGTH = 8, 4096
+
+
+@requirement("KER-16")
+@pytest.mark.gpu
+@pytest.mark.throughput
+@pytest.mark.parametrize("preset", PRESETS)
+def test_bandwidth(lab: Lab, preset: str) -> None:
+    """At Qwen3.6-27B's shape. Results are checked before they are timed."""
+    bench = lab.bench(Layer(preset, 256, query_heads=24, kv_heads=4, dtype=torch.bfloat16, splits=32))
+    keys, values, queries = bench.inputs.vectors(LENGTH), bench.inputs.vectors(LENGTH), bench.inputs.queries(REQUESTS)
+    stored = bench.store(keys, values)
+    assert_stored(stored, keys, values, bench.format)
+    bench.assert_decodes([stored], queries[:1])
+
+    keys, values = keys.repeat(REQUESTS, 1, 1), values.repeat(REQUESTS, 1, 1)
+    cache = stored.repeat(REQUESTS, 1, 1).unflatten(0, (-1, bench.layer.page_size))
+    slots = torch.arange(len(keys), device=lab.device)
+    table = torch.arange(len(cache), dtype=torch.int32, device=lab.device).view(REQUESTS, -1)
+    lengths, out = table.new_full((REQUESTS,), LENGTH), torch.empty_like(queries)
+    store_bytes = keys.nbytes + values.nbytes + cache.nbytes
+    rates = {
+        "store": store_bytes / median_seconds(lambda: bench.kernels.store(keys, values, cache, slots)),
+        "decode": cache.nbytes / median_seconds(lambda: bench.kernels.decode(queries, cache, table, lengths, out)),
+    }
+
+    copy = copy_rate(lab.device)
+    for name, rate in rates.items():
+        note(name, f"{rate / 1e9:.0f} GB/s, {rate / copy:.2%} of the copy rate of {copy / 1e9:.0f} GB/s")
+    for name, rate in rates.items():
+        assert_at_least(
+            f"{name}'s share of the copy rate", rate / copy, floor(f"{name}_share_of_copy_rate"), "too-slow"
+        )

@@ -1,0 +1,101 @@
+"""Inputs that are not Gaussian."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch import Tensor
+
+from reference_kernels import oracle
+from reference_kernels.formats import FP16_MAX
+from tqconf.catalog import requirement
+from tqconf.checks.limits import assert_at_most
+from tqconf.checks.stored import assert_stored
+from tqconf.drivers.lab import Lab
+from tqconf.drivers.real_model import activations
+from tqconf.subjects.api import Layer
+
+Qkv = tuple[Tensor, Tensor, Tensor]
+
+
+def with_zeros(q: Tensor, k: Tensor, v: Tensor) -> Qkv:
+    q[0, 0], k[::3], v[1::3] = 0, 0, 0
+    return q, k, v
+
+
+def constant(q: Tensor, k: Tensor, v: Tensor) -> Qkv:
+    return q, k[..., :1].expand_as(k), v[..., :1].expand_as(v)
+
+
+def biased(q: Tensor, k: Tensor, v: Tensor) -> Qkv:
+    """Scores lie near +150 for one request and -150 for the other, far outside what exp can take."""
+    sign = torch.tensor([1, -1], device=q.device)[:, None, None]
+    q[..., ::4], k[..., ::4] = 30 * sign, 1.75
+    return q, k, v + 40 * sign.repeat(len(v) // 2, 1, 1)
+
+
+def with_outlier_channels(q: Tensor, k: Tensor, v: Tensor) -> Qkv:
+    k[..., [0, 77, -1]] *= 40
+    v[..., [0, 50, -1]] *= 100
+    return q / 6, k, v
+
+
+KINDS: dict[str, Callable[[Tensor, Tensor, Tensor], Qkv]] = {
+    "zero": with_zeros,
+    "constant": constant,
+    "tiny": lambda q, k, v: (q * 1e3, k / 1e3, v / 1e4),
+    "huge": lambda q, k, v: (q / 2e3, k * 2e3, v * 1e4),
+    "biased": biased,
+    "outliers": with_outlier_channels,
+}
+
+
+@requirement("KER-11")
+@pytest.mark.parametrize("kind", KINDS)
+def test_unusual_vectors(lab: Lab, kind: str) -> None:
+    """The presets are one of each key and value quantizer."""
+    for preset in ("k8v4", "3bit_nc"):
+        bench = lab.bench(Layer(preset))
+        queries, keys, values = KINDS[kind](bench.inputs.queries(2), bench.inputs.vectors(12), bench.inputs.vectors(12))
+
+        slots = bench.store(keys, values)
+
+        assert_stored(slots, keys, values, bench.format)
+        bench.assert_decodes([slots, slots[3:]], queries)
+
+
+@requirement("KER-11")
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["k8v4", "4bit_nc", "3bit_nc"])
+def test_keys_and_values_of_a_real_model(lab: Lab, preset: str) -> None:
+    for queries, keys, values in activations():
+        bench = lab.bench(Layer(preset, keys.shape[-1], queries.shape[1], keys.shape[1]))
+        queries, keys, values = (x.to(lab.device, bench.layer.dtype) for x in (queries, keys, values))
+
+        slots = bench.store(keys, values)
+
+        assert_stored(slots, keys, values, bench.format)
+        bench.assert_decodes([slots], queries[-1:])
+
+
+@requirement("KER-12")
+@pytest.mark.parametrize(
+    ("preset", "element"), [("k8v4", "low_value"), ("3bit_nc", "high_value"), ("4bit_nc", "key"), ("k8v4", "key")]
+)
+def test_inputs_beyond_float16(lab: Lab, preset: str, element: str) -> None:
+    """A request of one token gets that token's value back, so only saturation is allowed for, not a layout."""
+    bench = lab.bench(Layer(preset, dtype=torch.bfloat16))
+    keys, values = bench.inputs.vectors(1), bench.inputs.vectors(1)
+    if element == "key":
+        keys = 6000 * keys.sign()  # finite elements, and a norm of 67,882
+    else:
+        values[..., 5] = -70_000 if element == "low_value" else 1e6
+
+    output = bench.decode(bench.inputs.queries(1) / 6000, [bench.store(keys, values)]).double()
+
+    assert_at_most("non-finite outputs", int((~output.isfinite()).sum()), 0, "non-finite")
+    exact = oracle.per_query_head(values, bench.layer.query_heads)
+    saturated = exact.clamp(-FP16_MAX, FP16_MAX)
+    nearest = output.clamp(torch.minimum(exact, saturated), torch.maximum(exact, saturated))
+    step = (exact.amax(-1, keepdim=True) - exact.amin(-1, keepdim=True)) / (2**bench.layer.format.value_bits - 1)
+    assert_at_most("error, in quantization steps,", float(((output - nearest).abs() / step).max()), 1)

@@ -1,0 +1,1 @@
+"""The harness of the TurboQuant conformance suite. docs/interface.md says which names are public."""

@@ -1,0 +1,1 @@
+"""The verifiers that cases share. Each raises a Violation that explains itself."""

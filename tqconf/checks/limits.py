@@ -1,0 +1,53 @@
+"""Compare a measurement with its limit, and keep the closest call of each case for the report."""
+
+import math
+from dataclasses import dataclass, field
+
+from tqconf.outcomes import Violation
+
+
+@dataclass
+class Notes:
+    """What the running case has seen so far."""
+
+    measured: float | None = None
+    limit: float | None = None
+    closeness: float = -math.inf
+    facts: dict[str, str] = field(default_factory=dict)
+
+
+_notes = Notes()
+
+
+def take_notes() -> Notes:
+    global _notes
+    taken, _notes = _notes, Notes()
+    return taken
+
+
+def note(name: str, value: object) -> None:
+    """Put a fact that is not judged into the case's result."""
+    _notes.facts[name] = str(value)
+
+
+def _judge(what: str, value: float, limit: float, holds: bool, closeness: float, symptom: str, hint: str) -> None:
+    if not holds:
+        message = f"{what} {value:.4g}, limit {limit:.4g}" + (f"; {hint}" if hint else "")
+        raise Violation(symptom, message, value, limit)
+    if closeness > _notes.closeness:
+        _notes.measured, _notes.limit, _notes.closeness = value, limit, closeness
+
+
+def assert_at_most(what: str, value: float, limit: float, symptom: str = "mismatch", hint: str = "") -> None:
+    """NaN never passes."""
+    _judge(what, value, limit, value <= limit, value / limit if limit else 0, symptom, hint)
+
+
+def assert_at_least(what: str, value: float, limit: float, symptom: str = "mismatch", hint: str = "") -> None:
+    _judge(what, value, limit, value >= limit, limit / value if value else 0, symptom, hint)
+
+
+def assert_within(what: str, value: float, expected: float, margin: float, symptom: str = "mismatch") -> None:
+    hint = f"expected {expected:.4g}"
+    assert_at_most(what, value, expected + margin, symptom, hint)
+    assert_at_least(what, value, expected - margin, symptom, hint)

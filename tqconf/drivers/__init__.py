@@ -1,0 +1,1 @@
+"""What stands between a case and a subject: pages, batches, graphs and seeded inputs."""

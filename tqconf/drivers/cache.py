@@ -1,0 +1,67 @@
+"""A paged cache in which every byte that a subject has no business with is poisoned and watched."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from tqconf.checks.limits import assert_at_most
+from tqconf.subjects.api import Layer
+
+POISON = 0xFF  # NaN in every float field, so reading an unused slot spoils the output
+GUARD_BYTES = 4096
+NULL_PAGE = 0  # where the unused entries of a block table point, as in vLLM
+
+
+class PagedCache:
+    def __init__(
+        self,
+        layer: Layer,
+        slot_bytes: int,
+        pages: int,
+        device: torch.device,
+        *,
+        offset_bytes: int = 0,
+        gap_bytes: int = 0,
+    ) -> None:
+        """`pages` pages to use, which follow the null page or start at `offset_bytes`, with a gap after each."""
+        self.page_size = layer.page_size
+        token_bytes = layer.kv_heads * slot_bytes
+        stride = layer.page_size * token_bytes + gap_bytes
+        skipped = -(-offset_bytes // stride)
+        self.pages = range(skipped + 1, skipped + 1 + pages)
+        memory = torch.empty(2 * GUARD_BYTES + self.pages.stop * stride, dtype=torch.uint8, device=device)
+        shape = (self.pages.stop, layer.page_size, layer.kv_heads, slot_bytes)
+        self.tensor = memory.as_strided(shape, (stride, token_bytes, slot_bytes, 1), GUARD_BYTES)
+        # Skipped pages are never touched, so on a CPU they cost no memory.
+        self._watched = [memory[: GUARD_BYTES + stride], memory[GUARD_BYTES + max(skipped, 1) * stride :]]
+        for region in self._watched:
+            region.fill_(POISON)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def slots(self, pages: Sequence[int], start: int, stop: int) -> Tensor:
+        """Where a request that owns these pages keeps its tokens from `start` up to `stop`."""
+        position = torch.arange(start, stop)
+        page = torch.tensor(pages, dtype=torch.int64)[position // self.page_size]
+        return (page * self.page_size + position % self.page_size).to(self.tensor.device)
+
+    def read(self, slots: Tensor) -> Tensor:
+        return self.tensor[slots // self.page_size, slots % self.page_size]
+
+    def write(self, slots: Tensor, data: Tensor) -> None:
+        self.tensor[slots // self.page_size, slots % self.page_size] = data
+
+    @contextmanager
+    def only_writing(self, slots: Tensor | None = None) -> Iterator[None]:
+        """Fail if the block changes any byte outside these slots."""
+        slots = self.slots([], 0, 0) if slots is None else slots
+        before, old = [region.clone() for region in self._watched], self.read(slots)
+        yield
+        new = self.read(slots)
+        self.write(slots, old)
+        strays = sum(int((now != then).sum()) for now, then in zip(self._watched, before, strict=True))
+        self.write(slots, new)
+        assert_at_most("bytes changed outside the new tokens' slots", strays, 0, "stray-write")

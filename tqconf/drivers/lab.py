@@ -1,0 +1,31 @@
+"""Where a kernel or engine case gets its driver."""
+
+import torch
+
+from tqconf.drivers.bench import Bench, Placement
+from tqconf.drivers.engine import Engine
+from tqconf.subjects.api import Deployment, Layer, Subject
+from tqconf.target import Target
+
+
+class Lab:
+    def __init__(self, subject: Subject, target: Target, seed: int) -> None:
+        self.subject, self.target, self.seed = subject, target, seed
+        self.device = torch.device(target.device)
+
+    def bench(self, layer: Layer, placement: Placement | None = None) -> Bench:
+        return Bench(self.subject, layer, self.device, self.seed, placement or Placement())
+
+    def engine(self, deployment: Deployment) -> Engine:
+        """A subject has one workspace, so a new engine or bench ends the life of the one before."""
+        return Engine(self.subject, deployment, self.device, self.seed)
+
+    def clean_up(self) -> bool:
+        """Give the case's GPU memory back. False if the case killed the CUDA context."""
+        if self.device.type == "cuda":
+            try:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            except RuntimeError:
+                return False
+        return True

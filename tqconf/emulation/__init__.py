@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU: a corrected Triton interpreter, graph record and replay, and cross-compiling."""

@@ -1,0 +1,76 @@
+"""FlashAttention 2's variable-length forward pass, for backends that call it in their prefill."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reference_kernels import oracle
+from tqconf.emulation.graph import launch
+from tqconf.outcomes import HarnessError, Violation
+
+_WITHOUT_EFFECT = ("fa_version", "num_splits", "deterministic", "scheduler_metadata")
+
+
+def _forward(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: int,
+    causal: bool,
+    scoring: oracle.Scoring,
+) -> None:
+    """Lengths are read when the kernel runs. Its grid covers `longest` queries, in tiles of at least 64."""
+    q_starts, k_starts = (x.tolist() for x in starts)
+    if q_starts[-1] > len(q) or k_starts[-1] > len(k):
+        raise Violation("out-of-bounds", "FlashAttention was given lengths beyond the end of its tensors")
+    out.fill_(torch.nan)
+    for i in range(len(q_starts) - 1):
+        queries, context = slice(*q_starts[i : i + 2]), slice(*k_starts[i : i + 2])
+        blind = max(len(q[queries]) - len(k[context]), 0) if causal else 0
+        out[queries][:blind] = 0
+        rows, target = q[queries][blind:], out[queries][blind:]
+        if len(rows) and len(k[context]):
+            parts = [rows] if causal else rows.split(1)
+            target[:] = torch.cat([oracle.attention(part, k[context], v[context], scoring) for part in parts])
+        out[queries][-(-longest // 64) * 64 :] = torch.nan
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    max_seqlen_q: int,
+    cu_seqlens_q: Tensor,
+    max_seqlen_k: int,
+    cu_seqlens_k: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    out: Tensor | None = None,
+    **others: Any,
+) -> Tensor:
+    if unknown := [
+        name
+        for name, value in others.items()
+        if value is not None and value is not False and name not in _WITHOUT_EFFECT
+    ]:
+        raise HarnessError(f"FlashAttention's {unknown[0]} cannot be emulated: run this build on a GPU")
+    if q.shape[-1] > 256:
+        raise Violation("crash", "FlashAttention forward only supports head dimension at most 256")
+    if not q.dtype == k.dtype == v.dtype or q.dtype == torch.float32:
+        raise Violation("crash", "FlashAttention needs query, key and value in one 16-bit type")
+    scoring = oracle.Scoring(
+        scale=q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
+        soft_cap=softcap,
+        alibi_slopes=None if alibi_slopes is None else tuple(alibi_slopes.tolist()),
+        window=window_size[0] + 1 if window_size and window_size[0] >= 0 else None,
+    )
+    out = q.new_empty(q.shape) if out is None else out
+    launch(_forward, out, q, k, v, (cu_seqlens_q, cu_seqlens_k), max_seqlen_q, causal, scoring)
+    return out

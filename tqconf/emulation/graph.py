@@ -1,0 +1,97 @@
+"""A CUDA graph on the CPU: record device work with its host arguments frozen, then replay it on the same buffers."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tqconf.emulation.operations import OperationObserver, address, tensors_in
+from tqconf.outcomes import Violation, calling_place
+
+aten = torch.ops.aten
+_recording: "SimulatedGraph | None" = None
+
+
+def launch(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Run what is a single kernel on a GPU. A graph records the call, and no observer sees inside it."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        if _recording is not None:
+            _recording.add(partial(kernel, *args, **kwargs), tensors_in(args, kwargs))
+        kernel(*args, **kwargs)
+
+
+def _needs_values_on_host(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the result, or its shape, depends on what the inputs hold."""
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    sized_by_values = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+    return sized_by_values or torch.Tag.data_dependent_output in op.tags
+
+
+def _recompute(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> None:
+    try:
+        for old, new in zip(results, tensors_in(op(*args, **kwargs)), strict=True):
+            old.copy_(new)
+    except (IndexError, RuntimeError) as error:
+        raise Violation("crash", f"{op} failed in a replayed graph: {error}") from error
+
+
+class SimulatedGraph:
+    """Every tensor is on the CPU here, so "on the device" means given as such, or computed from one that is."""
+
+    def __init__(self, device_tensors: Iterable[Tensor]) -> None:
+        self._on_device = {address(tensor) for tensor in device_tensors}
+        self._nodes: list[Callable[[], Any]] = []
+
+    def add(self, node: Callable[[], Any], device_tensors: Iterable[Tensor]) -> None:
+        self._nodes.append(node)
+        self._on_device.update(map(address, device_tensors))
+
+    def capture(self, work: Callable[[], Tensor]) -> Tensor:
+        global _recording
+        _recording = self
+        try:
+            with _HostReads(self._forbid_read), OperationObserver(self._record):
+                return work()
+        finally:
+            _recording = None
+
+    def replay(self) -> None:
+        for node in self._nodes:
+            node()
+
+    def _holds_device_data(self, tensors: list[Tensor]) -> bool:
+        return any(tensor.numel() and address(tensor) in self._on_device for tensor in tensors)
+
+    def _forbid_read(self, name: str, tensors: list[Tensor]) -> None:
+        if self._holds_device_data(tensors):
+            raise Violation("host-read", f"{name} reads a device tensor during graph capture{calling_place()}")
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        inputs, outputs = tensors_in(args, kwargs), tensors_in(result)
+        if _needs_values_on_host(op, args, kwargs):
+            self._forbid_read(str(op), inputs)
+        written = outputs if self._holds_device_data(inputs) else []
+        if op._schema.is_mutable:
+            if torch.Tag.inplace_view not in op.tags:
+                self.add(partial(op, *args, **kwargs), written)
+        elif not set(map(address, outputs)) <= set(map(address, inputs)):  # a view launches nothing
+            self.add(partial(_recompute, op, args, kwargs, outputs), written)
+
+
+class _HostReads(TorchFunctionMode):
+    """On a CPU tensor these methods never reach the dispatcher."""
+
+    def __init__(self, on_read: Callable[[str, list[Tensor]], None]) -> None:
+        super().__init__()
+        self._on_read = on_read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("tolist", "numpy", "cpu", "__array__"):
+            self._on_read(f".{name}()", [args[0]])
+        return func(*args, **(kwargs or {}))

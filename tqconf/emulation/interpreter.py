@@ -1,0 +1,95 @@
+"""Triton's interpreter, made fit to judge by: right, bounds-checked, recordable and several times faster."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+
+from tqconf.emulation import graph
+from tqconf.emulation.memos import install_memos
+from tqconf.emulation.numerics import correct_numerics
+from tqconf.emulation.operations import tensors_in
+from tqconf.outcomes import HarnessError, Violation
+
+_execute = GridExecutor.__call__
+_patch_language = interpreter._patch_lang
+_load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+
+class _Launch:
+    """The launch in progress. The interpreter runs one at a time."""
+
+    current: "_Launch"
+
+    def __init__(self, name: str, tensors: list[torch.Tensor]) -> None:
+        self.name = name
+        self.patched: set[int] = set()
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        spans = sorted({(0, 0), *((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)})
+        self.starts, self.ends = np.array(spans, dtype=np.uint64).T.copy()
+
+    def check(self, verb: str, pointers: Any, mask: Any) -> None:
+        """A stray access would corrupt or kill this process, where a GPU might well let it pass."""
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)]
+        if (used >= self.ends[self.starts.searchsorted(used, "right") - 1]).any():
+            raise Violation("out-of-bounds", f"kernel {self.name} {verb} memory outside the tensors that it was given")
+
+
+def _run(executor: Any, *args: Any, **kwargs: Any) -> None:
+    _Launch.current = _Launch(executor.fn.__name__, tensors_in(args, kwargs))
+    with np.errstate(all="ignore"):  # masked lanes overflow and divide by zero, as they do on a GPU
+        _execute(executor, *args, **kwargs)
+
+
+def _checked_load(builder: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
+    _Launch.current.check("reads", pointers, mask)
+    return _load(builder, pointers, mask, *rest)
+
+
+def _checked_store(builder: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    _Launch.current.check("writes", pointers, mask)
+    return _store(builder, pointers, value, mask, *rest)
+
+
+def _patch_language_once(function: Any) -> Any:
+    """The interpreter scans all of `triton.language` at every call of a helper, `tl.sum` included."""
+    if id(function.__globals__) in _Launch.current.patched:
+        return None
+    _Launch.current.patched.add(id(function.__globals__))
+    scope = _patch_language(function)
+    tl.tensor.__index__ = lambda x: int(x.handle.data.item())  # Triton 3.6's version fails from NumPy 2.4 on
+    return scope
+
+
+@triton.jit
+def _probe(x: tl.tensor, narrow: tl.tensor, product: tl.tensor, N: tl.constexpr) -> None:
+    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)[None, :]
+    wide = tl.load(x + at)
+    brain = wide.to(tl.bfloat16)
+    tl.store(narrow + at, wide.to(tl.float8e4nv).to(tl.float32))
+    tl.store(product + at, tl.dot(brain * brain - brain, brain))
+
+
+def _self_check() -> None:
+    x = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
+    narrow, product, brain = torch.empty_like(x), torch.empty_like(x), x.bfloat16()
+    _probe[(1,)](x, narrow, product, len(x))
+    if not torch.equal(narrow, x.to(torch.float8_e4m3fn).float()):
+        raise HarnessError(f"the interpreter of Triton {triton.__version__} casts to 8-bit floats wrongly")
+    if not torch.allclose(product, (brain * brain - brain).float() @ brain.float(), atol=1e-3):
+        raise HarnessError(f"the interpreter of Triton {triton.__version__} computes bfloat16 wrongly")
+
+
+def install() -> None:
+    correct_numerics()
+    install_memos()
+    GridExecutor.__call__ = lambda executor, *args, **kwargs: graph.launch(_run, executor, *args, **kwargs)
+    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _checked_load, _checked_store
+    interpreter._patch_lang = _patch_language_once
+    # Overflow checks only fire in debug builds, but are computed for every integer operation.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    _self_check()

@@ -1,0 +1,57 @@
+"""Watch the torch operations that a piece of code runs, on either device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def tensors_in(*trees: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def address(tensor: Tensor) -> int:
+    """The same for all views of one allocation."""
+    return tensor.untyped_storage().data_ptr()
+
+
+class OperationObserver(TorchDispatchMode):
+    """Calls `observe(op, args, kwargs, result)` after each of torch's own operations, inside custom ones too."""
+
+    def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace != "aten":
+            on_gpu = any(tensor.is_cuda for tensor in tensors_in(args, kwargs))
+            key = torch._C.DispatchKey.CUDA if on_gpu else torch._C.DispatchKey.CPU
+            with self:
+                return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+        result = op(*args, **kwargs)
+        self._observe(op, args, kwargs, result)
+        return result
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most memory that tensors made by `work` hold at one time."""
+    alive: dict[StorageWeakRef, int] = {}
+    peak = 0
+
+    def count(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        nonlocal alive, peak
+        alive = {storage: size for storage, size in alive.items() if not storage.expired()}
+        given = set(map(address, tensors_in(args, kwargs)))
+        for tensor in tensors_in(result):
+            if address(tensor) not in given:
+                alive[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        peak = max(peak, sum(alive.values()))
+
+    with OperationObserver(count):
+        work()
+    return peak

@@ -1,0 +1,1 @@
+"""Results, the verdict, and their renderings."""

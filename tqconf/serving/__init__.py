@@ -1,0 +1,1 @@
+"""Start, watch and stop servers; talk to them; and the canary model that they serve."""

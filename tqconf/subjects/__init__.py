@@ -1,0 +1,71 @@
+"""One adapter for each implementation under test."""
+
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tqconf.outcomes import HarnessError, describe
+from tqconf.target import Target
+
+if TYPE_CHECKING:
+    from tqconf.subjects.api import Subject
+
+USER_ENVIRONMENT = dict(os.environ)  # before this process's own settings; servers get this
+_BUILT_IN = {"reference": "tqconf.subjects.reference:Reference", "vllm": "tqconf.subjects.vllm:Vllm"}
+
+
+def cannot_run(target: Target, need: str) -> str | None:
+    """Why this subject on this device has no such feature, or None if it has."""
+    if need == "gpu":
+        return None if target.card else "needs a GPU"
+    if need == "kernels":
+        return None
+    if target.subject not in _BUILT_IN:
+        return "the subject has only kernels"
+    if target.subject == "reference" and need in ("planner", "server"):
+        return f"the reference has no {need}"
+    if target.subject == "vllm" and need in ("e2e", "server") and not target.card:
+        return "serving with vLLM needs a GPU"
+    return None
+
+
+def _prepare_process(target: Target, compile_only: bool) -> None:
+    """Fix the device and Triton's mode. Neither can change once Triton is imported."""
+    if "triton" in sys.modules:
+        raise HarnessError("Triton was imported before the suite could choose its mode: disable the plugin that did")
+    os.environ["TRITON_INTERPRET"] = "0" if target.card or compile_only else "1"
+    os.environ.update(target.card.environment() if target.card else {"CUDA_VISIBLE_DEVICES": ""})
+    import torch
+
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)  # cases are small; `-n` is what uses more cores
+    if target.card:
+        if not torch.cuda.is_available():
+            raise HarnessError(f"torch {torch.__version__} cannot use {target.card.name}")
+    elif compile_only:
+        import_module("tqconf.emulation.compiler").install(target.arch)
+    else:
+        import_module("tqconf.emulation.interpreter").install()
+
+
+@cache
+def _load(target: Target, compile_only: bool) -> "Subject | HarnessError":
+    module, name = _BUILT_IN.get(target.subject, "tqconf.subjects.external:External").split(":")
+    try:
+        _prepare_process(target, compile_only)
+        subject: Subject = getattr(import_module(module), name)(target)
+    except HarnessError as error:
+        return error
+    except Exception as error:
+        return HarnessError(f"cannot load the subject {target.subject}: {describe(error)}")
+    return subject
+
+
+def load_subject(target: Target, *, compile_only: bool = False) -> "Subject":
+    """The one subject of this process. A failed load is not tried again."""
+    subject = _load(target, compile_only)
+    if isinstance(subject, HarnessError):
+        raise subject
+    return subject

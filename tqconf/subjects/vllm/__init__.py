@@ -1,0 +1,62 @@
+"""Whichever vLLM `import vllm` finds: a release, a nightly, a fork or a patched tree.
+
+The adapter finds features by looking for them, never by version. Its other modules import vLLM at
+the top, so each is imported only once the platform and the plugins are in place.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from tqconf.serving.settings import ServerSettings
+from tqconf.subjects.api import Backend, Deployment, Kernels, Layer, Servers
+from tqconf.target import Target
+
+if TYPE_CHECKING:
+    from tqconf.subjects.plans import CachePlan, PlanRequest
+
+
+class Vllm:
+    def __init__(self, target: Target) -> None:
+        self._target, self._device = target, torch.device(target.device)
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        if target.card is None:
+            from tqconf.subjects.vllm.platform import emulate_card
+
+            emulate_card(target.arch)
+        from tqconf.subjects.vllm.plugins import load_plugins
+
+        self._plugins = load_plugins()
+
+    def describe(self) -> dict[str, str]:
+        import vllm
+
+        return {"version": vllm.__version__, "path": str(Path(vllm.__file__).parent), **self._plugins}
+
+    def kernels(self, layer: Layer) -> Kernels:
+        from tqconf.subjects.vllm.attention import VllmKernels
+
+        return VllmKernels(layer, self._device)
+
+    def backend(self, deployment: Deployment) -> Backend:
+        from tqconf.subjects.vllm.attention import VllmBackend
+
+        return VllmBackend(deployment, self._device)
+
+    def plan_cache(self, request: "PlanRequest") -> "CachePlan":
+        from tqconf.subjects.vllm.planner import plan_cache
+
+        return plan_cache(request)
+
+    def servers(
+        self, model: Path, wanted: Sequence[ServerSettings], logs: Path, progress: Callable[[str], None]
+    ) -> AbstractContextManager[Servers]:
+        from tqconf.subjects.vllm.serve import canary_servers
+
+        assert self._target.card is not None
+        return closing(canary_servers(self._target.card, model, wanted, logs, progress))

@@ -1,0 +1,169 @@
+"""One real `Attention` layer, with whichever backend vLLM selects for it, its metadata builder and the workspace."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import AttentionConfig, CUDAGraphMode, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.worker import workspace
+
+from tqconf.models import small_model
+from tqconf.outcomes import Refused
+from tqconf.subjects.api import Batch, Deployment, GraphMode, Layer
+from tqconf.subjects.vllm.config import engine_config, runner_module
+
+NAME = "model.layers.3.self_attn.attn"  # full attention in a hybrid, and no boundary layer in a dense model
+
+
+def _config(deployment: Deployment) -> Any:
+    layer = deployment.layer
+    splits = {"tq_max_kv_splits_for_cuda_graph": layer.splits}
+    return engine_config(
+        small_model(deployment.model, layer.query_heads, layer.kv_heads, layer.head_size),
+        layer.preset,
+        deployment.speculation,
+        deployment.drafts,
+        dtype=str(layer.dtype).removeprefix("torch."),
+        block_size=layer.page_size,
+        max_model_len=deployment.max_context,
+        max_num_batched_tokens=deployment.max_context,
+        max_num_seqs=deployment.max_requests,
+        enable_chunked_prefill=deployment.chunked_prefill,
+        attention_config=AttentionConfig(**_known_fields(AttentionConfig, splits)),
+        compilation_config={"cudagraph_mode": deployment.graphs} if deployment.graphs else {},
+    )
+
+
+def _known_fields(dataclass: Any, values: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in dataclasses.fields(dataclass) if field.name in values}
+
+
+def _attention(layer: Layer, config: Any) -> Any:
+    sinks = {"sinks": torch.tensor(layer.sinks)} if layer.sinks else {}
+    return Attention(
+        layer.query_heads,
+        layer.head_size,
+        layer.scoring.scale,
+        layer.kv_heads,
+        alibi_slopes=list(layer.alibi_slopes) if layer.alibi_slopes else None,
+        logits_soft_cap=layer.soft_cap,
+        per_layer_sliding_window=layer.window,
+        cache_config=config.cache_config,
+        prefix=NAME,
+        **sinks,
+    )
+
+
+class VllmBackend:
+    def __init__(self, deployment: Deployment, device: torch.device) -> None:
+        self.config = config = _config(deployment)
+        layer = deployment.layer
+        workspace.reset_workspace_manager()
+        workspace.init_workspace_manager(device)
+        with set_current_vllm_config(config):
+            with set_default_torch_dtype(layer.dtype), device:
+                self.attention = _attention(layer, config)
+            backend = self.attention.get_attn_backend()
+            spec = self._cache_spec(backend)
+            self._builder = backend.get_builder_cls()(spec, [NAME], config, device)
+            support = type(self._builder).get_cudagraph_support(config, spec)
+            self._mode = config.compilation_config.resolve_cudagraph_mode_and_sizes(
+                support, backend.__name__, deployment.decode_len
+            )
+        full = CUDAGraphMode.FULL
+        self.graph_mode = GraphMode(self._mode.name, self._mode.decode_mode() == full, self._mode.mixed_mode() == full)
+        self.decode_threshold = self._builder.reorder_batch_threshold or 0
+
+        # A backend that does not state its cache's shape gets heads before tokens, and the spec's page.
+        self.heads_first, self.slot_bytes = True, spec.page_size_bytes // (spec.block_size * layer.kv_heads)
+        if hasattr(backend, "get_kv_cache_shape"):
+            shape = backend.get_kv_cache_shape(
+                1, 16, 1, layer.head_size, cache_dtype_str=config.cache_config.cache_dtype
+            )
+            self.heads_first, self.slot_bytes = shape[1] == 1, shape[-1]
+
+    def _cache_spec(self, backend: Any) -> Any:
+        if hasattr(self.attention, "get_kv_cache_config"):
+            spec = self.attention.get_kv_cache_config(self.config).spec
+        else:
+            spec = self.attention.get_kv_cache_spec(self.config)
+        return backend.customize_spec(spec) if hasattr(backend, "customize_spec") else spec
+
+    def view(self, cache: Tensor) -> Tensor:
+        """The cache as this build's runner hands it over."""
+        if self.heads_first:
+            return cache.transpose(1, 2)
+        if not cache.is_contiguous():
+            raise Refused("this build's TurboQuant backend takes only a cache without gaps between its pages")
+        return cache
+
+    def plan(self, batch: Batch, *, capturing: bool) -> tuple[Any, Tensor]:
+        fields = {
+            "query_start_loc": batch.query_starts,
+            "query_start_loc_cpu": batch.host_query_starts,
+            "seq_lens": batch.lengths,
+            "seq_lens_cpu_upper_bound": batch.host_lengths,
+            "num_reqs": len(batch.lengths),
+            "num_actual_tokens": len(batch.slots),
+            "max_query_len": batch.max_query_len,
+            "max_seq_len": batch.max_length,
+            "block_table_tensor": batch.block_table,
+            "slot_mapping": batch.slots,
+            "is_prefilling": batch.prefilling,
+        }
+        common = CommonAttentionMetadata(**_known_fields(CommonAttentionMetadata, fields))
+        metadata = self._builder.build_for_cudagraph_capture(common) if capturing else self._builder.build(0, common)
+        return metadata, batch.slots
+
+    def run(self, plan: tuple[Any, Tensor], queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
+        metadata, slots = plan
+        self.attention.kv_cache = self.view(cache)
+        with set_forward_context({NAME: metadata}, self.config, num_tokens=len(slots), slot_mapping={NAME: slots}):
+            output: Tensor = self.attention(queries.flatten(1), keys.flatten(1), values.flatten(1))
+        return output.view(queries.shape)
+
+    def lock_workspace(self) -> None:
+        """A runner locks after capturing, so not without graphs; and some runners have no lock at all."""
+        if self._mode != CUDAGraphMode.NONE and hasattr(runner_module(self.config), "lock_workspace"):
+            workspace.lock_workspace()
+
+    def workspace(self) -> Tensor:
+        first_byte: Tensor = workspace.current_workspace_manager().get_simultaneous(((1,), torch.uint8))[0]
+        return first_byte
+
+
+class VllmKernels:
+    """Store and decode through the backend's two public methods, so with the arguments that serving gives them."""
+
+    def __init__(self, layer: Layer, device: torch.device) -> None:
+        self._backend = VllmBackend(
+            Deployment(layer, max_requests=64, max_context=32768, chunked_prefill=False), device
+        )
+        self.slot_bytes = self._backend.slot_bytes
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        attention = self._backend.attention
+        attention.impl.do_kv_cache_update(attention, keys, values, self._backend.view(cache), slots)
+
+    def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
+        count, attention = len(queries), self._backend.attention
+        starts, host_lengths = torch.arange(count + 1, dtype=torch.int32), lengths.cpu()
+        batch = Batch(
+            query_starts=starts.to(cache.device),
+            lengths=lengths,
+            block_table=block_table,
+            slots=torch.full((count,), -1, device=cache.device),
+            host_query_starts=starts,
+            host_lengths=host_lengths,
+            prefilling=torch.zeros(count, dtype=torch.bool),
+            max_query_len=1,
+            max_length=int(host_lengths.max()),
+        )
+        metadata, _ = self._backend.plan(batch, capturing=False)
+        unused = queries.new_zeros(count, attention.num_kv_heads, attention.head_size)
+        attention.impl.forward(attention, queries, unused, unused, self._backend.view(cache), metadata, output=out)

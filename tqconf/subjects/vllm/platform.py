@@ -1,0 +1,98 @@
+"""vLLM's own CUDA platform on a machine with no card: real backend selection, config rules and number formats.
+
+Only what would touch the driver is replaced. Tensors live on the CPU.
+"""
+
+import sys
+from contextlib import suppress
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from tqconf.emulation.flash_attention import flash_attn_varlen_func
+from tqconf.outcomes import HarnessError
+
+CARD_BYTES = 24 * 2**30
+
+
+class _EmptyExtensions(MetaPathFinder, Loader):
+    """vLLM's compiled CUDA libraries cannot load without a driver, so they import as empty modules."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name.startswith("vllm.") and "_C" in name.rpartition(".")[2]:
+            spec = PathFinder.find_spec(name, path)
+            if spec and isinstance(spec.loader, ExtensionFileLoader):
+                return ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+class _AbsentOperation:
+    """An operation of those libraries. Layers may hold one and ask what it supports, but not run it."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.default = name, self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> bool:
+        if "support" in self._name:
+            return False
+        raise HarnessError(f"vLLM's compiled operation {self._name} cannot be emulated: run this build on a GPU")
+
+
+class _AbsentOperations(type(torch.ops._C)):  # type: ignore[misc]
+    def __getattr__(self, name: str) -> _AbsentOperation:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        setattr(self, name, operation := _AbsentOperation(name))
+        with suppress(AttributeError):  # torch then tries to refresh it as one of its own
+            torch.library.define(f"_C::{name}", "(Tensor x) -> ()")  # so that a fake can be registered for it
+        return operation
+
+
+def _describe_card(arch: int) -> None:
+    major, minor = divmod(arch, 10)
+    card = SimpleNamespace(
+        name=f"emulated sm_{arch}",
+        major=major,
+        minor=minor,
+        total_memory=CARD_BYTES,
+        multi_processor_count=82,
+        is_integrated=False,
+    )
+    answers = {"get_device_capability": (major, minor), "get_device_name": card.name, "get_device_properties": card}
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda device=None, answer=answer: answer)
+    torch.accelerator.empty_cache = lambda: None
+
+
+def emulate_card(arch: int) -> None:
+    sys.meta_path.insert(0, _EmptyExtensions())
+    sys.modules["flashinfer"] = None  # type: ignore[assignment]  # it needs a driver; vLLM takes it for not installed
+    _describe_card(arch)
+
+    from vllm import platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+
+    class EmulatedCuda(NonNvmlCudaPlatform):  # type: ignore[misc]
+        device_type, dispatch_key = "cpu", "CPU"
+
+        @classmethod
+        def is_pin_memory_available(cls) -> bool:
+            return False
+
+        @classmethod
+        def device_count(cls) -> int:
+            return 2
+
+    platforms.current_platform.__class__ = EmulatedCuda  # the very object that modules may already hold
+    torch.ops._C.__class__ = _AbsentOperations
+
+    from vllm import vllm_flash_attn
+
+    vllm_flash_attn.flash_attn_varlen_func = flash_attn_varlen_func
+    vllm_flash_attn.flash_attn_interface.flash_attn_varlen_func = flash_attn_varlen_func

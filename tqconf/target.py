@@ -1,0 +1,73 @@
+"""What a run tests and where: settled once from the options, before torch is imported."""
+
+import re
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+
+from tqconf.cards import GIB, Card, visible_cards
+from tqconf.outcomes import HarnessError
+
+DEFAULT_ARCH = 120
+BYTES_PER_PROCESS = 2 * GIB  # a CUDA context and the largest ordinary case
+
+
+@dataclass(frozen=True)
+class Target:
+    subject: str  # "reference", "vllm" or "module:Class"
+    arch: int
+    card: Card | None  # None: emulate `arch` on the CPU
+
+    @property
+    def device(self) -> str:
+        return "cuda:0" if self.card else "cpu"
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Target":
+        return cls(fields["subject"], fields["arch"], fields["card"] and Card(**fields["card"]))
+
+
+def choose_subject(option: str, arch: int | None) -> str:
+    """A gate that names an architecture must not go green on the reference because vLLM is absent."""
+    if option == "auto":
+        return "vllm" if arch or find_spec("vllm") else "reference"
+    if option not in ("reference", "vllm") and not re.fullmatch(r"[\w.]+:[A-Za-z_]\w*", option):
+        raise pytest.UsageError(f"--tq-subject={option}: choose auto, reference, vllm or module:Class")
+    return option
+
+
+def choose_card(option: str, arch: int | None) -> Card | None:
+    if option == "cpu":
+        return None
+    numbered = re.fullmatch(r"cuda(?::(\d+))?", option)
+    if not numbered and option != "auto":
+        raise pytest.UsageError(f"--tq-device={option}: choose auto, cpu or cuda:N")
+    cards = visible_cards()
+    found = ", ".join(f"cuda:{i} {card.name} (sm_{card.arch})" for i, card in enumerate(cards)) or "no GPU"
+    if numbered:
+        cards = cards[int(numbered[1] or 0) :][:1]
+        if not cards:
+            raise HarnessError(f"there is no {option}: nvidia-smi shows {found}")
+    fitting = [card for card in cards if arch in (None, card.arch)]
+    if arch and not fitting:
+        raise HarnessError(
+            f"-m sm{arch} needs an sm_{arch} GPU{f' at {option}' if numbered else ''}, and nvidia-smi shows {found}.\n"
+            f"To run what can be emulated: tqconf run -m sm{arch} --tq-device=cpu"
+        )
+    return fitting[0] if fitting else None
+
+
+def check_ready(target: Target, processes: int) -> None:
+    """Stop at once for what would make every case an error."""
+    if target.subject == "vllm" and not find_spec("vllm"):
+        raise HarnessError(
+            "vLLM is not installed in this environment.\n"
+            "Install the suite beside vLLM, or test the built-in kernels with --tq-subject=reference"
+        )
+    if target.card:
+        target.card.require_free(processes * BYTES_PER_PROCESS)
