@@ -33,9 +33,10 @@ def cannot_run(target: Target, need: str) -> str | None:
 
 def _prepare_process(target: Target, compile_only: bool) -> None:
     """Fix the device and Triton's mode. Neither can change once Triton is imported."""
-    if "triton" in sys.modules:
-        raise HarnessError("Triton was imported before the suite could choose its mode: disable the plugin that did")
-    os.environ["TRITON_INTERPRET"] = "0" if target.card or compile_only else "1"
+    interpret = "0" if target.card or compile_only else "1"
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != interpret:
+        raise HarnessError("Triton was imported before the suite could choose its mode: disable what imports it")
+    os.environ["TRITON_INTERPRET"] = interpret
     os.environ.update(target.card.environment() if target.card else {"CUDA_VISIBLE_DEVICES": ""})
     import torch
 

@@ -26,7 +26,7 @@ def _command(card: Card, model: Path, settings: ServerSettings, port: int) -> li
         "max-num-seqs": 4,
         "max-num-batched-tokens": 8192,
         "kv-cache-memory-bytes": CACHE_BYTES,
-        "gpu-memory-utilization": f"{SERVER_BYTES / 2 / card.total_bytes:.3f}",  # only its check for free memory matters
+        "gpu-memory-utilization": f"{SERVER_BYTES / card.total_bytes:.3f}",  # only its check for free memory matters
         "gdn-prefill-backend": "triton",  # the only one on the target cards; Hopper's default needs FlashInfer's compiler
     }
     if settings.preset:

@@ -1,0 +1,44 @@
+"""A server that misbehaves on request, for testing our own client and process handling: scripted_server.py PORT MODE."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+port, mode = int(sys.argv[1]), sys.argv[2]
+
+# A worker in a session of its own that ignores SIGTERM, which a signal to the process group would miss.
+stubborn = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
+worker = subprocess.Popen([sys.executable, "-c", stubborn if mode == "stubborn" else "input()"], stdin=-1, start_new_session=True)
+print(f"pids {os.getpid()} {worker.pid}", flush=True)
+print("WARNING [gpu.py:1] ImportError: harmless", flush=True)
+if mode == "no-boot":
+    sys.exit("ERROR [core.py:9] ValueError: the first cause\nRuntimeError: its echo")
+if mode == "never-ready":
+    time.sleep(600)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def do_GET(self):
+        counters = {"draft": 9, "accepted": 4} if mode != "garbled" else {}
+        self.answer(200, "".join(f'vllm:spec_decode_num_{k}_tokens_total{{e="0"}} {v}.0\n' for k, v in counters.items()))
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if request["prompt"] == [666]:
+            print("ERROR [core.py:9] AssertionError: Workspace is locked", flush=True)
+            os._exit(1)
+        if mode == "hang":
+            time.sleep(600)
+        good = json.dumps({"choices": [{"token_ids": request["prompt"][: request["max_tokens"]]}]})
+        self.answer(int(mode) if mode.isdigit() else 200, "<html>" if mode == "garbled" else good)
+
+
+HTTPServer(("127.0.0.1", port), Handler).serve_forever()
