@@ -59,5 +59,5 @@ def key_levels(fmt: SlotFormat) -> Tensor:
 def nearest(x: Tensor, levels: Tensor) -> Tensor:
     """The index of the level nearest to each element. NaN levels are never chosen."""
     ascending, code = levels.to(x.device).sort()
-    ascending = ascending[~ascending.isnan()]
+    ascending, code = ascending[~ascending.isnan()], code[~ascending.isnan()]
     return code[torch.bucketize(x.contiguous(), (ascending[1:] + ascending[:-1]) / 2, right=True)]

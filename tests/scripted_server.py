@@ -1,4 +1,4 @@
-"""A server that misbehaves on request, for testing our own client and process handling: scripted_server.py PORT MODE."""
+"""A server that misbehaves on request, to test our own client and process handling: scripted_server.py PORT MODE."""
 
 import json
 import os
@@ -11,7 +11,9 @@ port, mode = int(sys.argv[1]), sys.argv[2]
 
 # A worker in a session of its own that ignores SIGTERM, which a signal to the process group would miss.
 stubborn = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
-worker = subprocess.Popen([sys.executable, "-c", stubborn if mode == "stubborn" else "input()"], stdin=-1, start_new_session=True)
+worker = subprocess.Popen(
+    [sys.executable, "-c", stubborn if mode == "stubborn" else "input()"], stdin=-1, start_new_session=True
+)
 print(f"pids {os.getpid()} {worker.pid}", flush=True)
 print("WARNING [gpu.py:1] ImportError: harmless", flush=True)
 if mode == "no-boot":
@@ -28,7 +30,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         counters = {"draft": 9, "accepted": 4} if mode != "garbled" else {}
-        self.answer(200, "".join(f'vllm:spec_decode_num_{k}_tokens_total{{e="0"}} {v}.0\n' for k, v in counters.items()))
+        self.answer(
+            200, "".join(f'vllm:spec_decode_num_{k}_tokens_total{{e="0"}} {v}.0\n' for k, v in counters.items())
+        )
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

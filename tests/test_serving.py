@@ -27,7 +27,12 @@ def servers(logs, tested="good", control="good", wanted=(), capacity=2, progress
 
 
 def started(logs):
-    return [int(pid) for log in logs.glob("*.log") for pids in re.findall(r"pids (.*)", log.read_text()) for pid in pids.split()]
+    return [
+        int(pid)
+        for log in logs.glob("*.log")
+        for pids in re.findall(r"pids (.*)", log.read_text())
+        for pid in pids.split()
+    ]
 
 
 def survivors(logs):
@@ -71,7 +76,10 @@ def test_boot_failure_names_the_first_cause(tmp_path):
 
 
 def test_boot_failure_is_an_error_when_the_control_fails_too(tmp_path):
-    with servers(tmp_path, "no-boot", "no-boot") as running, pytest.raises(HarnessError, match="even without TurboQuant"):
+    with (
+        servers(tmp_path, "no-boot", "no-boot") as running,
+        pytest.raises(HarnessError, match="even without TurboQuant"),
+    ):
         running.get(TESTED)
 
 
@@ -79,9 +87,9 @@ def test_boot_has_a_deadline_and_shows_progress(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "BOOT_SECONDS", 3)
     monkeypatch.setattr(pool, "PROGRESS_SECONDS", 1)
     lines = []
-    with servers(tmp_path, tested="never-ready", progress=lines.append) as running:
-        with pytest.raises(Violation, match="not ready after 3 s"):
-            running.get(TESTED)
+    slow = servers(tmp_path, tested="never-ready", progress=lines.append)
+    with slow as running, pytest.raises(Violation, match="not ready after 3 s"):
+        running.get(TESTED)
     assert any("is booting" in line for line in lines)
     assert survivors(tmp_path) == []
 
@@ -118,7 +126,8 @@ def test_the_tree_ends_when_the_suite_is_killed_outright(tmp_path):
     program = f"""
 import os, pathlib, sys
 from tqconf.serving.process import ServerProcess, free_port
-server = ServerProcess([sys.executable, {SCRIPT!r}, str(free_port()), "stubborn"], os.environ, pathlib.Path({str(tmp_path)!r}, "a.log"))
+command = [sys.executable, {SCRIPT!r}, str(free_port()), "stubborn"]
+server = ServerProcess(command, os.environ, pathlib.Path({str(tmp_path)!r}, "a.log"))
 input()
 """
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as suite:

@@ -6,6 +6,13 @@ from typing import Any
 from tqconf.catalog import load_fixture
 
 _STANDS_FOR = {"dense": "qwen3-8b", "hybrid": "qwen3.6-27b"}
+_LAYER_TYPES = {
+    "full_attention": "full",
+    "sliding_attention": "sliding",
+    "linear_attention": "recurrent",
+    "*": "full",
+    "M": "recurrent",
+}
 
 
 def model_config(name: str) -> dict[str, Any]:
@@ -23,6 +30,13 @@ def small_model(kind: str, query_heads: int, kv_heads: int, head_size: int) -> d
     config = model_config(_STANDS_FOR[kind])
     text_config(config).update(num_attention_heads=query_heads, num_key_value_heads=kv_heads, head_dim=head_size)
     return config
+
+
+def layer_types(name: str) -> dict[int, str]:
+    """One of "full", "sliding" and "recurrent", for each layer that has a cache."""
+    text = text_config(model_config(name))
+    spelled = text.get("layer_types") or text.get("hybrid_override_pattern") or "*" * text["num_hidden_layers"]
+    return {index: _LAYER_TYPES[spelling] for index, spelling in enumerate(spelled) if spelling != "-"}
 
 
 def attention_heads(name: str) -> tuple[int, int, int]:

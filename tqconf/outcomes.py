@@ -34,6 +34,10 @@ class HarnessError(Exception):
     """The suite or the machine could not run the case, which says nothing about the subject."""
 
 
+class UnknownModel(HarnessError):
+    """The subject cannot load a model's config even with an unquantized cache."""
+
+
 # What a subject raises when the machine is short of something, or an adapter left one of its inputs unset.
 _NOT_ITS_FAULT = re.compile(
     r"out of memory|No space left|NVIDIA driver|No CUDA GPUs|not compiled with CUDA|active drivers"
@@ -85,10 +89,11 @@ def subject_code(*, configuring: bool = False) -> Iterator[None]:
         if isinstance(cause, (Violation, Refused, HarnessError)):
             raise cause from cause.__cause__
         text = describe(cause)
-        frame = _innermost(traceback.extract_tb(cause.__traceback__))
+        frames = traceback.extract_tb(cause.__traceback__)
+        frame, importing = _innermost(frames), any(frame.name == "<module>" for frame in frames)
         # A kernel's error surfaces in whoever waits for it.
         ours = frame is not None and _OUR_CODE.search(frame.filename) and "CUDA error" not in text
-        if ours or isinstance(cause, (ImportError, OSError, MemoryError)) or _NOT_ITS_FAULT.search(text):
+        if ours or importing or isinstance(cause, (ImportError, OSError, MemoryError)) or _NOT_ITS_FAULT.search(text):
             raise HarnessError(f"cannot drive the subject: {text}") from error
         if configuring and isinstance(cause, (ValueError, NotImplementedError)):
             raise Refused(text) from error

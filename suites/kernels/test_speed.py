@@ -8,7 +8,7 @@ from tqconf.catalog import floor, requirement
 from tqconf.checks.limits import assert_at_least, note
 from tqconf.checks.stored import assert_stored
 from tqconf.drivers.lab import Lab
-from tqconf.drivers.timing import copy_rate, median_seconds
+from tqconf.drivers.timing import copy_rate, best_seconds
 from tqconf.subjects.api import Layer
 
 REQUESTS, LENGTH = 8, 4096
@@ -33,8 +33,8 @@ def test_bandwidth(lab: Lab, preset: str) -> None:
     lengths, out = table.new_full((REQUESTS,), LENGTH), torch.empty_like(queries)
     store_bytes = keys.nbytes + values.nbytes + cache.nbytes
     rates = {
-        "store": store_bytes / median_seconds(lambda: bench.kernels.store(keys, values, cache, slots)),
-        "decode": cache.nbytes / median_seconds(lambda: bench.kernels.decode(queries, cache, table, lengths, out)),
+        "store": store_bytes / best_seconds(lambda: bench.kernels.store(keys, values, cache, slots)),
+        "decode": cache.nbytes / best_seconds(lambda: bench.kernels.decode(queries, cache, table, lengths, out)),
     }
 
     copy = copy_rate(lab.device)

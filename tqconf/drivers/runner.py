@@ -1,4 +1,4 @@
-"""The engine driver's lower half. Like a model runner, it turns scheduled tokens into a batch, and runs or replays it."""
+"""The engine driver's lower half. Like a model runner, it makes scheduled tokens a batch, and runs or replays it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -98,19 +98,17 @@ class Runner:
         """A warm-up and a capture on the dummy batch of vLLM's runners: no context, and every slot is padding."""
         counts = [(tokens + i) // requests for i in range(requests)]
 
-        def dummy_plan(*, capturing: bool) -> object:
+        def dummy_plan() -> object:
             self._clear()
             batch = self._batch(counts, counts, counts, [False] * requests, tokens)
-            if capturing:
-                batch = replace(
-                    batch, max_length=self._deployment.max_context, max_query_len=counts[-1] if uniform else tokens
-                )
-            return self._backend.plan(batch, capturing=capturing)
+            longest = counts[-1] if uniform else tokens
+            batch = replace(batch, max_length=self._deployment.max_context, max_query_len=longest)
+            return self._backend.plan(batch, capturing=True)
 
         graph = new_graph([self._qkv, self._slots, self._starts, self._lengths, self._table, self._cache.tensor])
         with self._cache.only_writing():
-            call_subject(self._device, lambda: self._forward(dummy_plan(capturing=False), tokens))
-            plan = call_subject(self._device, lambda: dummy_plan(capturing=True))
+            call_subject(self._device, lambda: self._forward(dummy_plan(), tokens))
+            plan = call_subject(self._device, dummy_plan)
             output = call_subject(self._device, lambda: graph.capture(lambda: self._forward(plan, tokens)))
         self._captured.append(_Captured(requests, tokens, uniform, graph, output))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
@@ -119,5 +120,5 @@ def play_schedules(
         if violation := played.get(script):
             raise violation
 
-    machine = hypothesis.seed(seed)(lambda: Scheduler(deployment, play))
-    run_state_machine_as_test(machine, settings=gate_settings(scripts, stateful_step_count=steps))  # type: ignore[no-untyped-call]
+    machine: Any = hypothesis.seed(seed)(lambda: Scheduler(deployment, play))
+    run_state_machine_as_test(machine, settings=gate_settings(scripts, stateful_step_count=steps))

@@ -23,7 +23,7 @@ class OperationObserver(TorchDispatchMode):
     """Calls `observe(op, args, kwargs, result)` after each of torch's own operations, inside custom ones too."""
 
     def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observe = observe
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

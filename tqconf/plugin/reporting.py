@@ -2,6 +2,7 @@
 
 import platform
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -26,7 +27,8 @@ def report_folder(config: pytest.Config) -> Path | None:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "machine": platform.machine()}
     for name in ("turboquant-conformance", "torch", "triton", "transformers"):
-        versions |= {name: found.version for found in list(metadata.distributions(name=name))[:1]}
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return versions
 
 
@@ -77,7 +79,8 @@ class Reporter:
 
     def pytest_report_header(self) -> str:
         target = self._run.target
-        return f"tqconf: {target.subject} for sm{target.arch}, {f'on {target.card.name}' if target.card else 'emulated on the CPU'}"
+        where = f"on {target.card.name}" if target.card else "emulated on the CPU"
+        return f"tqconf: {target.subject} for sm{target.arch}, {where}"
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -48,7 +48,7 @@ class Kernels(Protocol):
     slot_bytes: int
 
     def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
-        """Write token i of keys and values [tokens, kv_heads, head_size] to slot `slots[i]`, unless that is negative."""
+        """Write token i of keys and values [tokens, kv_heads, head_size] to slot `slots[i]`, unless it is negative."""
 
     def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
         """Attend each request's one query, [requests, query_heads, head_size], to its `lengths[i]` cached tokens."""

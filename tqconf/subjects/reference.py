@@ -24,7 +24,8 @@ class ReferenceKernels:
 
     def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
         starts = torch.arange(len(queries) + 1, device=queries.device)
-        workspace = torch.empty(workspace_floats(*queries.shape, self.layer.splits), device=queries.device)
+        floats = workspace_floats(len(queries), self.layer.query_heads, self.layer.head_size, self.layer.splits)
+        workspace = torch.empty(floats, device=queries.device)
         self.attention(queries, cache, Requests(starts, lengths, block_table, max_query_len=1), workspace, out)
 
 

@@ -10,11 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from transformers import CONFIG_MAPPING, AutoConfig
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from tqconf.outcomes import HarnessError, describe
+from tqconf.outcomes import UnknownModel, describe
 
 # vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated card.
 registry._run_in_subprocess = lambda function: function()
@@ -29,10 +31,20 @@ def _model_folder(config_json: str) -> str:
     return folder
 
 
+def _stand_in_for_remote_code(model_type: str) -> None:
+    """A checkpoint brings its config class if transformers has none. These configs borrow vLLM's copy of it."""
+    module = f"vllm.transformers_utils.configs.{model_type}"
+    if model_type not in CONFIG_MAPPING and model_type not in _CONFIG_REGISTRY and find_spec(module):
+        for candidate in vars(import_module(module)).values():
+            if getattr(candidate, "model_type", None) == model_type:
+                AutoConfig.register(model_type, candidate)
+
+
 def engine_config(
     model: dict[str, Any], preset: str | None, speculation: str | None, drafts: int, **arguments: Any
 ) -> Any:
     """A config that cannot be built without TurboQuant either says nothing about TurboQuant."""
+    _stand_in_for_remote_code(model["model_type"])
     if speculation:
         lookup = {"prompt_lookup_max": 3} if speculation == "ngram" else {}
         arguments["speculative_config"] = {"method": speculation, "num_speculative_tokens": drafts, **lookup}
@@ -41,16 +53,19 @@ def engine_config(
     def build(cache_dtype: str) -> Any:
         return EngineArgs(kv_cache_dtype=cache_dtype, **copy.deepcopy(arguments)).create_engine_config()
 
-    if preset:
+    def control() -> Any:
         try:
-            return build(f"turboquant_{preset}")
-        except Exception:
-            engine_config(model, None, None, drafts, **arguments)
-            raise
+            return build("auto")
+        except Exception as error:
+            raise UnknownModel(f"vLLM cannot configure the model even without TurboQuant: {describe(error)}") from error
+
+    if preset is None:
+        return control()
     try:
-        return build("auto")
-    except Exception as error:
-        raise HarnessError(f"vLLM cannot configure this model even without TurboQuant: {describe(error)}") from error
+        return build(f"turboquant_{preset}")
+    except Exception:
+        control()
+        raise
 
 
 def runner_module(config: Any) -> ModuleType:

@@ -3,8 +3,8 @@
 Only what would touch the driver is replaced. Tensors live on the CPU.
 """
 
+import os
 import sys
-from contextlib import suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType, SimpleNamespace
@@ -36,7 +36,8 @@ class _AbsentOperation:
     """An operation of those libraries. Layers may hold one and ask what it supports, but not run it."""
 
     def __init__(self, name: str) -> None:
-        self._name, self.default = name, self
+        self._name = name
+        self.default = self.out = self  # its overloads
 
     def __call__(self, *args: Any, **kwargs: Any) -> bool:
         if "support" in self._name:
@@ -49,9 +50,18 @@ class _AbsentOperations(type(torch.ops._C)):  # type: ignore[misc]
         if name.startswith("__"):
             raise AttributeError(name)
         setattr(self, name, operation := _AbsentOperation(name))
-        with suppress(AttributeError):  # torch then tries to refresh it as one of its own
-            torch.library.define(f"_C::{name}", "(Tensor x) -> ()")  # so that a fake can be registered for it
         return operation
+
+
+def _remove_compiled_operations() -> None:
+    register_fake = torch.library.register_fake
+
+    def unless_absent(name: Any, *args: Any, **kwargs: Any) -> Any:
+        return (lambda fake: fake) if str(name).startswith("_C::") else register_fake(name, *args, **kwargs)
+
+    sys.meta_path.insert(0, _EmptyExtensions())
+    torch.ops._C.__class__ = _AbsentOperations
+    torch.library.register_fake = unless_absent  # type: ignore[assignment]
 
 
 def _describe_card(arch: int) -> None:
@@ -71,8 +81,9 @@ def _describe_card(arch: int) -> None:
 
 
 def emulate_card(arch: int) -> None:
-    sys.meta_path.insert(0, _EmptyExtensions())
+    _remove_compiled_operations()
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # it needs a driver; vLLM takes it for not installed
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     _describe_card(arch)
 
     from vllm import platforms
@@ -90,7 +101,6 @@ def emulate_card(arch: int) -> None:
             return 2
 
     platforms.current_platform.__class__ = EmulatedCuda  # the very object that modules may already hold
-    torch.ops._C.__class__ = _AbsentOperations
 
     from vllm import vllm_flash_attn
 

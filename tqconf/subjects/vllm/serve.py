@@ -27,7 +27,7 @@ def _command(card: Card, model: Path, settings: ServerSettings, port: int) -> li
         "max-num-batched-tokens": 8192,
         "kv-cache-memory-bytes": CACHE_BYTES,
         "gpu-memory-utilization": f"{SERVER_BYTES / card.total_bytes:.3f}",  # only its check for free memory matters
-        "gdn-prefill-backend": "triton",  # the only one on the target cards; Hopper's default needs FlashInfer's compiler
+        "gdn-prefill-backend": "triton",  # the only one on the target cards; Hopper's default needs FlashInfer
     }
     if settings.preset:
         flags["kv-cache-dtype"] = f"turboquant_{settings.preset}"

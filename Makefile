@@ -1,0 +1,68 @@
+# Each target builds the environment that it needs. Only Python 3.10 or later and make are assumed.
+#
+#   make conformance               all three layers on the reference
+#   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
+#   make test                      the project's own tests
+#   make test-releases             those that install seven vLLM releases
+#   make mutants                   plant every fault of tools/mutants/, one at a time
+#   make lint, make docs, make wheels
+
+PYTHON ?= python3
+JOBS ?= 2
+TESTED_VLLM := 0.35.0
+RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM)
+
+UV := .venvs/uv/bin/uv
+ENV := $(if $(VLLM),.venvs/vllm-$(VLLM),.venv)
+
+# Without bytecode, each process spends half a minute compiling torch and vLLM.
+unexport PYTHONDONTWRITEBYTECODE
+
+# make reports any failure as status 2, except that in question mode it passes on a 1 from a `+` line: the verdict `fail`.
+ifeq ($(MAKECMDGOALS),conformance)
+MAKEFLAGS += --question
+endif
+
+.PHONY: conformance test test-releases mutants lint docs wheels
+
+conformance:
+	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
+	+$(ENV)/bin/python -m pytest -n $(JOBS) --tq-subject=$(if $(VLLM),vllm,reference) --tq-report=report $(ARGS)
+
+test: .venv/ready
+	@$(MAKE) --silent .venvs/vllm-$(TESTED_VLLM)/ready || echo "vLLM cannot be installed here, so its tests cannot run"
+	.venv/bin/python -m pytest tests -n $(JOBS) -rsfE --ignore=tests/releases $(ARGS)
+
+test-releases: .venv/ready $(RELEASES:%=.venvs/vllm-%/ready)
+	.venv/bin/python -m pytest tests/releases -n $(JOBS) $(ARGS)
+
+mutants: .venvs/vllm-$(TESTED_VLLM)/ready
+	$(<D)/bin/python -m tools.mutate --jobs $(JOBS) $(ARGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+docs: .venv/ready
+	.venv/bin/python -m tools.write_docs
+
+# For an offline machine that has vLLM, and so every other dependency.
+wheels: $(UV)
+	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels .
+	$(dir $(UV))pip wheel --quiet --wheel-dir wheels pytest pytest-xdist hypothesis
+
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	$(@D)/pip install --quiet --disable-pip-version-check uv
+
+.venv/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --editable '.[dev]'
+	touch $@
+
+.venvs/vllm-%/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --editable . vllm==$*
+	touch $@

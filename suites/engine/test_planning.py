@@ -1,0 +1,89 @@
+"""Start-up as far as an allocated cache, from configs with no weights: the build's own planner, model and runner."""
+
+import pytest
+
+from reference_kernels.formats import PRESETS
+from tqconf.catalog import requirement
+from tqconf.checks.limits import assert_at_least, assert_at_most, note
+from tqconf.checks.plans import assert_capacity, assert_layers, assert_pages_hold_slots
+from tqconf.child import Child
+from tqconf.models import layer_types
+from tqconf.outcomes import Refused, UnknownModel, Violation
+from tqconf.subjects.plans import CachePlan, PlanRequest, plan_cache
+
+pytestmark = pytest.mark.needs("planner")
+MODELS = ["qwen3-8b", "qwen3.6-27b", "qwen3.5-122b", "qwen3-next", "nemotron-h"]
+
+
+def supported_plan(child: Child, request: PlanRequest) -> CachePlan:
+    """These two facts give the case its cell in the report's support table."""
+    note("model", request.model)
+    note("preset", request.preset)
+    return child.call(plan_cache, request)
+
+
+@requirement("ENG-13")
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("model", MODELS)
+def test_cache_is_planned_and_allocated(child: Child, model: str, preset: str, tensor_parallel: int) -> None:
+    request = PlanRequest(model, preset, tensor_parallel)
+
+    plan = supported_plan(child, request)
+
+    assert_layers(plan, request)
+    assert_pages_hold_slots(plan, request)
+    assert_capacity(plan, request)
+
+
+@requirement("ENG-14")
+@pytest.mark.parametrize(("model", "preset"), [("qwen3-8b", "3bit_nc"), ("qwen3.6-27b", "k8v4")])
+def test_layer_left_unquantized(child: Child, model: str, preset: str) -> None:
+    """In the hybrid, that makes three kinds of page."""
+    request = PlanRequest(model, preset, unquantized_layers=(3,))
+
+    plan = child.call(plan_cache, request)
+
+    assert_layers(plan, request)
+    assert_pages_hold_slots(plan, request)
+    assert_capacity(plan, request)
+
+
+@requirement("ENG-15")
+@pytest.mark.parametrize("drafts", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("model", ["qwen3-8b", "qwen3.6-27b"])
+def test_decode_graphs_hold_whole_verify_steps(child: Child, model: str, drafts: int) -> None:
+    plan = child.call(plan_cache, PlanRequest(model, "4bit_nc", drafts=drafts))
+
+    note("graph mode", plan.graph_mode)
+    ragged = [tokens for tokens in plan.decode_graph_tokens if tokens % (drafts + 1)]
+    assert_at_most(f"graph sizes that {drafts + 1} does not divide", len(ragged), 0, "ragged-graph", f"sizes {ragged}")
+
+
+@requirement("ENG-16")
+@pytest.mark.parametrize("preset", ["k8v4", "3bit_nc"])
+def test_block_larger_than_the_batch_budget(child: Child, preset: str) -> None:
+    """With prefix caching, a hybrid's chunks end on block edges. A clear refusal names the setting to raise."""
+    try:
+        plan = child.call(plan_cache, PlanRequest("qwen3.6-27b", preset, batch_tokens=2048, prefix_caching=True))
+    except Violation as violation:
+        if "max_num_batched_tokens" in violation.message.replace("-", "_"):
+            raise Refused(violation.message) from violation
+        raise
+
+    assert_at_least("tokens of a long prompt in the first step", plan.first_step_tokens, 1, "hang")
+
+
+@requirement("ENG-17")
+@pytest.mark.parametrize("preset", PRESETS)
+def test_model_with_sliding_and_global_layers(child: Child, preset: str) -> None:
+    """The sliding layers stay unquantized, since TurboQuant need not have a window."""
+    sliding = tuple(index for index, kind in layer_types("gemma-4").items() if kind == "sliding")
+    request = PlanRequest("gemma-4", preset, unquantized_layers=sliding)
+    try:
+        plan = supported_plan(child, request)
+    except UnknownModel as unknown:
+        raise Refused(str(unknown)) from unknown
+
+    assert_layers(plan, request)
+    assert_pages_hold_slots(plan, request)

@@ -1,0 +1,116 @@
+"""A vLLM worker that builds the real model and runner and allocates the real cache, but has no weights and no card.
+
+It changes the process for good, so it lives in the child process.
+"""
+
+import re
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import workspace
+from vllm.v1.worker.gpu import buffer_utils
+from vllm.v1.worker.gpu_worker import Worker
+
+from tqconf.outcomes import subject_code
+from tqconf.subjects.plans import PLANNED_BYTES
+from tqconf.subjects.vllm.config import runner_module
+
+LOAD_FORMAT = "tqconf-shapes"
+LARGE = 2**24
+
+
+@register_model_loader(LOAD_FORMAT)
+class _ShapesOnly(BaseModelLoader):  # type: ignore[misc]
+    def download_model(self, model_config: Any) -> None:
+        pass
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        pass
+
+    def load_model(self, vllm_config: Any, model_config: Any, **_: Any) -> Any:
+        with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+            return initialize_model(vllm_config=vllm_config, model_config=model_config).eval()
+
+
+class UntouchedMemory(TorchFunctionMode):
+    """Nothing is pinned, and large buffers are not zeroed, so a cache of gigabytes costs only address space."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.zeros and (empty := torch.empty(*args, **kwargs)).numel() > LARGE:
+            return empty
+        return func(*args, **kwargs)
+
+
+class _Inert:
+    """A class, because streams and events appear in annotations."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return MagicMock()
+
+
+def _remove_the_card() -> None:
+    for module in (torch, torch.cuda, torch.accelerator):
+        for name in (
+            "Stream",
+            "Event",
+            "current_stream",
+            "graph_pool_handle",
+            "reset_peak_memory_stats",
+            "synchronize",
+        ):
+            if hasattr(module, name):
+                setattr(module, name, _Inert)
+    torch.cuda.max_memory_allocated = lambda device=None: 0
+    type(current_platform).graph_pool_handle = _Inert
+    buffer_utils.is_uva_available = lambda: True
+    buffer_utils.get_accelerator_view_from_cpu_tensor = lambda tensor: tensor
+
+
+def _be_rank_zero(tensor_parallel: int) -> None:
+    for name in list(vars(parallel_state)):
+        if re.fullmatch(r"_(WORLD|[A-Z]{1,2}P)", name):
+            size = tensor_parallel if name in ("_WORLD", "_TP", "_EP") else 1
+            group = MagicMock(world_size=size, rank=0, rank_in_group=0, ranks=list(range(size)))
+            group.is_first_rank = group.is_last_rank = True
+            group.device_group.size.return_value = size
+            group.device_group.rank.return_value = 0
+            setattr(parallel_state, name, group)
+
+
+class DryWorker(Worker):  # type: ignore[misc]
+    def init_device(self) -> None:
+        _remove_the_card()
+        _be_rank_zero(self.vllm_config.parallel_config.tensor_parallel_size)
+        self.device = torch.device("cpu")
+        workspace.reset_workspace_manager()
+        workspace.init_workspace_manager(self.device)
+        self.model_runner = runner_module(self.vllm_config).GPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, **_: Any) -> None:
+        """Each layer picks its backend here, which is a build's last chance to refuse a model."""
+        with subject_code(configuring=True), set_current_vllm_config(self.vllm_config):
+            self.model_runner.load_model()
+
+    def determine_available_memory(self) -> int:
+        return PLANNED_BYTES
+
+    def disable_extensible_kv_cache(self) -> None:
+        self.cache_config.enable_extensible_kv_cache = False
+
+    def compile_or_warm_up_model(self) -> Any:
+        return MagicMock(language_model=0.0, encoder=0.0)
+
+    def shutdown(self) -> None:
+        pass

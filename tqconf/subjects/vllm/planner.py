@@ -1,0 +1,99 @@
+"""Start vLLM's own engine core on a dry worker, and read back what it planned and allocated."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from vllm import SamplingParams
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.request import Request
+
+from tqconf.models import model_config
+from tqconf.outcomes import HarnessError, Refused, Violation, subject_code
+from tqconf.subjects.plans import PLANNED_CONTEXT, CachePlan, LayerPlan, PlanRequest
+from tqconf.subjects.vllm import dry_worker
+from tqconf.subjects.vllm.config import engine_config
+
+
+def _config(request: PlanRequest) -> Any:
+    return engine_config(
+        model_config(request.model),
+        request.preset,
+        "ngram" if request.drafts else None,
+        request.drafts,
+        tensor_parallel_size=request.tensor_parallel,
+        max_model_len=PLANNED_CONTEXT,
+        max_num_seqs=8,
+        max_num_batched_tokens=request.batch_tokens,
+        enable_prefix_caching=request.prefix_caching,
+        kv_cache_dtype_skip_layers=[str(index) for index in request.unquantized_layers],
+        load_format=dry_worker.LOAD_FORMAT,
+        worker_cls=f"{dry_worker.__name__}.DryWorker",
+    )
+
+
+def _layer_plans(config: Any, cache_config: Any) -> dict[int, LayerPlan]:
+    plans = {}
+    for group in cache_config.kv_cache_groups:
+        specs = getattr(group, "kv_cache_specs", None) or getattr(group.kv_cache_spec, "kv_cache_specs", None)
+        for name in group.layer_names:
+            layer, spec = (
+                config.compilation_config.static_forward_context[name],
+                specs[name] if specs else group.kv_cache_spec,
+            )
+            attends = isinstance(layer.kv_cache, torch.Tensor)
+            content = (
+                sum(x.nbytes for x in ([layer.kv_cache] if attends else layer.kv_cache)) // cache_config.num_blocks
+            )
+            kind: Any = (
+                "recurrent" if not attends else "turboquant" if "turboquant" in layer.kv_cache_dtype else "float"
+            )
+            plans[extract_layer_index(name)] = LayerPlan(kind, spec.block_size, spec.page_size_bytes, content)
+    return dict(sorted(plans.items()))
+
+
+def _decode_graph_tokens(runner: Any) -> list[int]:
+    if hasattr(runner, "cudagraph_dispatcher"):
+        graphs = dict(runner.cudagraph_dispatcher.get_capture_descs())
+    else:
+        graphs = runner.cudagraph_manager._capture_descs
+    return sorted({graph.num_tokens for graph in graphs.get(CUDAGraphMode.FULL, [])})
+
+
+def _first_step_tokens(core: Any, prompt_tokens: int) -> int:
+    sampling = SamplingParams(max_tokens=1)
+    core.scheduler.add_request(
+        Request("first", [1] * prompt_tokens, sampling, None, block_hasher=core.request_block_hasher)
+    )
+    return int(core.scheduler.schedule().total_num_scheduled_tokens)
+
+
+def _plan(request: PlanRequest) -> CachePlan:
+    with subject_code(configuring=True):
+        config = _config(request)
+    with subject_code(), dry_worker.UntouchedMemory(), set_current_vllm_config(config):
+        core = EngineCore(config, UniProcExecutor, False)
+        runner = core.model_executor.driver_worker.model_runner
+        return CachePlan(
+            layers=_layer_plans(config, runner.kv_cache_config),
+            tokens=PLANNED_CONTEXT * get_max_concurrency_for_kv_cache_config(config, runner.kv_cache_config),
+            graph_mode=config.compilation_config.cudagraph_mode.name,
+            decode_graph_tokens=_decode_graph_tokens(runner),
+            first_step_tokens=_first_step_tokens(core, 3 * request.batch_tokens),
+        )
+
+
+@cache
+def plan_cache(request: PlanRequest) -> CachePlan:
+    """A model that does not start without TurboQuant either says nothing about TurboQuant."""
+    try:
+        return _plan(request)
+    except (Violation, Refused) as failure:
+        if request == request.control:
+            raise HarnessError(f"vLLM cannot plan {request.model} even without TurboQuant: {failure}") from None
+        plan_cache(request.control)
+        raise
