@@ -25,6 +25,15 @@ def boot(lab: Lab, deployment: Deployment) -> Engine:
 
 
 @requirement("ENG-7")
+def test_first_decode_after_the_lock(lab: Lab) -> None:
+    """In the build's own graph mode. One that captures no verify step has run no decode before the lock."""
+    engine = boot(lab, Deployment(LAYER, "hybrid", "mtp"))
+    engine.prefill(lengths=[5, 9])
+
+    assert_matches_oracle(engine.step(new_tokens=[1, 4]))
+
+
+@requirement("ENG-7")
 @pytest.mark.parametrize(
     ("graphs", "speculation", "chunked_prefill"),
     [

@@ -8,7 +8,7 @@ from tqconf.catalog import floor, requirement
 from tqconf.checks.limits import assert_at_least, note
 from tqconf.checks.stored import assert_stored
 from tqconf.drivers.lab import Lab
-from tqconf.drivers.timing import copy_rate, best_seconds
+from tqconf.drivers.timing import best_seconds, copy_rate
 from tqconf.subjects.api import Layer
 
 REQUESTS, LENGTH = 8, 4096

@@ -1,26 +1,39 @@
 """A CUDA graph on the CPU: record device work with its host arguments frozen, then replay it on the same buffers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tqconf.emulation.operations import OperationObserver, address, tensors_in
 from tqconf.outcomes import Violation, calling_place
 
 aten = torch.ops.aten
+_READS_WITHOUT_DISPATCH = ("tolist", "numpy", "cpu")  # on a CPU tensor, so no observer sees them
 _recording: "SimulatedGraph | None" = None
+
+
+@contextmanager
+def _recording_in(graph: "SimulatedGraph | None") -> Iterator["SimulatedGraph | None"]:
+    """Yields the graph that was being recorded before."""
+    global _recording
+    before, _recording = _recording, graph
+    try:
+        yield before
+    finally:
+        _recording = before
 
 
 def launch(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Run what is a single kernel on a GPU. A graph records the call, and no observer sees inside it."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        if _recording is not None:
-            _recording.add(partial(kernel, *args, **kwargs), tensors_in(args, kwargs))
+    with _disable_current_modes(), _recording_in(None) as graph:
+        if graph is not None:
+            graph.add(partial(kernel, *args, **kwargs), tensors_in(args, kwargs))
         kernel(*args, **kwargs)
 
 
@@ -52,13 +65,9 @@ class SimulatedGraph:
         self._on_device.update(map(address, device_tensors))
 
     def capture(self, work: Callable[[], Tensor]) -> Tensor:
-        global _recording
-        _recording = self
-        try:
-            with _HostReads(self._forbid_read), OperationObserver(self._record):
-                return work()
-        finally:
-            _recording = None
+        reads = {name: self._watched(getattr(Tensor, name)) for name in _READS_WITHOUT_DISPATCH}
+        with _recording_in(self), patch.multiple(Tensor, **reads), OperationObserver(self._record):
+            return work()
 
     def replay(self) -> None:
         for node in self._nodes:
@@ -71,6 +80,14 @@ class SimulatedGraph:
         if self._holds_device_data(tensors):
             raise Violation("host-read", f"{name} reads a device tensor during graph capture{calling_place()}")
 
+    def _watched(self, method: Callable[..., Any]) -> Any:
+        def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if _recording is self:
+                self._forbid_read(f".{method.__name__}()", [tensor])
+            return method(tensor, *args, **kwargs)
+
+        return watched
+
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         inputs, outputs = tensors_in(args, kwargs), tensors_in(result)
         if _needs_values_on_host(op, args, kwargs):
@@ -81,17 +98,3 @@ class SimulatedGraph:
                 self.add(partial(op, *args, **kwargs), written)
         elif not set(map(address, outputs)) <= set(map(address, inputs)):  # a view launches nothing
             self.add(partial(_recompute, op, args, kwargs, outputs), written)
-
-
-class _HostReads(TorchFunctionMode):
-    """On a CPU tensor these methods never reach the dispatcher."""
-
-    def __init__(self, on_read: Callable[[str, list[Tensor]], None]) -> None:
-        super().__init__()
-        self._on_read = on_read
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("tolist", "numpy", "cpu", "__array__"):
-            self._on_read(f".{name}()", [args[0]])
-        return func(*args, **(kwargs or {}))

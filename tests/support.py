@@ -1,0 +1,52 @@
+"""Subjects are driven in subprocesses, since a process has one subject, device and Triton mode."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def vllm_python(version):
+    """The Python of the environment that `make` builds for this release."""
+    environment = ROOT / ".venvs" / f"vllm-{version}"
+    if not (environment / "ready").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"vLLM {version} is not installed: `make {environment.relative_to(ROOT)}/ready` says why"
+        )
+    return str(environment / "bin" / "python")
+
+
+class Ran:
+    """A finished `tqconf run`, or whichever command is given, started in `folder`."""
+
+    def __init__(self, folder, *arguments, command=(sys.executable, "-m", "tqconf", "run"), **environment):
+        self.folder = folder / "report"
+        done = subprocess.run(
+            [*map(str, command), f"--tq-report={self.folder}", *arguments],
+            cwd=environment.pop("cwd", folder),
+            env=os.environ | {"XDG_CACHE_HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""} | environment,
+            capture_output=True,
+            text=True,
+        )
+        self.status, self.output = done.returncode, done.stdout + done.stderr
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    @property
+    def markdown(self):
+        return (self.folder / "report.md").read_text()
+
+
+def faults(report):
+    return {result["fault"] for result in report["results"]} - {None}
+
+
+def outcomes(report, requirement=None):
+    return {result["outcome"] for result in report["results"] if requirement in (None, result["requirement"])}

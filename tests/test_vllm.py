@@ -1,0 +1,58 @@
+"""The suite against real vLLM 0.35.0, with no GPU."""
+
+import re
+
+import pytest
+
+from tests.support import Ran, faults, outcomes, vllm_python
+from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
+from tools.planting import Build, Edit
+from tqconf.catalog import faults as known_faults
+
+THREE = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
+KERNEL_FAULTS = {"fp16-metadata-overflow", "odd-head-size", "softcap-alibi-ignored"}
+
+
+@pytest.fixture(scope="module")
+def python():
+    return vllm_python("0.35.0")
+
+
+def test_stock_release_fails_and_names_its_faults(python, tmp_path):
+    ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", command=[python, "-m", "tqconf", "run"])
+
+    assert ran.status == 1, ran.output
+    assert faults(ran.report) == THREE | KERNEL_FAULTS | {"workspace-locked-unchunked"}
+    assert outcomes(ran.report) == {"passed", "failed", "unsupported"}
+    assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output
+    for slug in THREE:
+        fault = known_faults()[slug]
+        told = re.escape(f"known fault: {slug}  {fault.link}\n  workaround:  {fault.workaround}")
+        assert re.search(rf"error \S+, limit \S+;.*\n  {told}", ran.output)
+    assert "| qwen3.6-27b | works | works | works | works |" in ran.markdown
+    assert "| gemma-4 | refused | refused | refused | refused |" in ran.markdown
+    assert all(
+        case.startswith("suites/e2e") or why == "needs a GPU" for case, why in ran.report["scope"]["left_out"].items()
+    )
+
+
+def test_verify_fix_cures_two_faults_and_not_the_third(python):
+    cases = "replayed_verify or replay_follows or change_nothing or test_batch"
+    report = Build("vllm", [VERIFY_FROM_DEVICE_LENGTHS], python).run("--tq-device=cpu", "-k", cases)
+
+    assert faults(report) == {"prefill-drops-cached-prefix"}
+    assert [outcomes(report, requirement) for requirement in ("ENG-4", "ENG-5", "ENG-8")] == [{"passed"}] * 3
+
+
+def test_sm86_gets_its_own_number_format(python):
+    report = Build("vllm", python=python).run("-m", "sm86", "--tq-device=cpu", "-k", "distortion and k8v4")
+
+    assert faults(report) == {"ampere-key-clip"}
+
+
+def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(python):
+    renamed = Edit("v1/worker/workspace.py", "def reset_workspace_manager", "def forget_workspace_manager")
+    report = Build("vllm", [renamed], python).run("--tq-device=cpu", "-k", "test_slot_size")
+
+    assert (report["verdict"], outcomes(report)) == ("incomplete", {"error"})
+    assert "reset_workspace_manager" in report["results"][0]["message"]

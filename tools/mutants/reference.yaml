@@ -1,0 +1,222 @@
+# Mistakes that kernel authors make, planted in the reference kernels.
+
+- subject: reference
+  layer: kernels
+  file: store.py
+  changes:
+    padding-tokens-stored:
+      old: 'live = slot >= 0'
+      new: 'live = row < vectors'
+      suspect: padding
+    slot-zero-taken-for-padding:
+      old: 'live = slot >= 0'
+      new: 'live = slot > 0'
+      suspect: stored_fields
+    store-offset-in-32-bits:
+      old: 'other=-1).to(tl.int64)'
+      new: 'other=-1).to(tl.int32)'
+      suspect: beyond_4_gib
+    store-page-size-constant:
+      old: 'PAGE=page_size'
+      new: 'PAGE=16'
+      suspect: stored_fields
+    store-assumes-dense-pages:
+      old: '(slot // PAGE) * page_stride'
+      new: '(slot // PAGE) * PAGE * token_stride'
+      suspect: gaps
+    value-codes-truncated:
+      old: ' + 0.5).to(tl.int32)'
+      new: ').to(tl.int32)'
+      suspect: distortion
+    value-step-off-by-one:
+      old: '(2**VALUE_BITS - 1)'
+      new: '(2**VALUE_BITS - 2)'
+      suspect: distortion
+    value-bits-constant:
+      old: '(2**VALUE_BITS - 1)'
+      new: '15'
+      suspect: stored_fields
+    step-epsilon-too-large:
+      old: 'tl.maximum(step, 1e-30)'
+      new: 'tl.maximum(step, 1e-4)'
+      suspect: unusual_vectors
+    norm-epsilon-too-large:
+      old: 'tl.maximum(norm, 1e-30)'
+      new: '(norm + 1e-3)'
+      suspect: unusual_vectors
+    minimum-includes-masked-lanes:
+      old: 'tl.min(tl.where(column < D, value, FP16_MAX), axis=1)'
+      new: 'tl.min(value, axis=1)'
+      suspect: head_size
+    values-not-clamped:
+      old: 'tl.minimum(tl.maximum(value, -FP16_MAX), FP16_MAX)'
+      new: 'value'
+      suspect: beyond_float16
+    norm-not-clamped:
+      old: 'tl.minimum(norm, FP16_MAX)'
+      new: 'norm'
+      suspect: beyond_float16
+    fp8-truncated:
+      old: ' + 63 + ((bits >> 7) & 1)) >> 7'
+      new: ') >> 7'
+      suspect: bias
+    fp8-not-saturated:
+      old: 'tl.minimum(tl.maximum(x, -E4M3_MAX), E4M3_MAX)'
+      new: 'x'
+      suspect: unusual_vectors
+    top-threshold-left-out:
+      old: '2**KEY_BITS - 1'
+      new: '2**KEY_BITS - 2'
+      suspect: stored_fields
+    values-assumed-contiguous:
+      old: 'values.contiguous()'
+      new: 'values'
+      suspect: stored_fields
+    scalar-rounded-through-bfloat16:
+      old: 'x.to(tl.float16).to(tl.uint16'
+      new: 'x.to(tl.bfloat16).to(tl.float16).to(tl.uint16'
+      suspect: stored_fields
+    codes-written-past-the-head:
+      old: 'live[:, None] & (group < D // 8)'
+      new: 'live[:, None]'
+      suspect: head_size
+    last-tile-not-launched:
+      old: 'triton.cdiv(vectors, rows)'
+      new: 'max(vectors // rows, 1)'
+      suspect: stored_fields
+    squares-in-float16:
+      old: 'tl.sum(key * key, axis=1)'
+      new: 'tl.sum((key * key).to(tl.float16).to(tl.float32), axis=1)'
+      suspect: unusual_vectors
+    rotation-on-the-host:
+      old: 'keys.to(torch.float32) @ constants.rotation'
+      new: '(keys.cpu().float() @ constants.rotation.cpu()).to(cache.device)'
+      suspect: bandwidth
+      gpu: true
+
+- subject: reference
+  layer: kernels
+  file: tables.py
+  changes:
+    rotation-scaled-for-head-128:
+      old: 'rotation(fmt.head_size).to('
+      new: '(rotation(fmt.head_size) * (fmt.head_size / 128) ** 0.5).to('
+      suspect: orthonormal
+    levels-with-three-digits:
+      old: 'levels=levels.to('
+      new: 'levels=levels.round(decimals=3).to('
+      suspect: lloyd_max
+    thresholds-are-the-levels:
+      old: '((levels[1:] + levels[:-1]) / 2)'
+      new: 'levels[1:]'
+      suspect: distortion
+
+- subject: reference
+  layer: kernels
+  file: decode.py
+  changes:
+    last-token-lost:
+      old: '(split + 1) * span, length)'
+      new: '(split + 1) * span, length - 1)'
+      suspect: ragged
+    one-slot-too-many:
+      old: 'live = index < end'
+      new: 'live = index <= end'
+      suspect: ragged
+    span-rounded-down:
+      old: 'tl.cdiv(length, splits)'
+      new: 'length // splits'
+      suspect: edges
+    decode-offset-in-32-bits:
+      old: 'mask=live, other=0).to(tl.int64)'
+      new: 'mask=live, other=0).to(tl.int32)'
+      suspect: beyond_4_gib
+    block-table-assumed-contiguous:
+      old: 'requests.block_table.stride(0)'
+      new: 'requests.block_table.shape[1]'
+      suspect: strided
+    query-heads-interleaved:
+      old: 'kv_head * GROUP + pair % GROUP'
+      new: 'kv_head + pair % GROUP * tl.num_programs(1)'
+      suspect: ragged
+    no-norm-correction:
+      old: ' / tl.sqrt(squares)'
+      new: ''
+      suspect: ragged
+    scale-constant:
+      old: 'self.scoring.scale,'
+      new: 'fmt.head_size**-0.5,'
+      suspect: softmax_scale
+    output-not-rescaled:
+      old: 'output * decay[:, None]'
+      new: 'output'
+      suspect: ragged
+    total-not-rescaled:
+      old: 'total * decay'
+      new: 'total'
+      suspect: ragged
+    running-maximum-starts-at-zero:
+      old: 'tl.full((ROWS,), NO_SCORE,'
+      new: 'tl.full((ROWS,), 0,'
+      suspect: ragged
+    merge-without-maximum:
+      old: 'best = tl.max(log_sums, axis=0)'
+      new: 'best = 0.0'
+      suspect: unusual_vectors
+    splits-weighed-by-best-score:
+      old: 'best + tl.log(total)'
+      new: 'best'
+      suspect: ragged
+    code-mask-constant:
+      old: '(2**BITS - 1)'
+      new: '15'
+      suspect: ragged
+    soft-cap-dropped:
+      old: 'SOFT_CAP=self.scoring.soft_cap'
+      new: 'SOFT_CAP=None'
+      suspect: scoring_option
+    window-off-by-one:
+      old: 'age < WINDOW'
+      new: 'age <= WINDOW'
+      suspect: scoring_option
+    alibi-slope-by-kv-head:
+      old: 'slopes + head'
+      new: 'slopes + head // GROUP'
+      suspect: scoring_option
+    sinks-dropped:
+      old: '            self.sinks,'
+      new: '            None,'
+      suspect: scoring_option
+    page-size-assumed-power-of-two:
+      old: '(index % PAGE)'
+      new: '(index & (PAGE - 1))'
+      suspect: long_context
+    weights-in-bfloat16:
+      old: 'weights.to(tl.float16)'
+      new: 'weights.to(tl.bfloat16).to(tl.float16)'
+      suspect: ragged
+    tile-sized-for-hopper:
+      old: 'TILE=32 if'
+      new: 'TILE=256 if'
+      suspect: compile
+    hardware-fp8-cast:
+      old: "    bits = data.to(tl.uint16)\n"
+      new: "    return data.to(tl.float8e4nv, bitcast=True).to(tl.float16)\n    bits = data.to(tl.uint16)\n"
+      suspect: compile
+      arch: sm86
+    callers-output-not-written:
+      old: "            out,\n"
+      new: "            out.clone(),\n"
+      suspect: ragged
+    output-written-past-the-head:
+      old: 'merged, mask=column < D)'
+      new: 'merged)'
+      suspect: head_size
+    group-assumed-power-of-two:
+      old: 'GROUP=group'
+      new: 'GROUP=triton.next_power_of_2(group)'
+      suspect: ragged
+    queries-rotated-in-place:
+      old: 'queries = queries.to(torch.float32) @ self.tables.rotation'
+      new: 'queries.copy_(queries.float() @ self.tables.rotation)'
+      suspect: padding

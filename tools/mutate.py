@@ -1,0 +1,127 @@
+"""Plant one change at a time, run the suite, and print a table of what caught it. docs/mutants.md has the last one.
+
+Run it with a Python that has the vLLM release which the mutants were written for: `make mutants` does.
+"""
+
+import argparse
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tools.planting import Build, Edit, StaleEdit
+
+Results = dict[str, dict[str, Any]]  # by case id
+
+
+@dataclass(frozen=True)
+class Mutant:
+    name: str
+    subject: str
+    layer: str
+    edit: Edit
+    suspect: str | None = None  # a `-k` expression for the cases to try first, which only saves time
+    harmless: bool = False
+    arch: str = "sm120"
+    gpu: bool = False  # only a GPU can show it
+
+
+@dataclass(frozen=True)
+class Finding:
+    as_expected: bool
+    text: str
+
+
+def load_mutants() -> list[Mutant]:
+    """A file is a list of groups, each with `changes` by name. A change inherits its group's other fields."""
+    mutants = []
+    for path in sorted(Path(__file__).with_name("mutants").glob("*.yaml")):
+        for group in yaml.safe_load(path.read_text(encoding="utf-8")):
+            for name, change in group.pop("changes").items():
+                fields = group | change
+                edit = Edit(*(fields.pop(key) for key in ("file", "old", "new")), fields.pop("everywhere", False))
+                mutants.append(Mutant(f"{path.stem}/{name}", edit=edit, **fields))
+    return mutants
+
+
+def _results(build: Build, *arguments: str) -> Results:
+    return {result["id"]: result for result in build.run(*arguments)["results"]}
+
+
+@cache
+def _unchanged_results(subject: str, selection: tuple[str, ...]) -> Results:
+    return _results(Build(subject), *selection)
+
+
+def _selection(mutant: Mutant, device: str) -> tuple[str, ...]:
+    return "-m", f"{mutant.arch} and {mutant.layer}" if device == "cpu" else mutant.layer, f"--tq-device={device}"
+
+
+def _compare(before: Results, after: Results) -> Finding:
+    changed = [
+        case
+        for case in before | after
+        if any(before.get(case, {}).get(key) != after.get(case, {}).get(key) for key in ("outcome", "fault"))
+    ]
+    return Finding(False, f"FALSE ALARM in `{changed[0]}`") if changed else Finding(True, "no outcome changed")
+
+
+def hunt(mutant: Mutant, device: str = "cpu", excused: tuple[str, ...] = ()) -> Finding:
+    """Only a failure counts, and not one of the `excused` cases, which fail without the change."""
+    build = Build(mutant.subject, [mutant.edit])
+    arguments = [*_selection(mutant, device), "-x", *(f"--deselect={case}" for case in excused)]
+    for narrowed in ([["-k", mutant.suspect]] if mutant.suspect else []) + [[]]:
+        for result in _results(build, *arguments, *narrowed).values():
+            if result["outcome"] == "failed":
+                case = result["id"].partition("::")[2].partition("[")[0]
+                return Finding(True, f"{result['requirement']} `{case}`")
+            if result["outcome"] == "error":
+                return Finding(False, f"ERROR: {result['message']}")
+    return Finding(False, "SURVIVED")
+
+
+def judge(mutant: Mutant, device: str) -> Finding:
+    selection = _selection(mutant, device)
+    before = _unchanged_results(mutant.subject, selection)
+    try:
+        if mutant.harmless:
+            return _compare(before, _results(Build(mutant.subject, [mutant.edit]), *selection))
+        return hunt(mutant, device, tuple(case for case, result in before.items() if result["outcome"] == "failed"))
+    except StaleEdit as error:
+        return Finding(False, f"STALE: {error}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.mutate", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="NAME", help="such as 'reference/*'")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda:N")
+    parser.add_argument("--jobs", type=int, default=1)
+    options = parser.parse_args()
+    mutants = [
+        mutant
+        for mutant in load_mutants()
+        if any(fnmatch(mutant.name, pattern) for pattern in options.patterns)
+        and (options.device != "cpu" or not mutant.gpu)
+    ]
+    if not mutants:
+        parser.error(f"no mutant that runs on {options.device} is named {' or '.join(options.patterns)}")
+
+    print("| Change | Result |\n| --- | --- |")
+    wrong = 0
+    with ThreadPoolExecutor(options.jobs) as pool:
+        unchanged = {(mutant.subject, _selection(mutant, options.device)) for mutant in mutants}
+        list(pool.map(lambda build: _unchanged_results(*build), unchanged))
+        for mutant, finding in zip(mutants, pool.map(lambda m: judge(m, options.device), mutants), strict=True):
+            print(f"| {mutant.name} | {finding.text} |", flush=True)
+            wrong += not finding.as_expected
+    print(f"\n{len(mutants) - wrong} of {len(mutants)} as expected")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
