@@ -11,6 +11,15 @@ from tqconf.catalog import faults as known_faults
 
 THREE = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
 KERNEL_FAULTS = {"fp16-metadata-overflow", "odd-head-size", "softcap-alibi-ignored"}
+DOWNGRADING_PLUGIN = """
+import logging
+
+def apply():
+    from vllm.v1.attention.backends.turboquant_attn import AttentionCGSupport, TurboQuantMetadataBuilder
+
+    TurboQuantMetadataBuilder._cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    logging.getLogger("genesis.apply_all").info("[Genesis] applied: %s", "P65 no verify graphs")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +50,7 @@ def test_verify_fix_cures_two_faults_and_not_the_third(python):
     report = Build("vllm", [VERIFY_FROM_DEVICE_LENGTHS], python).run("--tq-device=cpu", "-k", cases)
 
     assert faults(report) == {"prefill-drops-cached-prefix"}
+    assert report["subject"]["edited files"] == f"vllm/{VERIFY_FROM_DEVICE_LENGTHS.file}"
     assert [outcomes(report, requirement) for requirement in ("ENG-4", "ENG-5", "ENG-8")] == [{"passed"}] * 3
 
 
@@ -48,6 +58,20 @@ def test_sm86_gets_its_own_number_format(python):
     report = Build("vllm", python=python).run("-m", "sm86", "--tq-device=cpu", "-k", "distortion and k8v4")
 
     assert faults(report) == {"ampere-key-clip"}
+
+
+def test_plugin_patches_reach_the_cases_and_the_report(python, tmp_path):
+    (tmp_path / "patches-1.dist-info").mkdir()
+    (tmp_path / "patches-1.dist-info" / "METADATA").write_text("Name: patches\nVersion: 1\n")
+    (tmp_path / "patches-1.dist-info" / "entry_points.txt").write_text("[vllm.general_plugins]\nmine = patches:apply\n")
+    (tmp_path / "patches.py").write_text(DOWNGRADING_PLUGIN)
+
+    ran = Ran(tmp_path, "--tq-device=cpu", "-k", "replayed_verify", command=[python, "-m", "tqconf", "run"])
+
+    assert ran.status == 0, ran.output
+    assert ran.report["subject"]["patches"] == "P65"
+    assert "mine" in ran.report["subject"]["plugins"]
+    assert ran.report["results"][0]["facts"]["graph mode"] == "PIECEWISE"
 
 
 def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(python):

@@ -23,7 +23,7 @@ Results = dict[str, dict[str, Any]]  # by case id
 class Mutant:
     name: str
     subject: str
-    layer: str
+    layer: str  # a marker expression
     edit: Edit
     suspect: str | None = None  # a `-k` expression for the cases to try first, which only saves time
     harmless: bool = False
@@ -44,7 +44,7 @@ def load_mutants() -> list[Mutant]:
         for group in yaml.safe_load(path.read_text(encoding="utf-8")):
             for name, change in group.pop("changes").items():
                 fields = group | change
-                edit = Edit(*(fields.pop(key) for key in ("file", "old", "new")), fields.pop("everywhere", False))
+                edit = Edit(fields.pop("file"), fields.pop("old"), fields.pop("new"), fields.pop("everywhere", False))
                 mutants.append(Mutant(f"{path.stem}/{name}", edit=edit, **fields))
     return mutants
 

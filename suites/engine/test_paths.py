@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from reference_kernels.formats import PRESETS
+from tqconf.cards import GIB
 from tqconf.catalog import requirement
 from tqconf.checks.steps import assert_matches_oracle
+from tqconf.drivers.cache import Placement
+from tqconf.drivers.engine import Engine
 from tqconf.drivers.lab import Lab
 from tqconf.subjects.api import Deployment, Layer
 
@@ -55,6 +58,28 @@ def test_request_from_first_chunk_to_decode(lab: Lab) -> None:
         assert_matches_oracle(engine.step(new_tokens=[new]))
 
 
+@requirement("ENG-2")
+def test_verify_steps_with_every_number_of_rejections(lab: Lab) -> None:
+    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
+    engine.prefill(lengths=[9])
+
+    for rejected in (3, 3, 2, 1, 0, 0):
+        assert_matches_oracle(engine.step(new_tokens=[4]))
+        engine.reject(0, rejected)
+
+
+def assert_serves_each_path(engine: Engine) -> None:
+    """A first chunk, a long and a short continuation and a decode can each have a kernel of their own."""
+    engine.prefill(lengths=[0])
+    for new in (20, 129, 2, 1):
+        assert_matches_oracle(engine.step(new_tokens=[new]))
+
+
+@requirement("ENG-2")
+def test_cache_beyond_4_gib_on_each_path(lab: Lab) -> None:
+    assert_serves_each_path(lab.engine(Deployment(Layer(query_heads=1, kv_heads=1)), Placement(offset_bytes=4 * GIB)))
+
+
 @requirement("ENG-6")
 @pytest.mark.parametrize(
     ("cached", "new"),
@@ -93,8 +118,12 @@ def test_overestimated_host_lengths_beside_a_prompt(lab: Lab) -> None:
 
 
 @requirement("ENG-12")
-def test_prefill_at_head_size_512(lab: Lab) -> None:
-    engine = lab.engine(Deployment(Layer(head_size=512)))
-    engine.prefill(lengths=[0])
+@pytest.mark.parametrize("head_size", [pytest.param(96, marks=pytest.mark.slow), 512])
+def test_unusual_head_size_on_each_path(lab: Lab, head_size: int) -> None:
+    """Keys are 8-bit floats, the one format that is defined for every head size."""
+    assert_serves_each_path(lab.engine(Deployment(Layer("k8v4", head_size, query_heads=2, kv_heads=2))))
 
-    assert_matches_oracle(engine.step(new_tokens=[12]))
+
+@requirement("ENG-12")
+def test_pages_with_gaps_on_each_path(lab: Lab) -> None:
+    assert_serves_each_path(lab.engine(Deployment(Layer(query_heads=1, kv_heads=1)), Placement(gap_bytes=512)))

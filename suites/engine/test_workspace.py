@@ -57,17 +57,21 @@ def test_largest_batch_after_the_lock(lab: Lab, graphs: str, speculation: Any, c
     ("graphs", "model", "chunked_prefill"),
     [
         ("FULL_AND_PIECEWISE", "hybrid", True),
-        ("FULL_AND_PIECEWISE", "hybrid", False),
+        ("PIECEWISE", "dense", False),
+        pytest.param("PIECEWISE", "dense", True, marks=gpu),
         *(
             pytest.param(mode, "dense", chunked, marks=gpu)
-            for mode in ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY")
+            for mode in ("NONE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
             for chunked in (True, False)
         ),
     ],
 )
 def test_longest_context_after_the_lock(lab: Lab, graphs: str, model: Any, chunked_prefill: bool) -> None:
-    """Without chunked prefill, a prefix-cache hit still gives a long chunk on top of a cached context."""
-    deployment = Deployment(LAYER, model, graphs=graphs, chunked_prefill=chunked_prefill)
+    """Without chunked prefill, a dense model's prefix-cache hit still gives a long chunk on a cached context.
+
+    Speculation is on because it makes some releases pick the runner that locks.
+    """
+    deployment = Deployment(LAYER, model, "ngram", graphs=graphs, chunked_prefill=chunked_prefill)
     engine = boot(lab, deployment)
     engine.prefill(lengths=[deployment.max_context - LONG_CHUNK])
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tqconf.catalog import requirement
-from tqconf.drivers.bench import Placement
+from tqconf.drivers.cache import Placement
 from tqconf.drivers.lab import Lab
 from tqconf.models import attention_heads
 from tqconf.subjects.api import Layer
@@ -50,6 +50,24 @@ def test_lengths_around_page_tile_and_split_edges(lab: Lab, preset: str, splits:
     edges = [4, 16, 32, 64, 128] if splits < 32 else [32, 64]
 
     bench.assert_decodes(bench.contexts([1, *(edge + step for edge in edges for step in (-1, 0, 1))]))
+
+
+@requirement("KER-7")
+@pytest.mark.parametrize("preset", ["k8v4", "4bit_nc"])
+def test_last_request_fills_its_block_table(lab: Lab, preset: str) -> None:
+    """Looking one token ahead, even with no weight, then reads past the table. Only the interpreter checks bounds."""
+    bench = lab.bench(Layer(preset, query_heads=2, kv_heads=1))
+
+    bench.assert_decodes(bench.contexts([5, 3 * bench.layer.page_size]))
+
+
+@requirement("KER-7")
+def test_flat_softmax_in_many_heads(lab: Lab) -> None:
+    """The tightest limit of all, since chance averages out: it sees weights or values kept in too few bits."""
+    bench = lab.bench(Layer("k8v4", 64, query_heads=16, kv_heads=1, splits=1))
+    queries = (bench.inputs.normal(12, 16, 64) / 4).to(bench.layer.dtype)
+
+    bench.assert_decodes(bench.contexts([24] * len(queries)), queries)
 
 
 @requirement("KER-7")

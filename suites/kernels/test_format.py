@@ -15,7 +15,7 @@ from tqconf.catalog import requirement
 from tqconf.checks.attention import unit_roundoff
 from tqconf.checks.limits import assert_at_most, assert_within, note
 from tqconf.checks.stored import LEVEL_TOLERANCE, assert_stored
-from tqconf.drivers.bench import Placement
+from tqconf.drivers.cache import Placement
 from tqconf.drivers.lab import Lab
 from tqconf.drivers.properties import check_property
 from tqconf.subjects.api import Layer

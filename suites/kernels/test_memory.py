@@ -6,7 +6,8 @@ import torch
 from tqconf.cards import GIB
 from tqconf.catalog import requirement
 from tqconf.checks.stored import assert_stored
-from tqconf.drivers.bench import Bench, Placement
+from tqconf.drivers.bench import Bench
+from tqconf.drivers.cache import Placement
 from tqconf.drivers.lab import Lab
 from tqconf.subjects.api import Layer
 
@@ -29,9 +30,6 @@ def test_padding_tokens_and_neighbours_are_left_alone(lab: Lab, preset: str) -> 
 @pytest.mark.parametrize("preset", ["k8v4", "4bit_nc"])
 def test_cache_beyond_4_gib(lab: Lab, preset: str) -> None:
     """Just past 4 GiB, a 32-bit offset wraps to the cache's start, so it is wrong without killing the process."""
-    if lab.target.card:
-        lab.target.card.require_free(5 * GIB)
-
     assert_stores_and_decodes(lab.bench(Layer(preset), Placement(slots_dtype=torch.int32, offset_bytes=4 * GIB)))
 
 

@@ -33,6 +33,7 @@ def test_unusual_head_size(lab: Lab, preset: str, head_size: int) -> None:
     bench = lab.bench(Layer(preset, head_size))
     layer, count = bench.layer, 24
     keys, values = bench.inputs.vectors(count) / 4, bench.inputs.vectors(4).abs() + 1
+    values[::2] *= -1  # all of one sign, so that a masked lane's zero would be the minimum or the maximum
     queries = (4 * bench.inputs.normal(2, layer.query_heads, head_size)).to(layer.dtype)
 
     scores = bench.scores(queries, keys)

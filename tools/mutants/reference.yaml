@@ -122,7 +122,7 @@
     one-slot-too-many:
       old: 'live = index < end'
       new: 'live = index <= end'
-      suspect: ragged
+      suspect: fills_its_block_table
     span-rounded-down:
       old: 'tl.cdiv(length, splits)'
       new: 'length // splits'
@@ -194,7 +194,7 @@
     weights-in-bfloat16:
       old: 'weights.to(tl.float16)'
       new: 'weights.to(tl.bfloat16).to(tl.float16)'
-      suspect: ragged
+      suspect: flat_softmax
     tile-sized-for-hopper:
       old: 'TILE=32 if'
       new: 'TILE=256 if'

@@ -89,7 +89,7 @@
     length-table-one-short:
       old: '_ac.shape[0] <= _max_seq'
       new: '_ac.shape[0] < _max_seq'
-      suspect: first_chunk_to_decode
+      suspect: rejections
     first-chunk-offsets-accumulate:
       old: 'self._cu_2[1:2] = q_len'
       new: 'self._cu_2[1:2] += q_len'
@@ -127,7 +127,7 @@
     long-chunk-assumes-dense-pages:
       old: "kv_cache.stride(0),\n                kv_cache.stride(1),"
       new: "block_size * kv_cache.stride(1),\n                kv_cache.stride(1),"
-      suspect: far
+      suspect: gaps
 
 - subject: vllm
   layer: engine
@@ -140,10 +140,11 @@
     dequantizer-offset-in-32-bits:
       old: '+ page_idx).to(tl.int64)'
       new: '+ page_idx)'
-      suspect: far
+      suspect: beyond_4_gib
     dequantizer-writes-past-the-head:
       old: 'v_vals.to(tl.float16), mask=d_mask'
       new: 'v_vals.to(tl.float16)'
+      layer: engine and slow
       suspect: head_size
     dequantizer-3-bit-mask:
       old: '(raw16_val >> val_bit_shift) & 0x7'

@@ -57,10 +57,10 @@ def expect(queries: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Expec
 def _allowance(rows: int) -> float:
     """How many times its noise a group of rows may be off.
 
-    Noise counts each rounding at its worst, and a kernel that rounds three times has 0.7 of it. Twice the noise
-    leaves room for that; the rest covers chance, which is largest for one row, where it makes eight deviations.
+    Noise counts each rounding at its worst, and a kernel that rounds three times has 0.7 of it. The first term
+    is twice that; the second covers chance, which is largest for one row, where it makes eight deviations.
     """
-    return 2 + 4 / math.sqrt(rows)
+    return 1.5 + 4.5 / math.sqrt(rows)
 
 
 @dataclass(frozen=True)

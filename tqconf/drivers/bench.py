@@ -1,7 +1,7 @@
 """The kernel layer's driver: one store or decode call at a time, on memory that is laid out to expose it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,24 +11,13 @@ from reference_kernels import oracle
 from reference_kernels.formats import SlotFormat
 from tqconf.checks.attention import deviation, expect
 from tqconf.checks.limits import assert_at_most
-from tqconf.drivers.cache import NULL_PAGE, PagedCache
+from tqconf.drivers.cache import NULL_PAGE, PagedCache, Placement
 from tqconf.drivers.calls import call_subject
 from tqconf.drivers.inputs import Inputs
 from tqconf.outcomes import Violation, subject_code
 from tqconf.subjects.api import Layer, Subject
 
 E4B15_ONE = 15 << 3  # the byte for 1.0 when the exponent bias is 15
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How the arguments lie in memory."""
-
-    table_dtype: torch.dtype = torch.int32
-    slots_dtype: torch.dtype = torch.int64
-    strided: bool = False  # inputs are slices of wider tensors, as after a fused QKV projection
-    offset_bytes: int = 0
-    gap_bytes: int = 0
 
 
 class Bench:
@@ -116,8 +105,7 @@ class Bench:
         return logs[..., :-1] - logs[..., -1:]
 
     def _new_cache(self, pages: int) -> PagedCache:
-        offset, gap = self._placement.offset_bytes, self._placement.gap_bytes
-        return PagedCache(self.layer, self.kernels.slot_bytes, pages, self.device, offset_bytes=offset, gap_bytes=gap)
+        return PagedCache(self.layer, self.kernels.slot_bytes, pages, self.device, self._placement)
 
     def _scattered_slots(self, cache: PagedCache, count: int) -> Tensor:
         """The cache's very last and first slot, then others at random."""

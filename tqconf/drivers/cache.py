@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,22 +15,24 @@ GUARD_BYTES = 4096
 NULL_PAGE = 0  # where the unused entries of a block table point, as in vLLM
 
 
+@dataclass(frozen=True)
+class Placement:
+    """How the arguments lie in memory."""
+
+    table_dtype: torch.dtype = torch.int32
+    slots_dtype: torch.dtype = torch.int64
+    strided: bool = False  # inputs are slices of wider tensors, as after a fused QKV projection
+    offset_bytes: int = 0  # before the first page in use
+    gap_bytes: int = 0  # after each page
+
+
 class PagedCache:
-    def __init__(
-        self,
-        layer: Layer,
-        slot_bytes: int,
-        pages: int,
-        device: torch.device,
-        *,
-        offset_bytes: int = 0,
-        gap_bytes: int = 0,
-    ) -> None:
-        """`pages` pages to use, which follow the null page or start at `offset_bytes`, with a gap after each."""
+    def __init__(self, layer: Layer, slot_bytes: int, pages: int, device: torch.device, placement: Placement) -> None:
+        """`pages` pages to use, beside the null page."""
         self.page_size = layer.page_size
         token_bytes = layer.kv_heads * slot_bytes
-        stride = layer.page_size * token_bytes + gap_bytes
-        skipped = -(-offset_bytes // stride)
+        stride = layer.page_size * token_bytes + placement.gap_bytes
+        skipped = -(-placement.offset_bytes // stride)
         self.pages = range(skipped + 1, skipped + 1 + pages)
         memory = torch.empty(2 * GUARD_BYTES + self.pages.stop * stride, dtype=torch.uint8, device=device)
         shape = (self.pages.stop, layer.page_size, layer.kv_heads, slot_bytes)

@@ -2,8 +2,8 @@
 
 import torch
 
-from tqconf.drivers.bench import Bench, Placement
-from tqconf.drivers.cache import PagedCache
+from tqconf.drivers.bench import Bench
+from tqconf.drivers.cache import PagedCache, Placement
 from tqconf.drivers.runner import Runner, Work
 from tqconf.emulation.compiler import Resources, compiling
 from tqconf.outcomes import Refused, subject_code
@@ -17,7 +17,7 @@ def _run_chunks(subject: Subject, layer: Layer) -> None:
     deployment = Deployment(layer, speculation="ngram")
     with subject_code(configuring=True):
         backend = subject.backend(deployment)
-    cache = PagedCache(layer, backend.slot_bytes, -(-deployment.max_context // layer.page_size), CPU)
+    cache = PagedCache(layer, backend.slot_bytes, -(-deployment.max_context // layer.page_size), CPU, Placement())
     runner = Runner(backend, deployment, cache)
     for count in (deployment.decode_len, 160):
         qkv = torch.zeros(count, sum(runner.head_counts), layer.head_size, dtype=layer.dtype)

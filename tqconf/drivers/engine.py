@@ -10,8 +10,8 @@ from torch import Tensor
 from reference_kernels import oracle
 from reference_kernels.formats import SlotFormat
 from tqconf.checks.limits import note
-from tqconf.drivers.bench import Bench, Placement
-from tqconf.drivers.cache import PagedCache
+from tqconf.drivers.bench import Bench
+from tqconf.drivers.cache import PagedCache, Placement
 from tqconf.drivers.inputs import Inputs
 from tqconf.drivers.runner import Runner, Work
 from tqconf.emulation.operations import peak_bytes
@@ -50,7 +50,9 @@ class Step:
 
 
 class Engine:
-    def __init__(self, subject: Subject, deployment: Deployment, device: torch.device, seed: int) -> None:
+    def __init__(
+        self, subject: Subject, deployment: Deployment, device: torch.device, seed: int, placement: Placement
+    ) -> None:
         self.deployment, layer = deployment, deployment.layer
         self.requests: list[Request] = []
         self._inputs = Inputs(layer, device, seed)
@@ -60,7 +62,7 @@ class Engine:
         if self._backend.slot_bytes != self._format.size:
             raise Violation("slot-size", f"a slot has {self._backend.slot_bytes} bytes, not {self._format.size}")
         pages = deployment.max_requests * -(-deployment.max_context // layer.page_size)
-        self._cache = PagedCache(layer, self._format.size, pages, device)
+        self._cache = PagedCache(layer, self._format.size, pages, device, placement)
         self._page_order = self._inputs.shuffled(self._cache.pages)
         self._runner = Runner(self._backend, deployment, self._cache)
         note("graph mode", self._backend.graph_mode.name)

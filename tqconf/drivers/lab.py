@@ -2,7 +2,9 @@
 
 import torch
 
-from tqconf.drivers.bench import Bench, Placement
+from tqconf.cards import GIB
+from tqconf.drivers.bench import Bench
+from tqconf.drivers.cache import Placement
 from tqconf.drivers.engine import Engine
 from tqconf.subjects.api import Deployment, Layer, Subject
 from tqconf.target import Target
@@ -14,11 +16,16 @@ class Lab:
         self.device = torch.device(target.device)
 
     def bench(self, layer: Layer, placement: Placement | None = None) -> Bench:
-        return Bench(self.subject, layer, self.device, self.seed, placement or Placement())
+        return Bench(self.subject, layer, self.device, self.seed, self._with_room(placement))
 
-    def engine(self, deployment: Deployment) -> Engine:
+    def engine(self, deployment: Deployment, placement: Placement | None = None) -> Engine:
         """A subject has one workspace, so a new engine or bench ends the life of the one before."""
-        return Engine(self.subject, deployment, self.device, self.seed)
+        return Engine(self.subject, deployment, self.device, self.seed, self._with_room(placement))
+
+    def _with_room(self, placement: Placement | None) -> Placement:
+        if placement and placement.offset_bytes and self.target.card:
+            self.target.card.require_free(placement.offset_bytes + GIB)
+        return placement or Placement()
 
     def clean_up(self) -> bool:
         """Give the case's GPU memory back. False if the case killed the CUDA context."""

@@ -36,7 +36,10 @@ class Vllm:
     def describe(self) -> dict[str, str]:
         import vllm
 
-        return {"version": vllm.__version__, "path": str(Path(vllm.__file__).parent), **self._plugins}
+        from tqconf.subjects.vllm.plugins import edited_files
+
+        build = {"version": vllm.__version__, "path": str(Path(vllm.__file__).parent), "edited files": edited_files()}
+        return build | self._plugins
 
     def kernels(self, layer: Layer) -> Kernels:
         from tqconf.subjects.vllm.attention import VllmKernels

@@ -61,7 +61,7 @@ def _remove_compiled_operations() -> None:
 
     sys.meta_path.insert(0, _EmptyExtensions())
     torch.ops._C.__class__ = _AbsentOperations
-    torch.library.register_fake = unless_absent  # type: ignore[assignment]
+    torch.library.register_fake = unless_absent
 
 
 def _describe_card(arch: int) -> None:

@@ -1,9 +1,49 @@
-"""Load vLLM's plugins as its workers do, since patch sets such as Genesis arrive that way."""
+"""What has been done to this vLLM: its plugins, the patches that they apply, and its edited files.
 
+All of it is only for the report's reader. No verdict depends on it.
+"""
+
+import base64
+import hashlib
+import logging
+import re
+from importlib import metadata
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import vllm
 from vllm import plugins
+
+_APPLIED = re.compile(r"\[Genesis\] applied: (\S+)")
 
 
 def load_plugins() -> dict[str, str]:
-    """Returns what a report should say about them."""
-    plugins.load_general_plugins()
-    return {"plugins": ", ".join(sorted(plugins.load_plugins_by_group("vllm.general_plugins"))) or "none"}
+    """As vLLM's workers do, since patch sets arrive that way. Genesis names its patches only in its log."""
+    logger, log = logging.getLogger("genesis"), BufferingHandler(capacity=10**6)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(log)
+    try:
+        plugins.load_general_plugins()
+    finally:
+        logger.removeHandler(log)
+    applied = [found[1] for record in log.buffer if (found := _APPLIED.match(record.getMessage()))]
+    names = ", ".join(sorted(plugins.load_plugins_by_group("vllm.general_plugins"))) or "none"
+    return {"plugins": names} | ({"patches": ", ".join(applied)} if applied else {})
+
+
+def _digest(path: Path, algorithm: str) -> str:
+    content = path.read_bytes() if path.is_file() else b""
+    return base64.urlsafe_b64encode(hashlib.new(algorithm, content).digest()).decode().rstrip("=")
+
+
+def edited_files() -> str:
+    """The Python files that differ from what the installer recorded."""
+    site = Path(vllm.__file__).parents[1]
+    recorded = [
+        (str(file), file.hash)
+        for distribution in list(metadata.distributions(name="vllm"))[:1]
+        for file in distribution.files or []
+        if file.hash and file.suffix == ".py" and file.parts[0] == "vllm"
+    ]
+    edited = [name for name, digest in recorded if _digest(site / name, digest.mode) != digest.value]
+    return ", ".join(edited) or ("none" if recorded else "unknown")
