@@ -91,7 +91,7 @@
     rotation-on-the-host:
       old: 'keys.to(torch.float32) @ constants.rotation'
       new: '(keys.cpu().float() @ constants.rotation.cpu()).to(cache.device)'
-      suspect: bandwidth
+      layer: kernels and throughput
       gpu: true
 
 - subject: reference
