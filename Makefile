@@ -3,7 +3,8 @@
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
 #   make test                      the project's own tests
-#   make test-releases             those that install seven vLLM releases
+#   make test-releases             install seven vLLM releases, and write and check docs/release-table.md
+#   make test-servers              the tests that time a real server, which need an idle machine
 #   make mutants                   plant every fault of tools/mutants/, one at a time
 #   make lint, make docs, make wheels
 
@@ -13,6 +14,7 @@ TESTED_VLLM := 0.35.0
 RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM)
 
 UV := .venvs/uv/bin/uv
+LLAMA := .venvs/llama/bin/llama-server
 ENV := $(if $(VLLM),.venvs/vllm-$(VLLM),.venv)
 
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
@@ -23,7 +25,7 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases mutants lint docs wheels
+.PHONY: conformance test test-releases test-servers mutants lint docs wheels
 
 conformance:
 	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
@@ -31,10 +33,16 @@ conformance:
 
 test: .venv/ready
 	@$(MAKE) --silent .venvs/vllm-$(TESTED_VLLM)/ready || echo "vLLM cannot be installed here, so its tests cannot run"
-	.venv/bin/python -m pytest tests -n $(JOBS) -rsfE --ignore=tests/releases $(ARGS)
+	@$(MAKE) --silent $(LLAMA) || echo "llama.cpp cannot be installed here, so its tests cannot run"
+	.venv/bin/python -m pytest tests -n $(JOBS) --dist=loadfile -rsfE --ignore=tests/long $(ARGS)
 
-test-releases: .venv/ready $(RELEASES:%=.venvs/vllm-%/ready)
-	.venv/bin/python -m pytest tests/releases -n $(JOBS) $(ARGS)
+test-releases: .venv/ready .venvs/vllm-0.21.0/ready
+	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
+	    > docs/release-table.md || test $$? = 1
+	.venv/bin/python -m pytest tests/long/test_releases.py $(ARGS)
+
+test-servers: .venv/ready $(LLAMA)
+	.venv/bin/python -m pytest tests/long/test_servers.py $(ARGS)
 
 mutants: .venvs/vllm-$(TESTED_VLLM)/ready
 	$(<D)/bin/python -m tools.mutate --jobs $(JOBS) $(ARGS)
@@ -51,11 +59,15 @@ docs: .venv/ready
 # For an offline machine that has vLLM, and so every other dependency.
 wheels: $(UV)
 	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels .
-	$(dir $(UV))pip wheel --quiet --wheel-dir wheels pytest pytest-xdist hypothesis
+	$(dir $(UV))pip wheel --quiet --wheel-dir wheels pytest pytest-xdist hypothesis tomlkit
+	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels gguf
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv
 	$(@D)/pip install --quiet --disable-pip-version-check uv
+
+$(LLAMA):
+	micromamba create --yes --quiet --prefix $(abspath .venvs/llama) --channel conda-forge 'llama.cpp=*=cpu*'
 
 .venv/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)

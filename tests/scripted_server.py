@@ -12,12 +12,14 @@ port, mode = int(sys.argv[1]), sys.argv[2]
 # A worker in a session of its own that ignores SIGTERM, which a signal to the process group would miss.
 stubborn = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
 worker = subprocess.Popen(
-    [sys.executable, "-c", stubborn if mode == "stubborn" else "input()"], stdin=-1, start_new_session=True
+    [sys.executable, "-c", stubborn if mode == "stubborn" else "import time; time.sleep(600)"],
+    stdin=-1,
+    start_new_session=True,
 )
 print(f"pids {os.getpid()} {worker.pid}", flush=True)
 print("WARNING [gpu.py:1] ImportError: harmless", flush=True)
 if mode == "no-boot":
-    sys.exit("ERROR [core.py:9] ValueError: the first cause\nRuntimeError: its echo")
+    sys.exit("ERROR 05-06 10:00:00 [core.py:9] ValueError: the first cause\nRuntimeError: its echo")
 if mode == "never-ready":
     time.sleep(600)
 
@@ -29,20 +31,26 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body.encode())
 
     def do_GET(self):
-        counters = {"draft": 9, "accepted": 4} if mode != "garbled" else {}
-        self.answer(
-            200, "".join(f'vllm:spec_decode_num_{k}_tokens_total{{e="0"}} {v}.0\n' for k, v in counters.items())
-        )
+        self.answer(200, json.dumps({"data": [{"id": "scripted"}]}))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if request["prompt"] == [666]:
-            print("ERROR [core.py:9] AssertionError: Workspace is locked", flush=True)
+            print(
+                "ERROR 05-06 10:00:00 [core.py:9] AssertionError: allocation from 'a.py:1:_decode_attention' requires",
+                flush=True,
+            )
             os._exit(1)
         if mode == "hang":
             time.sleep(600)
-        good = json.dumps({"choices": [{"token_ids": request["prompt"][: request["max_tokens"]]}]})
-        self.answer(int(mode) if mode.isdigit() else 200, "<html>" if mode == "garbled" else good)
+        if mode == "only-pings":
+            self.answer(200, "")
+            while not time.sleep(0.2):
+                self.wfile.write(b": ping\n\n")
+        event = "<html>" if mode == "garbled" else json.dumps({"choices": [{"text": f"t{request['prompt'][0]}"}]})
+        self.answer(
+            int(mode) if mode.isdigit() else 200, f"data: {event}\n\n" + "data: [DONE]\n\n" * (mode != "cut-off")
+        )
 
 
 HTTPServer(("127.0.0.1", port), Handler).serve_forever()

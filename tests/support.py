@@ -11,14 +11,20 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def vllm_python(version):
     """The Python of the environment that `make` builds for this release."""
     environment = ROOT / ".venvs" / f"vllm-{version}"
     if not (environment / "ready").exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"vLLM {version} is not installed: `make {environment.relative_to(ROOT)}/ready` says why"
-        )
+        unavailable(f"vLLM {version} is not installed: `make {environment.relative_to(ROOT)}/ready` says why")
     return str(environment / "bin" / "python")
+
+
+def tqconf(*arguments, python=sys.executable, **options):
+    return subprocess.run([python, "-m", "tqconf", *map(str, arguments)], capture_output=True, text=True, **options)
 
 
 class Ran:
@@ -29,7 +35,7 @@ class Ran:
         done = subprocess.run(
             [*map(str, command), f"--tq-report={self.folder}", *arguments],
             cwd=environment.pop("cwd", folder),
-            env=os.environ | {"XDG_CACHE_HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""} | environment,
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
             capture_output=True,
             text=True,
         )

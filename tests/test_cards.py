@@ -1,19 +1,23 @@
 """Choosing a card, from listings as nvidia-smi prints them."""
 
+import tempfile
+import threading
+
 import pytest
 
 from tqconf.outcomes import HarnessError
-from tqconf.target import Target, check_ready, choose_card
+from tqconf.target import Target, check_ready, choose_cards
 
 LISTING = """\
 0, GPU-aaaa, NVIDIA GeForce RTX 3090, 8.6, 580.65, 24576, 24000
 1, GPU-bbbb, NVIDIA GeForce RTX 5090, 12.0, 580.65, 32607, 1024
 2, GPU-cccc, NVIDIA GB10, 12.1, 580.65, [N/A], [N/A]
+3, GPU-dddd, NVIDIA GeForce RTX 3090, 8.6, 580.65, 24576, 5000
 """
 
 
 @pytest.fixture(autouse=True)
-def three_cards(tmp_path, monkeypatch):
+def four_cards(tmp_path, monkeypatch):
     tool = tmp_path / "nvidia-smi"
     tool.write_text(f"#!/bin/sh\nprintf '%s' '{LISTING}'\n")
     tool.chmod(0o755)
@@ -23,14 +27,14 @@ def three_cards(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("option", "arch", "index"), [("auto", None, 0), ("auto", 120, 1), ("cuda:2", None, 2)])
 def test_picks_the_card_that_fits(option, arch, index):
-    assert choose_card(option, arch).index == index
+    assert choose_cards(option, arch)[0].index == index
 
 
 @pytest.mark.parametrize("visible", ["1,0", "GPU-bb, GPU-aa"])
 def test_numbers_follow_cuda_visible_devices(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
 
-    assert choose_card("cuda:0", None).environment()["CUDA_VISIBLE_DEVICES"] == "1"
+    assert choose_cards("cuda:0", None)[0].environment()["CUDA_VISIBLE_DEVICES"] == "1"
 
 
 @pytest.mark.parametrize(
@@ -39,11 +43,11 @@ def test_numbers_follow_cuda_visible_devices(monkeypatch, visible):
 )
 def test_another_card_is_no_substitute(option, arch, cause):
     with pytest.raises(HarnessError, match=cause):
-        choose_card(option, arch)
+        choose_cards(option, arch)[0]
 
 
 def test_unified_memory_is_the_hosts():
-    card = choose_card("auto", 121)
+    card = choose_cards("auto", 121)[0]
 
     assert card.unified
     assert 0 < card.free_bytes <= card.total_bytes
@@ -51,4 +55,27 @@ def test_unified_memory_is_the_hosts():
 
 def test_busy_card_is_left_alone():
     with pytest.raises(HarnessError, match=r"1\.0 GiB free and this needs 4\.0 GiB"):
-        check_ready(Target("reference", 120, choose_card("auto", 120)), processes=2)
+        check_ready(Target("reference", 120, None), choose_cards("auto", 120), processes=2)
+
+
+@pytest.mark.parametrize(("processes", "indexes"), [(1, [0]), (4, [0, 3]), (6, [0])])
+def test_processes_spread_over_like_cards_that_have_room(processes, indexes):
+    cards = check_ready(Target("reference", 86, None), choose_cards("auto", 86), processes)
+
+    assert [card.index for card in cards] == indexes
+
+
+def test_timing_waits_until_it_has_its_card_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (card, other), events = choose_cards("auto", 86), []
+
+    def time_it():
+        with card.turn(alone=True):
+            events.append("timed")
+
+    with card.turn(alone=False), card.turn(alone=False), other.turn(alone=True):
+        (timer := threading.Thread(target=time_it)).start()
+        timer.join(0.2)
+        events.append("left")
+    timer.join()
+    assert events == ["left", "timed"]

@@ -6,14 +6,16 @@ import pytest
 import torch
 
 from reference_kernels import oracle
+from tqconf.canaries.tasks import copy_task
 from tqconf.checks.attention import deviation, expect
 from tqconf.checks.copying import assert_copies
 from tqconf.checks.limits import assert_at_least, assert_at_most
 from tqconf.checks.stored import assert_stored
 from tqconf.drivers.inputs import Inputs
 from tqconf.outcomes import Violation
-from tqconf.serving.canary import copy_task
-from tqconf.serving.settings import ServerSettings
+from tqconf.serving.api import Reply
+from tqconf.serving.served import Served
+from tqconf.serving.setups import built_in
 from tqconf.subjects.api import Layer
 
 
@@ -71,22 +73,25 @@ STUCK, SHUFFLED = TASK.answer[:1] * 8, TASK.answer[::-1]
 @pytest.mark.parametrize(
     ("answers", "symptom"),
     [
-        ({"4bit_nc-mtp": STUCK}, "stuck-under-speculation"),
-        ({"4bit_nc-mtp": STUCK, "4bit_nc": STUCK}, "wrong-tokens"),
-        ({"4bit_nc-mtp": SHUFFLED}, "wrong-tokens"),
-        ({"4bit_nc-mtp": TASK.answer[:-1]}, "wrong-tokens"),
-        ({"4bit_nc-mtp": STUCK, "unquantized-mtp": STUCK}, "wrong-without-turboquant"),
+        ({"": STUCK}, "stuck-under-speculation"),
+        ({"": STUCK, "-no-speculation": STUCK}, "loop"),
+        ({"": SHUFFLED}, "wrong-tokens"),
+        ({"": TASK.answer[:-1]}, "wrong-tokens"),
+        ({"": [*TASK.answer, 20]}, "wrong-tokens"),
+        ({"": STUCK, "-control": STUCK}, "wrong-without-turboquant"),
     ],
 )
 def test_wrong_copy_is_blamed_on_what_the_controls_show(answers, symptom):
+    tested = next(setup for setup in built_in(serving=True) if setup.speculation)
+
     class Recorded:
-        def get(self, settings):
-            self.answer = answers.get(settings.name, TASK.answer)
+        def get(self, setup):
+            self.answer = answers.get(setup.source.name.removeprefix(tested.name), TASK.answer)
             return self
 
-        def complete(self, prompt, count):
-            return self.answer
+        def generate(self, prompt, count, **options):
+            return Reply("".join(f" t{token}" for token in self.answer))
 
     with pytest.raises(Violation) as caught:
-        assert_copies(Recorded(), ServerSettings("4bit_nc", "mtp"), TASK)
+        assert_copies(Served(Recorded(), tested), TASK)
     assert caught.value.symptom == symptom

@@ -56,7 +56,9 @@ def test_from_a_git_url(clone, tmp_path):
 
 
 def test_offline_from_wheels_beside_vllm(clone, tmp_path):
-    programs = environment_over(vllm_python("0.35.0"), tmp_path / "env", hidden=("pytest", "xdist", "hypothesis"))
+    programs = environment_over(
+        vllm_python("0.35.0"), tmp_path / "env", hidden=("pytest", "xdist", "hypothesis", "tomlkit")
+    )
     output("make", "wheels", f"PYTHON={sys.executable}", cwd=clone)
     before = set(output(programs / "pip", "freeze", "--all").splitlines())
 

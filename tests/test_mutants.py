@@ -44,7 +44,9 @@ def test_planted_fault_is_caught(name, requirement):
     ids=["keys-misread", "context-cut-short"],
 )
 def test_canary_sees_a_broken_cache_and_a_broken_control(edit, control):
-    report = Build("reference", [edit]).run("-m", "e2e", "--tq-device=cpu", "-k", "200 and not 2000")
+    report = Build("reference", [edit]).run(
+        "-m", "e2e", "--tq-device=cpu", "-k", "hybrid and (control_copies or 200) and not 2000"
+    )
 
     assert (outcomes(report, "E2E-1"), outcomes(report, "E2E-2")) == ({control}, {"failed"})
 

@@ -10,20 +10,34 @@ import psutil
 import pytest
 
 from tqconf.outcomes import HarnessError, Violation
-from tqconf.serving import client, pool
-from tqconf.serving.pool import Launcher, ServerPool
-from tqconf.serving.process import free_port
-from tqconf.serving.settings import ServerSettings
+from tqconf.recipes.vllm import VllmRecipe
+from tqconf.serving import pool
+from tqconf.serving.pool import ServerPool
+from tqconf.serving.process import Command, ServerProcess, free_port
+from tqconf.serving.setups import Setup
 
 SCRIPT = str(Path(__file__).with_name("scripted_server.py"))
-TESTED, CONTROL = ServerSettings("4bit_nc"), ServerSettings(None)
 
 
-def servers(logs, tested="good", control="good", wanted=(), capacity=2, progress=lambda line: None):
-    def command(settings, port):
-        return [sys.executable, SCRIPT, str(port), tested if settings.preset else control]
+def setup(preset):
+    return Setup.of(VllmRecipe(preset, "model").with_flags(f"--kv-cache-dtype=turboquant_{preset}"))
 
-    return closing(ServerPool(Launcher(command, os.environ, capacity, boot_ahead=True), wanted, logs, progress))
+
+TESTED = setup("4bit_nc")
+CONTROL = TESTED.control
+
+
+def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None):
+    class Scripted:
+        boots_side_by_side = True
+
+        def capacity(self, recipe):
+            return 2
+
+        def command(self, recipe, port):
+            return Command([sys.executable, SCRIPT, str(port), tested if recipe.cache else control], os.environ)
+
+    return closing(ServerPool(Scripted(), wanted, logs, seconds, progress))
 
 
 def started(logs):
@@ -51,9 +65,9 @@ def test_servers_boot_together_are_shared_and_leave_nothing_behind(tmp_path, mon
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     lines = []
     with servers(tmp_path, tested="stubborn", wanted=[TESTED, CONTROL], progress=lines.append) as running:
-        assert running.get(TESTED).complete([7, 8, 9], 2) == [7, 8]
-        assert [line.split()[0] for line in lines] == ["starting", "starting", "4bit_nc", "unquantized"]
-        assert running.get(CONTROL).draft_counts() == (9, 4)
+        assert running.get(TESTED).generate([7], 1).tokens == [7]
+        assert [line.split()[0] for line in lines] == ["starting", "starting", "4bit_nc", "4bit_nc-control"]
+        assert running.get(CONTROL).facts.model == "scripted"
     assert len(started(tmp_path)) == 4
     assert survivors(tmp_path) == []
 
@@ -62,7 +76,7 @@ def test_the_least_recently_used_server_makes_room(tmp_path):
     with servers(tmp_path) as running:
         tested, control = running.get(TESTED), running.get(CONTROL)
         running.get(TESTED)
-        running.get(ServerSettings("k8v4"))
+        running.get(setup("k8v4"))
         assert (tested.healthy(), control.healthy()) == (True, False)
 
 
@@ -84,10 +98,9 @@ def test_boot_failure_is_an_error_when_the_control_fails_too(tmp_path):
 
 
 def test_boot_has_a_deadline_and_shows_progress(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "BOOT_SECONDS", 3)
     monkeypatch.setattr(pool, "PROGRESS_SECONDS", 1)
     lines = []
-    slow = servers(tmp_path, tested="never-ready", progress=lines.append)
+    slow = servers(tmp_path, tested="never-ready", seconds=1, progress=lines.append)
     with slow as running, pytest.raises(Violation, match="not ready after 3 s"):
         running.get(TESTED)
     assert any("is booting" in line for line in lines)
@@ -96,9 +109,10 @@ def test_boot_has_a_deadline_and_shows_progress(tmp_path, monkeypatch):
 
 def test_crash_is_a_failure_with_its_cause_and_the_next_case_gets_a_new_server(tmp_path):
     with servers(tmp_path) as running:
-        with pytest.raises(Violation, match="AssertionError: Workspace is locked"):
-            running.get(TESTED).complete([666], 1)
-        assert running.get(TESTED).complete([5], 1) == [5]
+        with pytest.raises(Violation, match="AssertionError: allocation from") as caught:
+            running.get(TESTED).generate([666], 1)
+        assert caught.value.fault == "workspace-locked-decode"
+        assert running.get(TESTED).generate([5], 1).tokens == [5]
     assert survivors(tmp_path) == []
 
 
@@ -108,26 +122,34 @@ def test_crash_is_a_failure_with_its_cause_and_the_next_case_gets_a_new_server(t
         ("500", Violation, "HTTP 500"),
         ("hang", Violation, "no answer within"),
         ("400", HarnessError, "HTTP 400"),
-        ("garbled", HarnessError, "no token ids"),
+        ("garbled", HarnessError, "not a JSON object"),
+        ("cut-off", Violation, "stopped answering"),
+        ("only-pings", Violation, "no answer within"),
+        ("429", HarnessError, "too busy"),
     ],
 )
-def test_bad_answers(tmp_path, monkeypatch, mode, error, text):
-    monkeypatch.setattr(client, "REQUEST_SECONDS", 2)
-    with servers(tmp_path, tested=mode) as running, pytest.raises(error, match=text):
-        running.get(TESTED).complete([1], 1)
+def test_bad_answers(tmp_path, mode, error, text):
+    with servers(tmp_path, tested=mode, seconds=2) as running, pytest.raises(error, match=text):
+        running.get(TESTED).generate([1], 1)
 
 
-def test_missing_metric_is_an_error(tmp_path):
-    with servers(tmp_path, tested="garbled") as running, pytest.raises(HarnessError, match="no metric"):
-        running.get(TESTED).draft_counts()
+def test_server_is_stopped_and_cleaned_up_when_memory_runs_low(tmp_path):
+    command = Command(["sleep", "600"], os.environ, cleanup=["touch", str(tmp_path / "cleaned")], spare_bytes=2**60)
+    process = ServerProcess(command, tmp_path / "a.log")
+
+    wait_until(lambda: not process.alive)
+
+    assert (tmp_path / "cleaned").exists()
+    with pytest.raises(HarnessError, match="memory ran low"):
+        process.root_cause()
 
 
 def test_the_tree_ends_when_the_suite_is_killed_outright(tmp_path):
     program = f"""
 import os, pathlib, sys
-from tqconf.serving.process import ServerProcess, free_port
+from tqconf.serving.process import Command, ServerProcess, free_port
 command = [sys.executable, {SCRIPT!r}, str(free_port()), "stubborn"]
-server = ServerProcess(command, os.environ, pathlib.Path({str(tmp_path)!r}, "a.log"))
+server = ServerProcess(Command(command, os.environ), pathlib.Path({str(tmp_path)!r}, "a.log"))
 input()
 """
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as suite:

@@ -22,7 +22,7 @@ def test_emulated_pass_says_so_everywhere(tmp_path):
 
     assert ran.status == 0, ran.output
     assert ran.output.splitlines()[-1] == "PASS: reference for sm120, emulated on the CPU: 4 passed"
-    assert "left out: 4 in kernels/test_speed.py: needs a GPU" in ran.output
+    assert "left out: 4 in kernels: needs a GPU" in ran.output
     assert "emulated" in ran.markdown
     report = ran.report
     assert (report["schema"], report["verdict"], report["subject"]["name"]) == (1, "pass", "reference")
@@ -38,6 +38,8 @@ def test_emulated_pass_says_so_everywhere(tmp_path):
         "limit": 100,
         "facts": None,
         "seconds": None,
+        "speeds": {},
+        "series": {},
     }
 
 
@@ -129,6 +131,9 @@ def test_vllm_that_fails_to_import_is_an_error(tmp_path):
         (["--tq-device=gpu"], "choose auto, cpu"),
         (["--tq-report=/dev/null/x"], "cannot write"),
         (["--no-such-option"], "unrecognized"),
+        (["--tq-server=http://127.0.0.1:1", "--tq-recipe=x"], "either --tq-server or --tq-recipe"),
+        (["--tq-server=ftp://x"], "not a server's URL"),
+        (["--tq-baseline=report/report.json"], "would overwrite the baseline"),
         (["tests"], "not a conformance case"),
         (["suites/kernels/test_nothing.py"], "not found"),
     ],

@@ -1,15 +1,16 @@
 """Run the suite on a changed copy of the reference or of an installed vLLM. The original is never written to."""
 
-import json
-import os
-import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any
+
+from tqconf.builds import link_copy, locate
+from tqconf.cli.run import run_cases
+from tqconf.paths import ROOT
 
 PACKAGES = {"reference": "reference_kernels", "vllm": "vllm"}
 
@@ -43,13 +44,10 @@ class Build:
     python: str = sys.executable
 
     def package(self) -> Path:
-        locate = f"import importlib.util as u; print(u.find_spec({PACKAGES[self.subject]!r}).origin)"
-        return Path(subprocess.check_output([self.python, "-c", locate], text=True).strip()).parent
+        return locate(self.python, PACKAGES[self.subject])
 
     def write(self, folder: Path) -> None:
-        """Links to the package's files, except the edited ones. Put `folder` first on Python's path."""
-        package = self.package()
-        copy = shutil.copytree(package, folder / package.name, copy_function=os.symlink)
+        copy = link_copy(self.package(), folder)
         for edit in self.edits:
             text = edit.applied_to(copy)
             (copy / edit.file).unlink()
@@ -61,21 +59,5 @@ class Build:
             folder = Path(name)
             if self.edits:
                 self.write(folder)
-            options = [f"--tq-subject={self.subject}", "--tq-report=.", "-p", "no:cacheprovider", *arguments]
-            search_path = os.pathsep.join([name, *(os.path.abspath(entry) for entry in _inherited_path())])
-            done = subprocess.run(
-                [self.python, "-m", "tqconf", "run", *options],
-                cwd=folder,
-                env=os.environ | {"PYTHONPATH": search_path},
-                capture_output=True,
-                text=True,
-            )
-            if not (folder / "report.json").exists():
-                raise RuntimeError(f"tqconf run wrote no report:\n{done.stdout}{done.stderr}")
-            report: dict[str, Any] = json.loads((folder / "report.json").read_text(encoding="utf-8"))
-            return report
-
-
-def _inherited_path() -> list[str]:
-    """This checkout comes before any installed copy of the suite."""
-    return [str(Path(__file__).parents[1]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+            options = [f"--tq-subject={self.subject}", "-p", "no:cacheprovider", *arguments]
+            return run_cases(options, folder, python=self.python, search_path=[folder, ROOT], output=DEVNULL).to_dict()

@@ -1,1 +1,3 @@
 """The harness of the TurboQuant conformance suite. docs/interface.md says which names are public."""
+
+__version__ = "0.1.0"

@@ -1,10 +1,12 @@
-"""The requirements, known faults and floors in `fixtures/`."""
+"""The requirements and known faults in `fixtures/`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
+import pydantic
 import pytest
 import yaml
 
@@ -17,6 +19,7 @@ class Requirement:
     must: str
     reason: str
     optional: bool = False  # a clear refusal is `unsupported`, not a failure
+    only_with: Sequence[str] = ()  # what a recipe must have to reach it
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,19 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Fault:
+    """The head of fixtures/faults.yaml explains the fields."""
+
     slug: str
     summary: str
-    link: str
     workaround: str
-    seen_as: tuple[Sighting, ...]
+    link: str = ""
+    seen_as: tuple[Sighting, ...] = ()
+    log: tuple[tuple[str, ...], ...] = ()
+    log_after: str | None = None
+    case: str | None = None
+    target: str | None = None
+    only_with: tuple[str, ...] = ()
+    kind: Literal["fault", "echo", "benign"] = "fault"
 
 
 @cache
@@ -56,14 +67,8 @@ def requirements() -> dict[str, Requirement]:
 
 @cache
 def faults() -> dict[str, Fault]:
-    return {
-        slug: Fault(slug, **entry | {"seen_as": tuple(Sighting(**way) for way in entry["seen_as"])})
-        for slug, entry in load_fixture("faults").items()
-    }
-
-
-def floor(name: str) -> float:
-    return float(load_fixture("floors")[name])
+    entries = {slug: {"slug": slug, **entry} for slug, entry in load_fixture("faults").items()}
+    return pydantic.TypeAdapter(dict[str, Fault]).validate_python(entries)
 
 
 def known_fault(requirement: str, symptom: str, message: str) -> str | None:

@@ -18,9 +18,10 @@ class Violation(AssertionError):
     message: str
     measured: float | None = None
     limit: float | None = None
+    fault: str | None = None  # known already, from a server's log
 
     def __post_init__(self) -> None:
-        self.args = (self.symptom, self.message, self.measured, self.limit)  # what pickle rebuilds it from
+        self.args = (self.symptom, self.message, self.measured, self.limit, self.fault)  # what pickle rebuilds it from
 
     def __str__(self) -> str:
         return self.message
@@ -32,6 +33,10 @@ class Refused(Exception):
 
 class HarnessError(Exception):
     """The suite or the machine could not run the case, which says nothing about the subject."""
+
+
+class BadInput(Exception):
+    """A file or argument that the user has to correct. Its message is one line that names the cause."""
 
 
 class UnknownModel(HarnessError):

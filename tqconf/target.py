@@ -1,9 +1,8 @@
 """What a run tests and where: settled once from the options, before torch is imported."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
 
 import pytest
 
@@ -16,20 +15,13 @@ BYTES_PER_PROCESS = 2 * GIB  # a CUDA context and the largest ordinary case
 
 @dataclass(frozen=True)
 class Target:
-    subject: str  # "reference", "vllm" or "module:Class"
+    subject: str  # "reference", "vllm", "module:Class", or "server" for a build that only requests reach
     arch: int
-    card: Card | None  # None: emulate `arch` on the CPU
+    card: Card | None  # None: emulate `arch` on the CPU, unless the subject is a server
 
     @property
     def device(self) -> str:
         return "cuda:0" if self.card else "cpu"
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Target":
-        return cls(fields["subject"], fields["arch"], fields["card"] and Card(**fields["card"]))
 
 
 def choose_subject(option: str, arch: int | None) -> str:
@@ -41,9 +33,10 @@ def choose_subject(option: str, arch: int | None) -> str:
     return option
 
 
-def choose_card(option: str, arch: int | None) -> Card | None:
+def choose_cards(option: str, arch: int | None) -> list[Card]:
+    """All that are like the first that fits, so that one verdict is about one kind of card."""
     if option == "cpu":
-        return None
+        return []
     numbered = re.fullmatch(r"cuda(?::(\d+))?", option)
     if not numbered and option != "auto":
         raise pytest.UsageError(f"--tq-device={option}: choose auto, cpu or cuda:N")
@@ -59,15 +52,20 @@ def choose_card(option: str, arch: int | None) -> Card | None:
             f"-m sm{arch} needs an sm_{arch} GPU{f' at {option}' if numbered else ''}, and nvidia-smi shows {found}.\n"
             f"To run what can be emulated: tqconf run -m sm{arch} --tq-device=cpu"
         )
-    return fitting[0] if fitting else None
+    return [card for card in fitting if card.name == fitting[0].name]
 
 
-def check_ready(target: Target, processes: int) -> None:
-    """Stop at once for what would make every case an error."""
+def check_ready(target: Target, cards: list[Card], processes: int) -> list[Card]:
+    """Stop at once for what would make every case an error. Returns the cards that have room."""
     if target.subject == "vllm" and not find_spec("vllm"):
         raise HarnessError(
             "vLLM is not installed in this environment.\n"
             "Install the suite beside vLLM, or test the built-in kernels with --tq-subject=reference"
         )
-    if target.card:
-        target.card.require_free(processes * BYTES_PER_PROCESS)
+    cards = sorted(cards, key=lambda card: -card.free_bytes)
+    for count in range(min(len(cards), processes), 1, -1):
+        if cards[count - 1].free_bytes >= -(-processes // count) * BYTES_PER_PROCESS:
+            return cards[:count]
+    if cards:
+        cards[0].require_free(processes * BYTES_PER_PROCESS)
+    return cards[:1]

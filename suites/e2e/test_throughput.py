@@ -1,45 +1,83 @@
-"""Decode speed against an unquantized control on the same card, in the same run."""
+"""Decode speed: against an unquantized control in the same run, against a floor for the card, and over time.
 
-import time
+A busy moment on the machine can slow one series of runs, so an alarm has to show again in a second.
+"""
+
+from collections.abc import Callable
+from functools import cache
 from statistics import median
 
 import pytest
 
-from tqconf.catalog import floor, requirement
-from tqconf.checks.copying import assert_copied
-from tqconf.checks.limits import assert_at_least, note
-from tqconf.serving.canary import copy_task
-from tqconf.serving.settings import ServerSettings
-from tqconf.subjects.api import Servers
+from tqconf.catalog import requirement
+from tqconf.checks.limits import assert_at_least, note, note_series, note_speed
+from tqconf.checks.steadiness import unsteadiness
+from tqconf.floors import Floors
+from tqconf.outcomes import HarnessError, Violation
+from tqconf.serving.served import Served
+from tqconf.serving.timing import RUNS, Timing, Workload
 
-CONTEXT, TOKENS = 8000, 512
-WARM_UPS, RUNS = 2, 7
+needs = pytest.mark.needs
+pytestmark = [pytest.mark.throughput, needs("server"), needs("timing")]
+consent = needs("consent")
 
 
-def seconds(servers: Servers, settings: ServerSettings, count: int, seed: int) -> float:
-    """A run counts only if its output is right."""
-    task, server = copy_task(CONTEXT, count, seed), servers.get(settings)
-    start = time.perf_counter()
-    tokens = server.complete(task.prompt, count)
-    elapsed = time.perf_counter() - start
-    assert_copied(servers, settings, task, tokens)
-    return elapsed
+@cache
+def timed(served: Served, workload: Workload, seed: int) -> Timing:
+    timing = Timing(served, workload, seed)
+    timing.add_series()
+    return timing
+
+
+def confirmed(timing: Timing, check: Callable[[], None]) -> None:
+    try:
+        check()
+    except Violation:
+        timing.add_series()
+        check()
 
 
 @requirement("E2E-4")
-@pytest.mark.gpu
-@pytest.mark.throughput
-@pytest.mark.needs("server")
-@pytest.mark.parametrize("preset", ["4bit_nc"])
-def test_decode_speed_over_control(servers: Servers, seed: int, preset: str) -> None:
-    """The two servers take turns, so that drift hits both. No prompt repeats, so no prefix is cached."""
-    tested = ServerSettings(preset)
-    rates: dict[ServerSettings, list[float]] = {tested: [], tested.control: []}
-    for run in range(WARM_UPS + RUNS):
-        for settings, found in rates.items():
-            prefill = seconds(servers, settings, 1, seed + 2 * run + 1)
-            found.append(TOKENS / (seconds(servers, settings, 1 + TOKENS, seed + 2 * run + 2) - prefill))
+@pytest.mark.parametrize(
+    ("depth", "concurrency"),
+    [("shallow", 1), *(pytest.param(*row, marks=consent) for row in [("deep", 1), ("shallow", 2), ("shallow", 4)])],
+)
+def test_decode_speed(served: Served, floors: Floors, card: str, seed: int, depth: str, concurrency: int) -> None:
+    workload = Workload(depth, concurrency)
+    timing, recipe = timed(served, workload, seed), served.label
+    floor = floors.speed(card, recipe, str(workload))
+    for name, value in {"card": card, "recipe": recipe, "workload": workload}.items():
+        note(name, value)
+    note("prompt tokens", workload.sizes(served.context)[0])
+    by_floor = f"its floor is {floor.tokens_per_second:g}" if floor else f"no floor is known for this card ({card})"
+    compared = (
+        "compared with the control" if timing.control.rates else "no control" if floor else "not judged: no control"
+    )
+    note("judged", f"{compared}, and {by_floor}")
 
-    speed, control = (median(found[WARM_UPS:]) for found in rates.values())
-    note("tokens/s", f"{speed:.0f}, against {control:.0f} unquantized")
-    assert_at_least("decode speed over the control's", speed / control, floor("decode_speed_over_control"), "too-slow")
+    def check() -> None:
+        speed = median(timing.tested.rates[-RUNS:])
+        note_speed("tokens/s", speed)
+        note_series("tested", timing.tested.rates)
+        note("first token", f"{1000 * median(timing.tested.first_seconds):.0f} ms")
+        if timing.control.rates:
+            note_series("control", timing.control.rates)
+            share = speed / median(timing.control.rates[-RUNS:])
+            assert_at_least("decode speed over the control's", share, floors.ratio("over_control"), "too-slow")
+        if floor:
+            assert_at_least("tokens/s", speed, floor.tokens_per_second, "too-slow", floor.source)
+
+    confirmed(timing, check)
+
+
+@requirement("E2E-12")
+def test_speed_is_steady(served: Served, seed: int) -> None:
+    timing = timed(served, Workload("shallow", 1), seed)
+
+    def check() -> None:
+        if found := unsteadiness(timing.tested.rates):
+            if len(timing.control.rates) > RUNS and unsteadiness(timing.control.rates):
+                raise HarnessError(f"{found[1]}; unquantized too, so look at the machine: it is not TurboQuant's fault")
+            raise Violation(*found)
+
+    confirmed(timing, check)

@@ -13,21 +13,22 @@ MODES = ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 PROPOSERS = [("dense", "ngram"), ("hybrid", "ngram"), ("hybrid", "mtp")]
 
 
-def small(preset: str = "4bit_nc") -> Layer:
-    return Layer(preset, query_heads=2, kv_heads=1)
+def grouped(preset: str = "4bit_nc") -> Layer:
+    """Forks route verify steps to kernels of their own only from 8 query heads on, in groups."""
+    return Layer(preset, query_heads=8, kv_heads=2)
 
 
 @requirement("ENG-3")
 @pytest.mark.parametrize(("model", "speculation"), [("dense", None), ("dense", "ngram"), ("hybrid", "mtp")])
 def test_capture_reads_nothing_back_to_the_host(lab: Lab, model: Any, speculation: Any) -> None:
     """The capture itself raises the violation, on either device."""
-    lab.engine(Deployment(small(), model, speculation)).capture(requests=[2])
+    lab.engine(Deployment(grouped(), model, speculation)).capture(requests=[2])
 
 
 @requirement("ENG-4")
 @pytest.mark.parametrize(("preset", "model", "speculation"), [("4bit_nc", "dense", "ngram"), ("k8v4", "hybrid", "mtp")])
 def test_replayed_verify_step_reads_the_cached_context(lab: Lab, preset: str, model: Any, speculation: Any) -> None:
-    engine = lab.engine(Deployment(small(preset), model, speculation))
+    engine = lab.engine(Deployment(grouped(preset), model, speculation))
     engine.capture(requests=[2])
     engine.prefill(lengths=[24, 17])
 
@@ -55,9 +56,8 @@ def graph_matrix() -> list[Any]:
 def test_replay_follows_lengths_pages_and_batch_size(
     lab: Lab, graphs: str, model: Any, speculation: Any, drafts: int
 ) -> None:
-    engine = lab.engine(
-        Deployment(Layer(query_heads=1, kv_heads=1), model, speculation, drafts, graphs, max_requests=3)
-    )
+    layer = grouped() if speculation == "mtp" else Layer(query_heads=1, kv_heads=1)
+    engine = lab.engine(Deployment(layer, model, speculation, drafts, graphs, max_requests=3))
     engine.capture(requests=[3, 1])
     engine.prefill(lengths=[15, 2, 6])
     new = engine.deployment.decode_len

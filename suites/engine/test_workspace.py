@@ -27,7 +27,7 @@ def boot(lab: Lab, deployment: Deployment) -> Engine:
 @requirement("ENG-7")
 def test_first_decode_after_the_lock(lab: Lab) -> None:
     """In the build's own graph mode. One that captures no verify step has run no decode before the lock."""
-    engine = boot(lab, Deployment(LAYER, "hybrid", "mtp"))
+    engine = boot(lab, Deployment(Layer(query_heads=8, kv_heads=2), "hybrid", "mtp"))
     engine.prefill(lengths=[5, 9])
 
     assert_matches_oracle(engine.step(new_tokens=[1, 4]))
@@ -97,13 +97,15 @@ def test_memory_that_grows_with_the_context(lab: Lab) -> None:
     """A server sizes its cache after profiling a step with no context, so what context adds comes out of the margin."""
     engine = lab.engine(Deployment(LAYER, max_context=1024))
     short, long = 256, 512
-    engine.prefill(lengths=[short, long])
+    engine.prefill(lengths=[16, short, long])
+    # What is allocated once, at the first long chunk, would hide the growth.
+    note("bytes at the first long chunk", engine.step_memory([LONG_CHUNK, 0, 0]))
 
-    peaks = engine.step_memory([LONG_CHUNK, 0]), engine.step_memory([0, LONG_CHUNK])
+    peaks = engine.step_memory([0, LONG_CHUNK, 0]), engine.step_memory([0, 0, LONG_CHUNK])
 
-    # vLLM holds three 16-bit vectors for each cached token: a key before and after rotation, and a value. It needs a
-    # fourth to convert to bfloat16, and a fifth while the workspace grows. Any float32 copy of both exceeds that.
+    # vLLM holds three 16-bit vectors for each cached token: a key before and after rotation, and a value. Where the
+    # workspace grows on demand, its key and value make five. A float32 copy of both makes seven. Positions add 0.02.
     vector_bytes = 2 * LAYER.kv_heads * LAYER.head_size
     growth = (peaks[1] - peaks[0]) / (long - short) / vector_bytes
     note("bytes for each cached token and KV head", round(growth * vector_bytes / LAYER.kv_heads))
-    assert_at_most("16-bit vectors held for each cached token", growth, 5, "memory-grows")
+    assert_at_most("16-bit vectors held for each cached token", round(growth, 1), 5, "memory-grows")

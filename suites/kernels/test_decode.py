@@ -64,10 +64,10 @@ def test_last_request_fills_its_block_table(lab: Lab, preset: str) -> None:
 @requirement("KER-7")
 def test_flat_softmax_in_many_heads(lab: Lab) -> None:
     """The tightest limit of all, since chance averages out: it sees weights or values kept in too few bits."""
-    bench = lab.bench(Layer("k8v4", 64, query_heads=16, kv_heads=1, splits=1))
-    queries = (bench.inputs.normal(12, 16, 64) / 4).to(bench.layer.dtype)
+    bench = lab.bench(Layer("k8v4", 64, query_heads=128, kv_heads=8, splits=1))
+    queries = (bench.inputs.normal(1, 128, 64) / 4).to(bench.layer.dtype)
 
-    bench.assert_decodes(bench.contexts([24] * len(queries)), queries)
+    bench.assert_decodes(bench.contexts([24]), queries)
 
 
 @requirement("KER-7")

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from reference_kernels.formats import PRESETS
-from tqconf.catalog import floor, requirement
-from tqconf.checks.limits import assert_at_least, note
+from tqconf.catalog import requirement
+from tqconf.checks.limits import assert_at_least, note, note_speed
 from tqconf.checks.stored import assert_stored
 from tqconf.drivers.lab import Lab
 from tqconf.drivers.timing import best_seconds, copy_rate
+from tqconf.floors import Floors
 from tqconf.subjects.api import Layer
 
 REQUESTS, LENGTH = 8, 4096
@@ -18,7 +19,7 @@ REQUESTS, LENGTH = 8, 4096
 @pytest.mark.gpu
 @pytest.mark.throughput
 @pytest.mark.parametrize("preset", PRESETS)
-def test_bandwidth(lab: Lab, preset: str) -> None:
+def test_bandwidth(lab: Lab, floors: Floors, preset: str) -> None:
     """At Qwen3.6-27B's shape. Results are checked before they are timed."""
     bench = lab.bench(Layer(preset, 256, query_heads=24, kv_heads=4, dtype=torch.bfloat16, splits=32))
     keys, values, queries = bench.inputs.vectors(LENGTH), bench.inputs.vectors(LENGTH), bench.inputs.queries(REQUESTS)
@@ -40,7 +41,6 @@ def test_bandwidth(lab: Lab, preset: str) -> None:
     copy = copy_rate(lab.device)
     for name, rate in rates.items():
         note(name, f"{rate / 1e9:.0f} GB/s, {rate / copy:.2%} of the copy rate of {copy / 1e9:.0f} GB/s")
+        note_speed(f"{name} GB/s", rate / 1e9)
     for name, rate in rates.items():
-        assert_at_least(
-            f"{name}'s share of the copy rate", rate / copy, floor(f"{name}_share_of_copy_rate"), "too-slow"
-        )
+        assert_at_least(f"{name}'s share of the copy rate", rate / copy, floors.ratio(f"{name}_over_copy"), "too-slow")

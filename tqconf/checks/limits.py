@@ -1,6 +1,7 @@
 """Compare a measurement with its limit, and keep the closest call of each case for the report."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tqconf.outcomes import Violation
@@ -14,6 +15,8 @@ class Notes:
     limit: float | None = None
     closeness: float = -math.inf
     facts: dict[str, str] = field(default_factory=dict)
+    speeds: dict[str, float] = field(default_factory=dict)
+    series: dict[str, list[float]] = field(default_factory=dict)
 
 
 _notes = Notes()
@@ -30,10 +33,20 @@ def note(name: str, value: object) -> None:
     _notes.facts[name] = str(value)
 
 
+def note_speed(name: str, value: float) -> None:
+    """Higher is better. Baselines and comparisons watch these."""
+    _notes.speeds[name] = float(f"{value:.4g}")
+
+
+def note_series(name: str, values: Iterable[float]) -> None:
+    _notes.series[name] = [float(f"{value:.4g}") for value in values]
+
+
 def _judge(what: str, value: float, limit: float, holds: bool, closeness: float, symptom: str, hint: str) -> None:
     if not holds:
         message = f"{what} {value:.4g}, limit {limit:.4g}" + (f"; {hint}" if hint else "")
         raise Violation(symptom, message, value, limit)
+    closeness = 0 if value == limit else closeness  # an exact count is no close call
     if closeness > _notes.closeness:
         _notes.measured, _notes.limit, _notes.closeness = value, limit, closeness
 

@@ -1,22 +1,76 @@
-"""The `tqconf` command."""
+"""The `tqconf` command. Each subcommand is the `main` of the module of its name, imported only when it is chosen."""
 
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module
+from pathlib import Path
+
+from tqconf import __version__
+
+_TAKE_PYTEST_OPTIONS = ("calibrate", "repro", "matrix")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tqconf", description="Does this build serve TurboQuant correctly, and fast enough?"
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        epilog = "Options after -- go to `tqconf run`, as in: -- -m sm120" if name in _TAKE_PYTEST_OPTIONS else None
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+
+    command("run", "run the conformance cases; takes every pytest option, as in: tqconf run -m sm120")
+
+    add = command("doctor", "check this runner, and a recipe, without starting anything").add_argument
+    add("recipe", nargs="?", metavar="RECIPE")
+
+    add = command("baseline", "write or update an expectations file from a report").add_argument
+    add("report", type=Path, metavar="REPORT")
+    add("-o", "--output", type=Path, default=Path("expectations.toml"), metavar="FILE", help="default: %(default)s")
+
+    add = command("calibrate", "record this runner's own speed floors").add_argument
+    add("-o", "--output", type=Path, default=Path("floors.toml"), metavar="FILE", help="default: %(default)s")
+
+    add = command("compare", "say whether one report is better or worse than another").add_argument
+    add("old", type=Path, metavar="OLD")
+    add("new", type=Path, metavar="NEW")
+
+    add = command("matrix", "test several builds, and print one table of fault by build").add_argument
+    add("builds", nargs="+", metavar="BUILD", help="a vLLM version, a wheel, or a virtual environment")
+    add("--patch", type=Path, metavar="FILE", help="also test each build with this diff applied")
+    add("-o", "--output", type=Path, default=Path("matrix"), metavar="DIR", help="for reports; default: %(default)s")
+
+    add = command("diagnose", "find the root cause in a server's log").add_argument
+    add("log", nargs="?", default="-", metavar="LOG", help="default: standard input")
+    add("--json", action="store_true")
+
+    add = command("repro", "run the smallest case for a fault, and print a bug report").add_argument
+    add("what", metavar="SLUG_OR_CASE")
+
+    add = command("isolate", "find which settings of a recipe fail together, and the fastest that work").add_argument
+    add("recipe", metavar="RECIPE")
+    add("--device", default="auto", metavar="auto|cpu|cuda:N")
+    add("--logs", type=Path, default=Path("isolate-logs"), metavar="DIR", help="default: %(default)s")
+
+    add = command("canary", "write a canary model, to serve it yourself").add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--kind", choices=["dense", "hybrid"], default="dense", help="dense, the default, also gets a GGUF")
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:1] == ["run"]:  # every argument after it is pytest's
-        from tqconf.cli.run import run
+        return int(import_module("tqconf.cli.run").run(argv[1:]))
+    parser, split = _parser(), argv.index("--") if "--" in argv else len(argv)
+    options, unknown = parser.parse_known_args(argv[:split])
+    options.pytest = [*unknown, *argv[split + 1 :]]
+    if options.pytest and (options.command not in _TAKE_PYTEST_OPTIONS or (unknown and options.command == "matrix")):
+        parser.error(f"unrecognized arguments: {' '.join(unknown or options.pytest)}; see tqconf {options.command} -h")
 
-        return run(argv[1:])
-    parser = argparse.ArgumentParser(
-        prog="tqconf", description="Does this build serve TurboQuant correctly, and fast enough?"
-    )
-    parser.add_argument("--version", action="version", version=metadata.version("turboquant-conformance"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("run", help="run the conformance cases; takes every pytest option, as in: tqconf run -m sm120")
-    parser.parse_args(argv)
-    return 0
+    from tqconf.cli.run import exit_code_of
+
+    return exit_code_of(lambda: import_module(f"tqconf.cli.{options.command}").main(options))

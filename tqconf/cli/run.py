@@ -1,19 +1,68 @@
-"""`tqconf run`: pytest on the installed cases, whatever the current folder holds."""
+"""`tqconf run`: pytest on the installed cases, whatever the current folder holds. Other commands build on it."""
 
 import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import IO, Any
 
 import pytest
 
-from tqconf.paths import ROOT
-from tqconf.report.model import BAD_USAGE
+from tqconf.outcomes import BadInput, HarnessError
+from tqconf.paths import CACHE, ROOT
+from tqconf.report.files import read_report
+from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report
+from tqconf.report.secrets import scrub
 
 
 def run(arguments: list[str]) -> int:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tqconf", "pytest")
     isolated = [
         *("-c", str(Path(__file__).with_name("pytest.ini")), f"--rootdir={ROOT}", f"--confcutdir={ROOT}"),
-        *("--noconftest", "-p", "tqconf.plugin", "-o", f"cache_dir={cache}"),
+        *("--noconftest", "-p", "tqconf.plugin", "-o", f"cache_dir={CACHE / 'pytest'}"),
     ]
     status = pytest.main([*isolated, *arguments])
     return BAD_USAGE if status == pytest.ExitCode.USAGE_ERROR else int(status)
+
+
+def run_cases(
+    arguments: Sequence[str],
+    folder: Path,
+    *,
+    python: str = sys.executable,
+    search_path: Sequence[Path] = (),
+    environment: Mapping[str, str] = os.environ,
+    output: IO[Any] | int = 2,
+) -> Report:
+    """The report of `tqconf run` in a process of its own, which talks on standard error."""
+    inherited = [os.path.abspath(entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    variables = {**environment, "PYTHONPATH": os.pathsep.join([*map(str, search_path), *inherited])}
+    # With -m, a checkout of vLLM in the current folder would come before the build under test.
+    program = "import sys; del sys.path[0]; from tqconf.cli import main; sys.exit(main())"
+    (folder / "report.json").unlink(missing_ok=True)
+    command = [python, "-c", program, "run", *arguments, f"--tq-report={folder}"]
+    with subprocess.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT) as process:
+        try:
+            process.wait()
+        except KeyboardInterrupt:
+            process.terminate()
+            raise
+    if process.returncode == BAD_USAGE:
+        raise BadInput("`tqconf run` did not accept its arguments")
+    if not (folder / "report.json").exists():
+        raise HarnessError(f"`tqconf run` ended with status {process.returncode}, and wrote no report")
+    return read_report(folder)
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
+    """Trouble gets one line, and the exit code that it has in a run."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return command()
+    except BrokenPipeError:  # as under `| head`
+        sys.stdout = None
+        return 128 + signal.SIGPIPE
+    except (BadInput, pytest.UsageError, HarnessError, KeyboardInterrupt, OSError) as error:
+        print(scrub(f"ERROR: {str(error) or 'interrupted'}"), file=sys.stderr)
+        return EXIT_CODES["incomplete"] if isinstance(error, (HarnessError, KeyboardInterrupt)) else BAD_USAGE

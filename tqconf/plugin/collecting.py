@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from tqconf.plugin.state import Run, requirement_of
+from tqconf.plugin.state import Run, needs_of, requirement_of, setup_of
 from tqconf.selection import ARCHITECTURES
 from tqconf.subjects import cannot_run
 
@@ -17,17 +17,30 @@ def _spell(value: object) -> str:
     return str(value).removeprefix("torch.").lower()
 
 
-def _needs(item: pytest.Item) -> list[str]:
-    gpu = ["gpu"] if item.get_closest_marker("gpu") else []
-    return [item.path.parent.name, *(marker.args[0] for marker in item.iter_markers("needs")), *gpu]
-
-
 class Collector:
     def __init__(self, run: Run) -> None:
         self._run = run
 
     def pytest_make_parametrize_id(self, val: object, argname: str) -> str:
         return f"{argname}={_spell(val)}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """A case runs on each server that suits it. If none does, one stands in, to be listed as left out."""
+        if "served" in metafunc.fixturenames:
+            setups, needs = self._run.setups, needs_of(metafunc.definition)
+            suited = [setup for setup in setups if not any(map(setup.cannot_meet, needs))] or setups[:1]
+            values = [pytest.param(s, id=f"server={s.name}", marks=[pytest.mark.slow] * s.slow) for s in suited]
+            metafunc.parametrize("served", values, indirect=True)
+
+    def _why_not(self, item: pytest.Item) -> str | None:
+        setup, needs = setup_of(item), needs_of(item)
+        reasons = [cannot_run(self._run.target, need) for need in needs]
+        return next(filter(None, [*reasons, *(setup.cannot_meet(need) for need in needs if setup)]), None)
+
+    def _place(self, item: pytest.Item) -> int:
+        """Each server's cases go together."""
+        return self._run.setups.index(setup) if (setup := setup_of(item)) else len(self._run.setups)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """A case's folder is its layer. Every case gates every architecture; the target decides how it runs."""
@@ -49,8 +62,10 @@ class Collector:
 
         kept = set(items)
         findings.deselected = sum(wanted(item) and item not in kept for item in collected)
+        findings.not_selected = [item.nodeid for item in collected if item not in kept or not wanted(item)]
+        items.sort(key=self._place)
         for item in filter(wanted, items):
-            if reason := next(filter(None, (cannot_run(self._run.target, need) for need in _needs(item))), None):
+            if reason := self._why_not(item):
                 findings.left_out[item.nodeid] = reason
             else:
                 findings.cases[item.nodeid] = requirement_of(item)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import fcntl
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from operator import methodcaller
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from tqconf.child import Child
-from tqconf.plugin.reporting import report_folder
-from tqconf.plugin.state import RUN, Run
-from tqconf.serving.settings import ServerSettings
+from tqconf.floors import Floors
+from tqconf.plugin.options import path_option
+from tqconf.plugin.state import RUN, Run, needs_of, setup_of
+from tqconf.serving.launching import Launcher
+from tqconf.serving.pool import ServerPool
+from tqconf.serving.running import RunningServers
+from tqconf.serving.served import Served, Servers
 from tqconf.subjects import load_subject
 from tqconf.target import Target
 
 if TYPE_CHECKING:
     from tqconf.drivers.lab import Lab
-    from tqconf.subjects.api import Servers, Subject
+    from tqconf.subjects.api import Subject
 
 
 @pytest.fixture(scope="session")
@@ -46,8 +48,9 @@ def subject(run: Run) -> Subject:
     return loaded
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def child(run: Run) -> Iterator[Child]:
+    """One for each file, since planning leaves a process unfit for compiling."""
     with closing(Child(run.target)) as process:
         run.findings.subject = run.findings.subject or process.call(methodcaller("describe"))
         yield process
@@ -64,39 +67,57 @@ def lab(run: Run, subject: Subject, seed: int) -> Iterator[Lab]:
     run.context_lost = not lab.clean_up()
 
 
+@pytest.fixture(scope="session")
+def floors(run: Run) -> Floors:
+    return run.floors
+
+
+@pytest.fixture(scope="session")
+def card(target: Target) -> str:
+    """What floors are kept under. Nothing tells which card a running server has."""
+    return target.card.name if target.card else "unknown"
+
+
 @pytest.fixture(scope="package")
-def servers(
-    request: pytest.FixtureRequest, subject: Subject, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[Servers]:
-    """Knows from the selected cases' `preset` and `speculation` which servers will be asked for."""
-    from tqconf.serving.canary import write_canary
+def servers(request: pytest.FixtureRequest, run: Run, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Servers]:
+    config, target = request.config, run.target
+    seconds, capture = config.getoption("tq_timeout"), config.pluginmanager.getplugin("capturemanager")
+    if target.subject == "reference":
+        request.getfixturevalue("subject")
+        from tqconf.subjects.reference_model import InProcessModels
 
-    wanted: list[ServerSettings] = []
-    for item in request.session.items:
-        if isinstance(item, pytest.Function) and "servers" in item.fixturenames:
-            settings = ServerSettings(item.callspec.params.get("preset"), item.callspec.params.get("speculation"))  # type: ignore[arg-type]
-            wanted += [settings, settings.control]
-    capture = request.config.pluginmanager.getplugin("capturemanager")
+        yield InProcessModels(target.device)
+    elif config.getoption("tq_server"):
+        yield RunningServers(seconds)
+    else:
+        if target.subject == "vllm" and not run.findings.subject:
+            with closing(Child(target)) as child:  # which makes no CUDA context
+                run.findings.subject = child.call(methodcaller("describe"))
 
-    def progress(line: str) -> None:
-        with capture.global_and_fixture_disabled():
-            print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
+        def progress(line: str) -> None:
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
 
-    model = write_canary(tmp_path_factory.mktemp("canary"))
-    folder = report_folder(request.config)
-    logs = folder / "logs" if folder else tmp_path_factory.mktemp("logs")
-    with subject.servers(model, list(dict.fromkeys(wanted)), logs, progress) as pool:
-        yield pool
+        wanted = []
+        for item in request.session.items:
+            if setup := setup_of(item):
+                compares = "control" in needs_of(item) or item.get_closest_marker("throughput")
+                wanted += [setup, *([setup.control] if setup.control and compares else [])]
+        logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
+        with closing(ServerPool(Launcher(target.card), wanted, logs, seconds, progress)) as pool:
+            yield pool
+
+
+@pytest.fixture
+def served(request: pytest.FixtureRequest, run: Run, servers: Servers) -> Iterator[Served]:
+    served = Served(servers, request.param)
+    yield served
+    if run.target.subject == "server" and not run.findings.subject:
+        run.findings.subject = servers.describe(served.setup)
 
 
 @pytest.fixture(autouse=True)
-def _turn_on_the_card(
-    request: pytest.FixtureRequest, target: Target, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[None]:
-    """Under xdist, a case that measures speed has the card to itself."""
-    if target.card is None or not hasattr(request.config, "workerinput"):
-        yield
-        return
-    with Path(tmp_path_factory.getbasetemp().parent, "card.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("throughput") else fcntl.LOCK_SH)
+def _turn_on_the_card(request: pytest.FixtureRequest, target: Target) -> Iterator[None]:
+    alone = request.node.get_closest_marker("throughput") is not None
+    with target.card.turn(alone=alone) if target.card else nullcontext():
         yield

@@ -10,7 +10,7 @@ import pytest
 from tqconf.catalog import known_fault, requirements
 from tqconf.checks.limits import Notes, take_notes
 from tqconf.outcomes import HarnessError, Refused, Violation, describe
-from tqconf.plugin.state import requirement_of
+from tqconf.plugin.state import Run, requirement_of
 from tqconf.report.model import Outcome, Result
 from tqconf.report.secrets import scrub
 
@@ -35,6 +35,7 @@ def result_of(case: str, requirement: str, error: BaseException | None, notes: N
         case _:
             outcome, message = "error", message if isinstance(error, HarnessError) else describe(error)
     fault = known_fault(requirement, symptom, message) if outcome == "failed" and symptom else None
+    fault = getattr(error, "fault", None) or fault
     facts = {name: scrub(value) for name, value in notes.facts.items()}
     return Result(
         case,
@@ -47,10 +48,15 @@ def result_of(case: str, requirement: str, error: BaseException | None, notes: N
         _finite(limit),
         facts,
         round(seconds, 2),
+        notes.speeds,
+        notes.series,
     )
 
 
 class Recorder:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
     def pytest_runtest_logstart(self) -> None:
         take_notes()
 
@@ -62,7 +68,14 @@ class Recorder:
         error = call.excinfo.value if call.excinfo else None
         result = result_of(item.nodeid, requirement_of(item), error, take_notes(), call.duration)
         report.tqconf_result = asdict(result)  # xdist carries plain attributes to the controller
-        if result.outcome == "unsupported":
+        baseline, card = self._run.baseline, self._run.target.card
+        worse = baseline and baseline.how_worse(result, item.config.getoption("tq_seed"), card.name if card else "")
+        if baseline and not worse and result.outcome == "failed":  # so that -x and JUnit follow the verdict
+            report.outcome, report.wasxfail = "skipped", f"as {baseline.name} expects"
+            report.longrepr = None
+        elif worse and result.outcome != "failed":
+            report.outcome, report.longrepr = "failed", f"{result.requirement} {worse}"
+        elif result.outcome == "unsupported":
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"unsupported: {result.message}")
         elif report.failed and item.config.getoption("tbstyle") in ("auto", "no"):
             report.longrepr = f"{result.requirement} {result.fault or result.symptom or 'error'}: {result.message}"

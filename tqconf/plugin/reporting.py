@@ -1,65 +1,69 @@
 """Gather results in the controlling process, and end the run with a verdict."""
 
-import platform
+import pickle
+import shlex
 import signal
-from contextlib import suppress
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
+from tqconf.outcomes import BadInput
+from tqconf.paths import ROOT
+from tqconf.plugin.options import Request, path_option
 from tqconf.plugin.state import Findings, Run
+from tqconf.recipes.reach import ruled_out
 from tqconf.report import summary
+from tqconf.report.environment import describe_machine
 from tqconf.report.files import write_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report, Result, Scope
 from tqconf.report.secrets import scrub
 
 UNFINISHED = "The run did not finish."
+_REPEATED = ("seed", "recipe", "canary", "server", "control", "may_crash", "floors")  # in a rerun
 
 
-def report_folder(config: pytest.Config) -> Path | None:
-    option = config.getoption("tq_report")
-    return config.invocation_params.dir / Path(option).expanduser() if option else None
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "machine": platform.machine()}
-    for name in ("turboquant-conformance", "torch", "triton", "transformers"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def _empty_report(config: pytest.Config, request: Request) -> Report:
+    arch, recipe, option = request.selection.arch, request.recipe, config.option
+    selection = " ".join(f"{flag} {value}" for flag in ("-m", "-k") if (value := config.getoption(flag)))
+    rerun = [] if option.tq_server or recipe else [f"--tq-subject={request.subject}"]
+    for name in _REPEATED:
+        if value := config.getoption(f"tq_{name}"):
+            rerun.append(scrub(f"--tq-{name.replace('_', '-')}" + ("" if value is True else f"={value}")))
+    emulated = option.tq_device == "cpu" and request.subject != "server"
+    scope = Scope(f"sm{arch}" if arch else None, emulated, selection, option.tq_seed, rerun)
+    named = [arg.partition("::") for arg in config.args]
+    paths = [f"{Path(file).resolve().relative_to(ROOT)}{colons}{case}" for file, colons, case in named]
+    scope.paths = [] if "suites" in paths else paths
+    subject = {"name": request.subject} | ({"url": scrub(option.tq_server)} if option.tq_server else {})
+    if recipe:
+        scope.recipe, scope.ruled_out, scope.untested = recipe.name, ruled_out(recipe), list(recipe.untested)
+        model = recipe.canary.name if recipe.canary else str(recipe.model)
+        subject["command"] = scrub(shlex.join([*(recipe.launch or ["vllm", "serve"]), model, *recipe.words]))
+    return Report(subject, scope, describe_machine(dict(recipe.environment) if recipe else {}))
 
 
 class Reporter:
-    def __init__(self, config: pytest.Config, subject: str, arch: int | None) -> None:
-        self._config, self._folder = config, None if config.getoption("collectonly") else report_folder(config)
+    def __init__(self, config: pytest.Config, request: Request) -> None:
+        self._config, self._folder = config, None if config.option.collectonly else path_option(config, "tq_report")
         self._results: dict[str, Result] = {}
-        self._findings = Findings()
-        selection = [f"{flag} {value}" for flag in ("-m", "-k") if (value := config.getoption(flag))]
-        seed = config.getoption("tq_seed")
-        rerun = [f"--tq-subject={subject}", *([f"--tq-seed={seed}"] if seed else [])]
-        scope = Scope(
-            f"sm{arch}" if arch else None, config.getoption("tq_device") == "cpu", " ".join(selection), seed, rerun
-        )
-        self._report = Report({"name": subject}, scope, _versions())
-        try:  # now, so that no earlier run's verdict survives this one being killed
-            self._write(replace(self._report, problems=[UNFINISHED]))
-        except OSError as error:
-            raise pytest.UsageError(f"--tq-report: cannot write to {self._folder}: {error.strerror}") from None
+        self._findings, self._report, self._workers = Findings(), _empty_report(config, request), 0
+        self._write(replace(self._report, problems=[UNFINISHED]))  # no earlier verdict survives this run being killed
 
     def give_up(self, problem: str) -> NoReturn:
-        self._report.problems.append(problem)
+        self._report.problems.append(problem := scrub(problem))
         self._write(self._report)
         pytest.exit(f"{problem}\n{summary.headline(self._report)}", EXIT_CODES["incomplete"])
 
     def start(self, run: Run) -> None:
         self._run, self._findings = run, run.findings
         target, scope, option = run.target, self._report.scope, self._config.option
-        scope.target, scope.emulated = f"sm{target.arch}", target.card is None
+        scope.emulated = target.card is None and target.subject != "server"
+        if scope.emulated or target.card:
+            scope.target = f"sm{target.arch}"
         if run.selection.arch:
-            scope.rerun_options += ["-m", scope.target]
+            scope.rerun_options += ["-m", f"sm{target.arch}"]
         if target.card:
             self._report.environment |= {"gpu": target.card.name, "driver": target.card.driver}
         if scope.emulated or option.tq_device != "auto":
@@ -70,7 +74,9 @@ class Reporter:
             option.tbstyle = "no"
         if option.reportchars == "fE":
             option.reportchars = "N"
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) != signal.SIG_IGN:
+                signal.signal(ending, signal.default_int_handler)
         self._config.pluginmanager.register(self)
 
     def _write(self, report: Report) -> None:
@@ -79,12 +85,18 @@ class Reporter:
 
     def pytest_report_header(self) -> str:
         target = self._run.target
+        if target.subject == "server":
+            return f"tqconf: the server {self._report.scope.recipe or self._report.subject['url']}"
         where = f"on {target.card.name}" if target.card else "emulated on the CPU"
         return f"tqconf: {target.subject} for sm{target.arch}, {where}"
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["tqconf"] = self._run.target.to_dict()
+        run, self._workers = self._run, self._workers + 1
+        card = run.cards[(self._workers - 1) % len(run.cards)] if run.cards else None
+        node.workerinput["tqconf"] = pickle.dumps(
+            replace(run, target=replace(run.target, card=card), findings=Findings())
+        )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
@@ -123,9 +135,15 @@ class Reporter:
             report.results.append(replace(result, requirement=result.requirement or requirement))
         report.subject |= findings.subject
         report.scope.left_out, report.scope.deselected = findings.left_out, findings.deselected
+        report.scope.not_selected = findings.not_selected
         if exitstatus in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
             report.problems.append(UNFINISHED)
-        self._write(report)
+        elif self._run.baseline:
+            report.baseline = self._run.baseline.compare(report)
+        try:
+            self._write(report)
+        except BadInput as error:  # the terminal still gets the results
+            report.problems.append(str(error))
         session.exitstatus = BAD_USAGE if exitstatus == pytest.ExitCode.USAGE_ERROR else EXIT_CODES[report.verdict]
 
     def pytest_unconfigure(self) -> None:
@@ -133,7 +151,7 @@ class Reporter:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal is not None:
             report = self._report
-            written = f"\nreport: {self._folder / 'report.md'}" if self._folder else ""
+            written = f"\nreport: {self._folder / 'report.html'}" if self._folder else ""
             terminal.write_line(f"\n{summary.text(report)}{written}\n")
             colour = {"pass": "green", "fail": "red", "incomplete": "yellow"}[report.verdict]
             terminal.write_line(summary.headline(report), bold=True, **{colour: True})

@@ -1,12 +1,12 @@
 """What `report.json` holds. docs/interface.md describes the format."""
 
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tqconf.catalog import faults
 
-SCHEMA = 1
 Outcome = Literal["passed", "failed", "error", "unsupported", "skipped"]
 Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
@@ -25,6 +25,8 @@ class Result:
     limit: float | None = None
     facts: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+    speeds: dict[str, float] = field(default_factory=dict)  # higher is better
+    series: dict[str, list[float]] = field(default_factory=dict)  # tokens/s in each run
 
 
 @dataclass
@@ -36,6 +38,42 @@ class Scope:
     rerun_options: list[str]  # what `tqconf run` needs to run a case of this report in the same way
     deselected: int = 0
     left_out: dict[str, str] = field(default_factory=dict)  # case id: why this subject and device cannot run it
+    paths: list[str] = field(default_factory=list)  # the files and cases that were named, if any
+    not_selected: list[str] = field(default_factory=list)  # case ids, the slow ones included
+    recipe: str | None = None
+    ruled_out: list[str] = field(default_factory=list)  # conditions of faults that the recipe does not meet
+    untested: list[str] = field(default_factory=list)  # parts of the recipe that its canary run dropped
+
+    def selects(self, case: str) -> bool:
+        named = not self.paths or any(
+            case == path or re.match(rf"{re.escape(path)}(/|::|\[)", case) for path in self.paths
+        )
+        return named and case not in self.not_selected
+
+
+@dataclass(frozen=True)
+class Change:
+    id: str
+    how: str
+
+
+@dataclass(frozen=True)
+class SpeedChange:
+    id: str
+    name: str
+    old: float
+    new: float
+
+
+@dataclass
+class Comparison:
+    name: str  # of the baseline
+    worse: list[Change] = field(default_factory=list)
+    fixed: list[Change] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)
+    speeds: list[SpeedChange] = field(default_factory=list)
+    as_expected: int = 0
+    not_selected: int = 0
 
 
 @dataclass
@@ -45,20 +83,24 @@ class Report:
     environment: dict[str, str]
     results: list[Result] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # what went wrong outside any case
+    baseline: Comparison | None = None
 
     def counts(self) -> Counter[Outcome]:
         return Counter(result.outcome for result in self.results)
 
     @property
-    def verdict(self) -> Verdict:
+    def complete(self) -> bool:
+        """Whether every selected case was judged, and something was served."""
         counts = self.counts()
-        if counts["failed"]:
+        return not (self.problems or counts["error"] or counts["skipped"]) and counts["passed"] + counts["failed"] > 0
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.baseline.worse if self.baseline else self.counts()["failed"]:
             return "fail"
-        if self.problems or counts["error"] or counts["skipped"] or not counts["passed"]:
-            return "incomplete"
-        return "pass"
+        return "pass" if self.complete else "incomplete"
 
     def to_dict(self) -> dict[str, Any]:
         seen = [faults()[slug] for slug in sorted({result.fault for result in self.results if result.fault})]
         known = {f.slug: {"summary": f.summary, "link": f.link, "workaround": f.workaround} for f in seen}
-        return {"schema": SCHEMA, "verdict": self.verdict, **asdict(self), "faults": known}
+        return {"verdict": self.verdict, **asdict(self), "faults": known}

@@ -1,11 +1,12 @@
-"""Run a command, and end its whole process tree once it exits or standard input closes.
+"""Run a command, and end its whole process tree once it exits, standard input closes or memory runs low.
 
 The suite holds the other end of that pipe, so the tree ends even if the suite is killed outright.
-Usage: python -m tqconf.serving.guard COMMAND...
+Usage: python guard.py SPARE_BYTES CLEANUP_AS_JSON COMMAND...
 """
 
 import contextlib
 import ctypes
+import json
 import select
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 5
+LOW_MEMORY = 75  # the exit status when the guard stopped the server to save the machine
 
 
 def _end_descendants() -> None:
@@ -26,17 +28,22 @@ def _end_descendants() -> None:
         psutil.wait_procs(tree, timeout=GRACE_SECONDS)
 
 
-def main(command: list[str]) -> int:
+def main(spare_bytes: int, cleanup: list[str], command: list[str]) -> int:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in the tree, as our children
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         while server.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
-            pass
-        return server.returncode or 0
+            if spare_bytes and psutil.virtual_memory().available < spare_bytes:
+                return LOW_MEMORY
+        if server.returncode and server.returncode < 0:
+            print(f"tqconf: error: the server was ended by {signal.Signals(-server.returncode).name}", flush=True)
+        return 1 if server.returncode else 0
     finally:
         _end_descendants()
+        if cleanup:
+            subprocess.run(cleanup, capture_output=True, timeout=60)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]))

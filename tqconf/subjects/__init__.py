@@ -18,11 +18,11 @@ _BUILT_IN = {"reference": "tqconf.subjects.reference:Reference", "vllm": "tqconf
 
 def cannot_run(target: Target, need: str) -> str | None:
     """Why this subject on this device has no such feature, or None if it has."""
+    if target.subject == "server":
+        return "only requests reach this server's build" if need in ("kernels", "engine") else None
     if need == "gpu":
         return None if target.card else "needs a GPU"
-    if need == "kernels":
-        return None
-    if target.subject not in _BUILT_IN:
+    if target.subject not in _BUILT_IN and need in ("engine", "e2e"):
         return "the subject has only kernels"
     if target.subject == "reference" and need in ("planner", "server"):
         return f"the reference has no {need}"

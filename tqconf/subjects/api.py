@@ -1,19 +1,13 @@
 """What cases ask of a subject. `Layer` and `Kernels` are public: docs/own-kernels.md shows how to use them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from reference_kernels.formats import SlotFormat
 from reference_kernels.oracle import Scoring
-
-if TYPE_CHECKING:
-    from tqconf.serving.settings import ServerSettings
 
 
 @dataclass(frozen=True)
@@ -116,28 +110,11 @@ class Backend(Protocol):
         """The scratch memory that layers share."""
 
 
-class Server(Protocol):
-    def complete(self, prompt: Sequence[int], count: int) -> list[int]:
-        """The next `count` tokens, chosen greedily."""
-
-    def draft_counts(self) -> tuple[int, int]:
-        """How many draft tokens it has proposed so far, and how many of them it accepted."""
-
-
-class Servers(Protocol):
-    def get(self, settings: "ServerSettings") -> Server: ...
-
-
 class Subject(Protocol):
     """`subjects.cannot_run` says which of these a subject lacks."""
 
     def kernels(self, layer: Layer) -> Kernels: ...
 
     def backend(self, deployment: Deployment) -> Backend: ...
-
-    def servers(
-        self, model: Path, wanted: Sequence["ServerSettings"], logs: Path, progress: Callable[[str], None]
-    ) -> AbstractContextManager[Servers]:
-        """Serve a model with each of the `wanted` settings, which will be asked for in that order."""
 
     def describe(self) -> dict[str, str]: ...

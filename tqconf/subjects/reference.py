@@ -1,16 +1,11 @@
 """The subject that passes everything: `reference_kernels` behind the suite's protocols."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
 from reference_kernels.decode import PagedAttention, Requests, workspace_floats
 from reference_kernels.store import store
-from tqconf.serving.settings import ServerSettings
-from tqconf.subjects.api import Batch, Deployment, GraphMode, Layer, Servers
+from tqconf.subjects.api import Batch, Deployment, GraphMode, Layer
 from tqconf.target import Target
 
 
@@ -71,10 +66,3 @@ class Reference:
 
     def backend(self, deployment: Deployment) -> ReferenceBackend:
         return ReferenceBackend(deployment, self._device)
-
-    def servers(
-        self, model: Path, wanted: Sequence[ServerSettings], logs: Path, progress: Callable[[str], None]
-    ) -> AbstractContextManager[Servers]:
-        from tqconf.subjects.reference_model import InProcessModel
-
-        return nullcontext(InProcessModel(model, self._device))

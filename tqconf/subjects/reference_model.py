@@ -1,8 +1,6 @@
 """The reference's stand-in for a server: transformers in this process, with attention through the oracle."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +9,12 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.formats import SlotFormat
+from tqconf.canaries import Canary
+from tqconf.canaries.files import cached_canary
+from tqconf.canaries.vocabulary import names
 from tqconf.outcomes import HarnessError
-from tqconf.serving.settings import ServerSettings
+from tqconf.serving.api import Facts, Prompt, Reply
+from tqconf.serving.setups import Setup
 
 CHUNK = 256  # queries at a time, which bounds the oracle's score matrix
 
@@ -58,29 +60,52 @@ def _attend(
 @dataclass(frozen=True)
 class _Generator:
     model: Any
-    preset: str | None
+    setup: Setup
 
-    def complete(self, prompt: Sequence[int], count: int) -> list[int]:
-        history, past, new, answer = _QuantizedHistory(self.preset), None, list(prompt), []
-        for _ in range(count):
+    @property
+    def facts(self) -> Facts:
+        return Facts(self.setup.name, self.setup.context, self.setup.cache)
+
+    def generate(self, prompt: Prompt, count: int, *, logprobs: int = 0, **_: Any) -> Reply:
+        assert self.setup.canary
+        history, past, new, spelled = _QuantizedHistory(self.setup.cache), None, list(prompt), names(self.setup.canary)
+        reply = Reply(count=count)
+        for _step in range(count):
             tokens = torch.tensor([new], device=self.model.device)
             step = self.model(tokens, past_key_values=past, use_cache=True, logits_to_keep=1, history=history)
-            past, new = step.past_key_values, [int(step.logits[0, -1].argmax())]
-            answer += new
-        return answer
+            top = step.logits[0, -1].log_softmax(-1).topk(max(logprobs, 1))
+            past, new = step.past_key_values, top.indices[:1].tolist()
+            reply.text += f" {spelled[new[0]]}"
+            reply.logprobs.append(
+                {spelled[i]: p for i, p in zip(top.indices.tolist(), top.values.tolist(), strict=True)}
+            )
+        return reply
 
-    def draft_counts(self) -> tuple[int, int]:
-        return 0, 0  # transformers does not run the MTP head
 
+class InProcessModels:
+    together = True
 
-class InProcessModel:
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        if not hasattr(transformers, "Qwen3_5ForConditionalGeneration"):
-            raise HarnessError(f"transformers {transformers.__version__} has no Qwen3.5, which the canary is")
+    def __init__(self, device: str) -> None:
         transformers.logging.disable_progress_bar()
         transformers.AttentionInterface.register("oracle", _attend)
-        model_class: Any = transformers.Qwen3_5ForConditionalGeneration
-        self._model = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="oracle").to(device)
+        self._device, self._models = device, dict[Canary, Any]()
 
-    def get(self, settings: ServerSettings) -> _Generator:
-        return _Generator(self._model, settings.preset)
+    def get(self, setup: Setup) -> _Generator:
+        assert setup.canary
+        if setup.canary not in self._models:
+            self._models[setup.canary] = self._load(setup.canary)
+        return _Generator(self._models[setup.canary], setup)
+
+    def describe(self, setup: Setup) -> dict[str, str]:
+        return {}
+
+    def memory(self, setup: Setup) -> None:
+        return None
+
+    def _load(self, canary: Canary) -> Any:
+        name = "Qwen3_5ForConditionalGeneration" if canary.kind == "hybrid" else "LlamaForCausalLM"
+        if not hasattr(transformers, name):
+            raise HarnessError(f"transformers {transformers.__version__} has no {name}, which the canary is")
+        folder = cached_canary(canary)
+        model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, attn_implementation="oracle")
+        return model.to(self._device)

@@ -5,15 +5,12 @@ the top, so each is imported only once the platform and the plugins are in place
 """
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from tqconf.serving.settings import ServerSettings
-from tqconf.subjects.api import Backend, Deployment, Kernels, Layer, Servers
+from tqconf.subjects.api import Backend, Deployment, Kernels, Layer
 from tqconf.target import Target
 
 if TYPE_CHECKING:
@@ -22,7 +19,7 @@ if TYPE_CHECKING:
 
 class Vllm:
     def __init__(self, target: Target) -> None:
-        self._target, self._device = target, torch.device(target.device)
+        self._device = torch.device(target.device)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         if target.card is None:
@@ -36,10 +33,10 @@ class Vllm:
     def describe(self) -> dict[str, str]:
         import vllm
 
-        from tqconf.subjects.vllm.plugins import edited_files
+        from tqconf.subjects.vllm.plugins import commit, edited_files
 
-        build = {"version": vllm.__version__, "path": str(Path(vllm.__file__).parent), "edited files": edited_files()}
-        return build | self._plugins
+        build = {"version": vllm.__version__, "commit": commit(), "path": str(Path(vllm.__file__).parent)}
+        return build | {"edited files": edited_files()} | self._plugins
 
     def kernels(self, layer: Layer) -> Kernels:
         from tqconf.subjects.vllm.attention import VllmKernels
@@ -55,11 +52,3 @@ class Vllm:
         from tqconf.subjects.vllm.planner import plan_cache
 
         return plan_cache(request)
-
-    def servers(
-        self, model: Path, wanted: Sequence[ServerSettings], logs: Path, progress: Callable[[str], None]
-    ) -> AbstractContextManager[Servers]:
-        from tqconf.subjects.vllm.serve import canary_servers
-
-        assert self._target.card is not None
-        return closing(canary_servers(self._target.card, model, wanted, logs, progress))

@@ -7,6 +7,9 @@ import base64
 import hashlib
 import logging
 import re
+import subprocess
+import sys
+from contextlib import suppress
 from importlib import metadata
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -29,6 +32,17 @@ def load_plugins() -> dict[str, str]:
     applied = [found[1] for record in log.buffer if (found := _APPLIED.match(record.getMessage()))]
     names = ", ".join(sorted(plugins.load_plugins_by_group("vllm.general_plugins"))) or "none"
     return {"plugins": names} | ({"patches": ", ".join(applied)} if applied else {})
+
+
+def commit() -> str:
+    """Of a checkout that is installed in place, with a mark if it has changes; or else the one that was built."""
+    root = Path(vllm.__file__).parents[1]
+    if (root / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+            return subprocess.check_output(describe, cwd=root, text=True, timeout=30).strip()
+    built = getattr(sys.modules.get("vllm._version"), "commit_id", None) or vllm.__version__.partition("+")[2]
+    return str(built or "unknown").removeprefix("g")
 
 
 def _digest(path: Path, algorithm: str) -> str:

@@ -1,8 +1,10 @@
-"""Which known faults each vLLM release has. The same table is in docs/known-faults.md."""
+"""Which known faults each vLLM release has, in the reports that `make test-releases` has just written."""
+
+import json
 
 import pytest
 
-from tests.support import faults, outcomes, vllm_python
+from tests.support import ROOT, faults, outcomes, vllm_python
 from tests.vllm_edits import NO_VERIFY_GRAPHS, WORKSPACE_RESERVED
 from tools.planting import Build
 
@@ -29,7 +31,7 @@ RELEASES = {
 
 @pytest.mark.parametrize("version", RELEASES)
 def test_release(version):
-    report = Build("vllm", python=vllm_python(version)).run("-m", "sm86", "--tq-device=cpu")
+    report = json.loads((ROOT / ".venvs" / "matrix" / version / "report.json").read_text())
 
     assert faults(report) == ALWAYS | RELEASES[version]
     assert outcomes(report) <= {"passed", "failed", "unsupported"}

@@ -1,0 +1,87 @@
+"""A real llama-server, and a small trained model for it."""
+
+import json
+import os
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support import ROOT, unavailable
+from tqconf.serving.client import Client
+from tqconf.serving.process import Command, ServerProcess, free_port
+from tqconf.serving.transport import Transport
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUANTIZED = "-ctk q4_0 -ctv q4_0 -fa on"
+NGRAM = "--spec-type ngram-simple --spec-draft-n-max 4 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+
+
+def llama_server():
+    program = ROOT / ".venvs" / "llama" / "bin" / "llama-server"
+    if not program.exists():
+        unavailable(f"llama.cpp is not installed: `make {program.relative_to(ROOT)}` says why")
+    return program
+
+
+def recipe(folder, flags, model="dense-canary"):
+    (folder / "recipe.sh").write_text(f"{llama_server()} -m {model} -t 1 \\\n  {flags}\n")
+    return folder / "recipe.sh"
+
+
+@contextmanager
+def running(model, flags, folder):
+    """Yields its URL."""
+    port = free_port()
+    words = [str(llama_server()), "-m", str(model), "-t", "1", "--host", "127.0.0.1", "--port", str(port)]
+    process = ServerProcess(Command([*words, *flags.split()], os.environ), folder / f"{port}.log")
+    try:
+        client = Client(Transport(url := f"http://127.0.0.1:{port}", 5))
+        while not client.healthy():
+            assert process.alive, process.root_cause()
+            time.sleep(0.1)
+        yield url
+    finally:
+        process.stop()
+
+
+def _convert(source, path):
+    from safetensors.torch import load_file
+
+    from tqconf.canaries.llama_gguf import llama_gguf
+
+    config, tokenizer = (json.loads((source / f"{name}.json").read_text()) for name in ("config", "tokenizer"))
+    weights = {name: x.half().numpy() for name, x in load_file(source / "model.safetensors").items()}
+    vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    with llama_gguf(path, config, weights) as writer:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+        writer.add_token_types([3 if token in special else 1 for token in range(len(vocabulary))])
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+        writer.add_bos_token_id(config["bos_token_id"])
+        writer.add_eos_token_id(config["eos_token_id"])
+        writer.add_add_bos_token(False)
+        writer.add_chat_template(Path(__file__).with_name("chat_with_tools.jinja").read_text())
+
+
+def trained_model():
+    """Downloaded and converted once. Its own chat template has no tools, so it gets one that has."""
+    from huggingface_hub import snapshot_download
+
+    path = llama_server().parents[1] / "smollm2-360m.gguf"
+    if not path.exists():
+        try:
+            source = Path(
+                snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+            )
+        except OSError as error:
+            unavailable(f"cannot download {MODEL}: {error}")
+        half, draft = path.with_suffix(f".{os.getpid()}.f16"), path.with_suffix(f".{os.getpid()}.q8")
+        _convert(source, half)
+        subprocess.run(
+            [llama_server().with_name("llama-quantize"), half, draft, "Q8_0"], check=True, capture_output=True
+        )
+        half.unlink()
+        draft.rename(path)
+    return path

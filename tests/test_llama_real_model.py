@@ -1,0 +1,70 @@
+"""The end-to-end layer over HTTP, on SmolLM2-360M-Instruct in a real llama-server."""
+
+import pytest
+
+from tests import llama
+from tests.faulty_proxy import proxy, replacing
+from tests.support import Ran, outcomes
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with llama.running(llama.trained_model(), f"{llama.QUANTIZED} -c 400", tmp_path_factory.mktemp("server")) as url:
+        yield url
+
+
+def test_healthy_server_passes_and_a_weak_model_is_not_blamed(url, tmp_path):
+    ran = Ran(tmp_path, f"--tq-server={url}", "-m", "not throughput")
+
+    assert ran.status == 0, ran.output
+    assert all(outcomes(ran.report, f"E2E-{number}") == {"passed"} for number in (14, 15, 16, 17))
+    assert [r["id"][-7:-1] for r in ran.report["results"] if r["outcome"] != "passed"] == ["korean"]
+    assert "only --tq-control can show" in ran.output
+
+
+def drop_arguments(choice, request, step):
+    for call in choice.get("delta", {}).get("tool_calls", []):
+        call["function"]["arguments"] = call["function"].get("arguments", "").replace("unit", "")
+
+
+def drop_third_delta(choice, request, step):
+    if step == 3 and "delta" in choice:
+        choice["delta"]["content"] = ""
+
+
+def double_the_brace(choice, request, step):
+    if "message" in choice:
+        choice["message"]["content"] = "{" + choice["message"]["content"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cases", "symptom"),
+    [
+        (replacing(lambda step: step == 4, " green"), "copies_sentences", "wrong-text"),
+        (replacing(lambda step: step, " the"), "does_not_loop", "loop"),
+        (drop_arguments, "tool_call and true", "tool-call-damaged"),
+        (drop_third_delta, "streamed_answer", "stream-differs"),
+        (double_the_brace, "json_schema and false", "invalid-json"),
+    ],
+)
+def test_planted_fault_is_caught(url, tmp_path, change, cases, symptom):
+    with proxy(url, change) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", "-k", cases)
+
+    assert [(r["outcome"], r["symptom"]) for r in ran.report["results"]] == [("failed", symptom)], ran.output
+
+
+def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):
+    with proxy(url, double_the_brace) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={faulty}", "-k", "json_schema and false")
+
+    assert ran.status == 1
+    assert "not TurboQuant's fault" in ran.output
+
+
+def test_server_that_only_talks_nonsense_gets_no_pass(url, tmp_path):
+    with proxy(url, replacing(lambda step: True, " x")) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", "-k", "copies_sentences")
+
+    assert ran.status == 3
+    assert "cannot copy one sentence" in ran.output

@@ -1,0 +1,35 @@
+"""Real architectures whose weights are set by formula, so that they copy their prompt through the KV cache.
+
+After token x, greedy decoding gives the token that followed x earlier. docs/serving.md says what that can show.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tqconf.models import attention_heads, layer_types
+
+Kind = Literal["hybrid", "dense"]
+
+
+@dataclass(frozen=True)
+class Canary:
+    kind: Kind
+    heads: int
+    kv_heads: int
+
+    @property
+    def head_size(self) -> int:
+        return 256 if self.kind == "hybrid" else 128
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-canary-{self.heads}x{self.kv_heads}"
+
+    @classmethod
+    def like(cls, model: str) -> "Canary":
+        """With the head counts of a model of fixtures/models.yaml, and its head size if a canary has that."""
+        heads, kv_heads, _ = attention_heads(model)
+        return cls("hybrid" if "recurrent" in layer_types(model).values() else "dense", heads, kv_heads)
+
+
+CANARIES: dict[Kind, Canary] = {"hybrid": Canary("hybrid", 8, 2), "dense": Canary("dense", 4, 2)}

@@ -1,0 +1,46 @@
+"""`tqconf compare OLD NEW`"""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from tqconf.outcomes import BadInput
+from tqconf.report import summary, tables
+from tqconf.report.baseline import Baseline
+from tqconf.report.files import read_report
+from tqconf.report.model import EXIT_CODES, Comparison, Report
+from tqconf.report.secrets import scrub
+
+
+def _answer(new: Report, found: Comparison, same_card: bool) -> str:
+    word = {"fail": "WORSE", "incomplete": "INCOMPLETE"}.get(new.verdict, "BETTER" if found.fixed else "THE SAME")
+    change = summary.speed_change(found)
+    speed = f"speed {change}{'' if same_card else ', on another card'}" if change else "no speeds to compare"
+    return f"{word}: {len(found.worse)} worse, {len(found.fixed)} fixed, {found.as_expected} failing as before; {speed}"
+
+
+def _differences(old: Report, new: Report) -> list[str]:
+    before, after = (tables.about(report) | {"emulated": str(report.scope.emulated)} for report in (old, new))
+    changed = [name for name in before | after if before.get(name) != after.get(name)]
+    return [f"  {name}: {before.get(name, '(none)')} -> {after.get(name, '(none)')}" for name in changed]
+
+
+def main(options: Namespace) -> int:
+    old, new = read_report(options.old), read_report(options.new)
+    if not old.results:
+        raise BadInput(f"{options.old} has no results to compare with")
+    found = Baseline.of(old, str(options.old)).compare(new)
+    new = replace(new, baseline=found)
+    parts = [_answer(new, found, old.environment.get("gpu") == new.environment.get("gpu")), *summary.findings(new)]
+    if found.not_selected:
+        parts.append(f"{found.not_selected} cases of the old run were not selected in the new one.")
+    if new.scope.recipe:
+        failed = [r for r in new.results if r.outcome == "failed" and not summary.out_of_reach(r, new.scope)]
+        names = sorted({result.fault or f"{result.requirement} {result.symptom}" for result in failed})
+        parts.append(f"Failures that {new.scope.recipe} can reach: {', '.join(names) or 'none'}")
+    if found.speeds:
+        lines = [f"  {summary.short(c.id)}: {c.old:g} -> {c.new:g} {c.name}" for c in found.speeds]
+        parts.append("\n".join(["Speed", *lines]))
+    differences = _differences(old, new)
+    parts.append("\n".join(["What differs", *differences]) if differences else "Build and machine are the same.")
+    print(scrub("\n\n".join(parts)))
+    return EXIT_CODES[new.verdict]

@@ -1,0 +1,59 @@
+"""`tqconf repro SLUG_OR_CASE`: the headings are those of vLLM's bug template."""
+
+import difflib
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from tqconf.cards import visible_cards
+from tqconf.catalog import faults
+from tqconf.cli.run import run_cases
+from tqconf.outcomes import BadInput
+from tqconf.report import summary, tables
+from tqconf.report.markdown import block
+from tqconf.report.model import EXIT_CODES, Report
+
+
+def _arguments(what: str, given: list[str]) -> list[str]:
+    """A fault is vLLM's unless told otherwise. One that needs an absent card is emulated."""
+    if "::" in what:
+        return [what if what.startswith("suites/") else f"suites/{what}", *given]
+    if (fault := faults().get(what.lower())) is None:
+        close = difflib.get_close_matches(what.lower(), faults(), 1)
+        raise BadInput(f"{what!r} is no fault's name and no case id" + (f"; did you mean {close[0]}?" if close else ""))
+    if fault.case is None:
+        raise BadInput(f"no case reproduces {fault.slug}: only a log shows it")
+    defaults = ["--tq-subject=vllm"]
+    if fault.target:
+        has_card = any(f"sm{card.arch}" == fault.target for card in visible_cards())
+        defaults += ["-m", fault.target, *([] if has_card else ["--tq-device=cpu"])]
+    return [f"suites/{fault.case}", *defaults, *given]
+
+
+def _bug_report(report: Report) -> str:
+    failed = [result for result in report.results if result.outcome == "failed"]
+    environment = "\n".join(f"{name}: {value}" for name, value in tables.about(report).items())
+    fault = faults().get(failed[0].fault or "")
+    emulated = " This run was emulated: the build's own code ran on a CPU." if report.scope.emulated else ""
+    parts = [
+        "### Your current environment",
+        f"<details>\n<summary>Build and machine</summary>\n\n{block(environment)}\n\n</details>",
+        "### \N{BUG} Describe the bug",
+        f"{fault.summary} {fault.link}" if fault else "A TurboQuant conformance case fails.",
+        f"To reproduce it, install turboquant-conformance beside vLLM.{emulated}",
+        block(summary.rerun_command(failed[0].id, report.scope)),
+        block("\n\n".join([*summary.findings(report), summary.headline(report)])),
+    ]
+    return "\n\n".join(parts)
+
+
+def main(options: Namespace) -> int:
+    with tempfile.TemporaryDirectory(prefix="tqconf-") as folder:
+        report = run_cases(_arguments(options.what, options.pytest), Path(folder))
+    if report.counts()["failed"]:
+        print(_bug_report(report))
+    else:
+        print(
+            "It does not reproduce." if report.verdict == "pass" else "It could not be run.", summary.headline(report)
+        )
+    return EXIT_CODES[report.verdict]

@@ -1,0 +1,136 @@
+"""Find the root cause in a server's log, by the signatures of `fixtures/faults.yaml`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import BinaryIO
+
+from tqconf.catalog import Fault, faults
+from tqconf.diagnosis.reading import Line, Piece, pieces, squeeze
+from tqconf.report.secrets import scrub
+
+TRACEBACK = b"Traceback(mostrecentcalllast)"
+MOST_TRIES = 50  # of one phrase in one piece, which bounds the time for a log that repeats it without end
+_QUIET = ("DEBUG", "INFO", "WARNING")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
+_FATAL = (b"egmentationfault", b"GGML_ASSERT(", b"terminatecalled", b"errorloading", b"Error:", b"error:")
+_FATAL_LINE = re.compile(
+    r"^(.*\bERROR\b.* )?[\w.]*Error: |^(\S+( serve)?: )?error: |CUDA error: "
+    r"|egmentation fault|GGML_ASSERT|terminate called|error loading"
+)
+_READY = (b"Applicationstartupcomplete", b"serverislistening")
+_ON_SHUTDOWN = ("KeyboardInterrupt", "asyncio.exceptions.CancelledError")
+
+
+@dataclass(frozen=True)
+class Finding:
+    fault: Fault
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first traceback that is not part of a warning, or else the first line that reports a fatal error."""
+
+    line: int
+    lines: list[str]  # the error itself is the last
+    level: str | None
+
+
+@dataclass
+class Diagnosis:
+    findings: list[Finding] = field(default_factory=list)  # in the log's order
+    failure: Failure | None = None
+
+    def of_kind(self, kind: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fault.kind == kind]
+
+    @property
+    def cause(self) -> Finding | None:
+        """The first known fault. What follows is, as a rule, other processes dying of it."""
+        return next(iter(self.of_kind("fault")), None)
+
+
+def _offsets(piece: Piece, phrase: bytes) -> Iterator[int]:
+    at = piece.fresh.start - 1
+    for _ in range(MOST_TRIES):
+        if (at := piece.squeezed.find(phrase, at + 1)) not in piece.fresh:
+            return
+        yield at
+
+
+def _surroundings(piece: Piece, at: int) -> bytes:
+    """From the start of the traceback, if this lies in one, to a little past it."""
+    start = max(piece.squeezed.rfind(TRACEBACK, max(at - 2**15, 0), at), 0) or max(at - 2**10, 0)
+    return piece.squeezed[start : at + 2**9]
+
+
+def _evidence(piece: Piece, at: int, phrase: bytes) -> Line:
+    """The line, joined with those that the phrase was wrapped onto."""
+    first, *others = islice(piece.lines_from(at), 4)
+    text = first.text
+    while others and phrase not in squeeze(text.encode()):
+        text += " " + others.pop(0).text.strip()
+    return Line(first.number, scrub(text.strip())[:600], first.level)
+
+
+def _find(piece: Piece, fault: Fault) -> Finding | None:
+    for signature in fault.log:
+        phrase, *others = (squeeze(part.encode()) for part in signature)
+        for at in _offsets(piece, phrase):
+            if all(other in _surroundings(piece, at) for other in others):
+                line = _evidence(piece, at, phrase)
+                if line.level not in ("DEBUG", "INFO") or fault.kind == "benign":
+                    return Finding(fault, line.number, line.text)
+    return None
+
+
+def _is_vaguer(finding: Finding, earlier: Finding) -> bool:
+    """Of two faults that match one message, which may be wrapped, the first in fixtures/faults.yaml is meant."""
+    return earlier.fault.kind != "benign" and 0 <= earlier.line - finding.line <= (
+        0 if finding.fault.kind == "echo" else 3
+    )
+
+
+def _traceback(piece: Piece, ready: int) -> Failure | None:
+    for at in _offsets(piece, TRACEBACK):
+        first, *rest = islice(piece.lines_from(at), 400)
+        harmless = first.level is None and at < ready
+        if first.level not in _QUIET and not harmless:
+            rest = [line for line in rest if line.level not in _QUIET]
+            end = next((i for i, line in enumerate(rest) if _EXCEPTION.match(line.text)), min(len(rest), 40) - 1)
+            lines = [scrub(line.text)[:600] for line in [first, *rest[: end + 1]]]
+            if not lines[-1].startswith(_ON_SHUTDOWN) and not any(" in _has_module" in line for line in lines[:2]):
+                return Failure(first.number, lines, first.level)
+    return None
+
+
+def _fatal_line(piece: Piece, ready: int) -> Failure | None:
+    for at in sorted(at for phrase in _FATAL for at in _offsets(piece, phrase) if at > ready):
+        line = next(piece.lines_from(at))
+        if line.level not in _QUIET and _FATAL_LINE.search(line.text) and TRACEBACK not in _surroundings(piece, at):
+            return Failure(line.number, [scrub(line.text)[:600]], line.level)
+    return None
+
+
+def diagnose(log: BinaryIO) -> Diagnosis:
+    """Libraries print errors that they recover from. Unless logged as errors, those before "ready" do not count."""
+    found: list[Finding] = []
+    wanted = {slug: fault for slug, fault in faults().items() if fault.log}
+    traceback = fatal = None
+    for piece in pieces(log):
+        for slug, fault in list(wanted.items()):
+            if fault.log_after and squeeze(fault.log_after.encode()) in piece.squeezed:
+                wanted[slug] = fault = replace(fault, log_after=None)
+            if not fault.log_after and (finding := _find(piece, fault)):
+                if not any(_is_vaguer(finding, other) for other in found):
+                    found.append(finding)
+                del wanted[slug]
+        ready = max((at for phrase in _READY for at in _offsets(piece, phrase)), default=-1)
+        if ready >= 0:
+            traceback, fatal = traceback if traceback and traceback.level else None, None
+        traceback = traceback or _traceback(piece, ready)
+        fatal = fatal or (None if traceback else _fatal_line(piece, ready))
+    return Diagnosis(sorted(found, key=lambda finding: finding.line), traceback or fatal)

@@ -1,0 +1,108 @@
+"""Read a log of any size in pieces, without colours and without what containers and workers put before each line."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import BinaryIO
+
+from tqconf.userfiles import encoding_of
+
+PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+_TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) "
+_WRAPPER = re.compile(
+    rb"\n(?:[\w.-]+ +\| "  # docker compose
+    rb"|\[pod/[^\]\n]+\] "  # kubectl logs --prefix
+    rb"|" + _TIME + rb"(?:std(?:out|err) [FP] )?"  # --timestamps, and a node's own container logs
+    rb"|\([\w =:-]*pid=\d+[^)\n]*\) ?"  # vLLM's and Ray's workers
+    rb"|\[rank\d+\]: ?)+"
+)
+_JSON_LINE = re.compile(rb'\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
+_JSON_ESCAPES = {rb"\u001b": b"\x1b", rb"\u003c": b"<", rb"\u003e": b">", rb"\"": b'"', rb"\t": b"\t"}
+_LOGGER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ (?:\[?[\w./]+:\d+\] ?)?")
+
+
+def squeeze(text: bytes) -> bytes:
+    """Without white space, a phrase is the same however its line was wrapped."""
+    return text.translate(None, b" \t\r\n")
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str  # without the logger's own prefix
+    level: str | None
+
+
+@dataclass
+class Piece:
+    text: bytes  # starts with a newline
+    first_line: int
+    fresh: range  # offsets in `squeezed` that no other piece answers for, and that have the overlap on both sides
+
+    @cached_property
+    def squeezed(self) -> bytes:
+        return squeeze(self.text)
+
+    def lines_from(self, offset: int) -> Iterator[Line]:
+        """From the line that holds this offset of `squeezed`."""
+        start = 0
+        while (size := len(squeeze(self.text[start : start + 4096]))) <= offset and start < len(self.text):
+            offset, start = offset - size, start + 4096
+        while (offset := offset - len(squeeze(self.text[start : start + 1]))) >= 0 and start < len(self.text):
+            start += 1
+        number, start = self.first_line + self.text.count(b"\n", 1, start), self.text.rfind(b"\n", 0, start) + 1
+        for step, raw in enumerate(self.text[start : start + OVERLAP_BYTES].split(b"\n")):
+            text = raw.decode(errors="replace").rstrip()
+            logger = _LOGGER.search(text, 0, 200)
+            yield Line(number + step, text[logger.end() :] if logger else text, logger[1] if logger else None)
+
+
+def _utf8(log: BinaryIO) -> Iterator[bytes]:
+    data = log.read(PIECE_BYTES)
+    encoding = encoding_of(data[:256])
+    decoder = None if encoding == "utf-8-sig" else codecs.getincrementaldecoder(encoding)(errors="replace")
+    data = data if decoder else data.removeprefix(codecs.BOM_UTF8)
+    while data:
+        yield decoder.decode(data).encode() if decoder else data
+        data = log.read(PIECE_BYTES)
+
+
+def _cleaned(log: BinaryIO) -> Iterator[bytes]:
+    """Whole lines, each after its newline, unless one is longer than a piece."""
+
+    def clean(text: bytes) -> bytes:
+        if b'\n{"log":"' in text:
+            text = _JSON_LINE.sub(rb"\1", text)
+            for escape, character in _JSON_ESCAPES.items():
+                text = text.replace(escape, character)
+        return _WRAPPER.sub(b"\n", _COLOUR.sub(b"", text))
+
+    rest = b"\n"
+    for data in _utf8(log):
+        text = rest + data
+        end = last if (last := text.rfind(b"\n")) > 0 or len(text) < PIECE_BYTES else len(text)
+        yield clean(text[:end])
+        rest = text[end:]
+    yield clean(rest)
+
+
+def pieces(log: BinaryIO) -> Iterator[Piece]:
+    before, pending, lines = b"", b"", 0
+
+    def piece(body: bytes, after: bytes) -> Piece:
+        start, text = len(squeeze(before)), before + body + after
+        opened = text if text.startswith(b"\n") else b"\n" + text
+        first_line = lines - before.count(b"\n") + text.startswith(b"\n")
+        return Piece(opened, first_line, range(start, start + len(squeeze(body))))
+
+    for text in _cleaned(log):
+        pending += text
+        if len(pending) > 2 * OVERLAP_BYTES:
+            body, pending = pending[:-OVERLAP_BYTES], pending[-OVERLAP_BYTES:]
+            yield piece(body, pending)
+            before, lines = body[-OVERLAP_BYTES:], lines + body.count(b"\n")
+    yield piece(pending, b"")

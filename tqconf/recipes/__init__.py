@@ -1,0 +1,1 @@
+"""How to start a server: a program, a model, flags and environment. docs/recipes.md has the format."""

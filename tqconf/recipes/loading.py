@@ -1,0 +1,113 @@
+"""Read a recipe: one that ships with the suite, a YAML file, or a file with a pasted command."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tqconf.canaries import CANARIES
+from tqconf.catalog import load_fixture
+from tqconf.outcomes import BadInput
+from tqconf.paths import FIXTURES
+from tqconf.recipes import shell
+from tqconf.recipes.llama import LlamaRecipe
+from tqconf.recipes.recipe import Recipe
+from tqconf.recipes.vllm import VllmRecipe
+from tqconf.report.secrets import scrub
+from tqconf.userfiles import Section, read_text, validate
+
+SHIPPED = FIXTURES / "recipes"
+_OURS_TO_SET = ("--model", "--host", "--port", "--api-key", "--api-key-file", "--uds")
+_VLLM_PROGRAM = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
+
+
+class _RecipeFile(Section):
+    model: str
+    flags: str | list[str] = ""
+    environment: dict[str, str] = {}  # noqa: RUF012
+    launch: str = "vllm serve"
+    geometry: str | None = None
+
+
+def _known_geometry(model: str) -> str | None:
+    def letters(name: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", name.lower())
+
+    return next((name for name in load_fixture("models") if letters(name) in letters(model)), None)
+
+
+def _anchored(word: str, folder: Path) -> str:
+    """A relative path starts at the recipe's folder, or else at the current one."""
+    if re.fullmatch(r"[^\s{]{1,255}", word) and re.search(r"[/.]\w*[A-Za-z]|\./", word):
+        return next((str((base / word).absolute()) for base in (folder, Path()) if (base / word).exists()), word)
+    return word
+
+
+def _split_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """Where the launcher ends, and the model and flags begin."""
+    for index, word in enumerate(words):
+        if word == "serve" or word.endswith((".api_server", "llama-server")):
+            return words[: index + 1], words[index + 1 :]
+    for index, word in enumerate(words):  # an image whose entry point is the server
+        if word.partition("=")[0] in ("--model", "-m"):
+            return words[:index], words[index:]
+    raise BadInput("it has no `vllm serve`, `llama-server` or --model")
+
+
+def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment: dict[str, str]) -> Recipe:
+    kind = LlamaRecipe if any(re.search(r"llama[-.](server|cpp)|\.gguf$", w) for w in launch) else VllmRecipe
+    if words and not words[0].startswith("-"):
+        words = ["--model", *words]
+    if Path(launch[0]).name not in ("docker", "podman"):
+        launch, words = ([_anchored(word, path.parent) for word in part] for part in (launch, words))
+    if _VLLM_PROGRAM.fullmatch(" ".join(launch)) and find_spec("vllm"):
+        launch = ()
+    recipe = kind(path.stem, "", kind.parse_flags(words), tuple(environment.items()), tuple(launch))
+    recipe.remember_secrets()
+    model = recipe.value("--model") or ""
+    if not model and kind is VllmRecipe:
+        raise BadInput("it names no model")
+    recipe = replace(recipe.without(*_OURS_TO_SET), model=model, geometry=_known_geometry(model))
+    _ = recipe.drafts, getattr(recipe, "graphs", None)  # bad JSON is reported now
+    canary = {f"{name}-canary": canary for name, canary in CANARIES.items()}.get(model.lower())
+    return replace(recipe, model=canary) if canary else recipe
+
+
+def _from_yaml(path: Path, text: str) -> Recipe:
+    try:
+        data: Any = yaml.load(text, yaml.BaseLoader)  # every value stays as it is spelt
+    except yaml.YAMLError as error:
+        raise BadInput(f"it is not valid YAML: {' '.join(str(error).split())}") from None
+    file = validate(_RecipeFile, data, path)
+    variables, launch = shell.split(file.launch)
+    if not launch:
+        raise BadInput("launch is empty")
+    flags = shell.split(file.flags if isinstance(file.flags, str) else "\n".join(file.flags))[1]
+    recipe = _build(path, launch, ["--model", *shell.split(file.model)[1], *flags], variables | file.environment)
+    if file.geometry and file.geometry.lower() not in load_fixture("models"):
+        raise BadInput(f"geometry is one of {', '.join(load_fixture('models'))}, not {file.geometry!r}")
+    return replace(recipe, geometry=file.geometry.lower()) if file.geometry else recipe
+
+
+def load_recipe(name: str, *, on_canary: bool = False) -> Recipe:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    path = Path(name).expanduser()
+    if not path.exists():
+        if name.lower() not in shipped:
+            raise BadInput(scrub(f"there is no file or recipe {name!r}; the suite has {', '.join(shipped)}"))
+        path = shipped[name.lower()]
+    text = read_text(path)
+    try:
+        if re.search(r"""(?m)^\s*["']?\w+["']? *:(\s|$)""", text):
+            recipe = _from_yaml(path, text)
+        else:
+            variables, words = shell.split(text)
+            launch, rest = _split_command(words)
+            recipe = _build(path, launch or ("vllm", "serve"), rest, variables)
+    except BadInput as error:
+        raise BadInput(scrub(f"{path}: {str(error).removeprefix(f'{path}: ').removeprefix(f'{path} ')}")) from None
+    return recipe.on_canary() if on_canary or recipe.canary else recipe

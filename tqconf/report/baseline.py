@@ -1,0 +1,105 @@
+"""What got worse, and what got better. Baselines and `tqconf compare` share this one comparison."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from tqconf.checks.steadiness import SLOW
+from tqconf.report.model import Change, Comparison, Report, Result, SpeedChange
+
+# A failure's distance from its limit is the same in each run on one device, and moves by 1e-3 between devices.
+BY_MORE = 1.25
+
+
+@dataclass(frozen=True)
+class Failure:
+    way: str
+    measured: float | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> "Failure":
+        """A crash has no measurement, so the start of its message tells it from another, less what varies."""
+        way = result.fault or result.symptom or "failed"
+        if result.limit is not None:
+            return cls(way, math.inf if result.measured is None else float(f"{result.measured:.4g}"))
+        gist = re.sub(r"\d+(\.\d+)?", "N", re.split(r" \((?:at|log:) |['\"]", result.message)[0])[:60].strip()
+        return cls(way if result.fault else f"{way}: {gist}")
+
+
+@dataclass
+class Baseline:
+    """A case that it does not list is expected to pass."""
+
+    name: str
+    seed: int = 0
+    card: str = ""
+    failed: dict[str, Failure] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)
+    speeds: dict[str, dict[str, float]] = field(default_factory=dict)
+    left_out: set[str] = field(default_factory=set)  # the reasons for which cases did not run
+    passed: set[str] | None = None  # only a report lists these
+
+    @classmethod
+    def of(cls, report: Report, name: str) -> "Baseline":
+        results = report.results
+        return cls(
+            name,
+            report.scope.seed,
+            report.environment.get("gpu", ""),
+            {r.id: Failure.of(r) for r in results if r.outcome == "failed"},
+            {r.id for r in results if r.outcome == "unsupported"},
+            {r.id: r.speeds for r in results if r.speeds},
+            set(report.scope.left_out.values()),
+            {r.id for r in results if r.outcome == "passed"},
+        )
+
+    def _expects_pass(self, case: str) -> bool:
+        return case not in self.failed and case not in self.refused and (self.passed is None or case in self.passed)
+
+    def speed_changes(self, result: Result) -> list[SpeedChange]:
+        old = self.speeds.get(result.id, {})
+        return [SpeedChange(result.id, name, old[name], new) for name, new in result.speeds.items() if old.get(name)]
+
+    def how_worse(self, result: Result, seed: int, card: str) -> str | None:
+        """Sizes of errors compare only under one seed, and speeds only on one card."""
+        if result.outcome == "failed":
+            old, new = self.failed.get(result.id), Failure.of(result)
+            if old is None:
+                return "new failure"
+            if old.way.lower() != new.way.lower():
+                return f"fails differently: it was {old.way}"
+            if seed == self.seed and result.limit is not None and None not in (old.measured, new.measured):
+                before, now = (abs((failure.measured or 0) - result.limit) for failure in (old, new))
+                if now > BY_MORE * before and not result.speeds:
+                    return f"fails by more: it was {old.measured:.4g}"
+        if result.outcome == "unsupported" and self._expects_pass(result.id):
+            return "passed, and is now refused"
+        slower = [c for c in self.speed_changes(result) if c.new < SLOW * c.old and card.lower() == self.card.lower()]
+        return f"slower: {slower[0].new:g} {slower[0].name}, from {slower[0].old:g}" if slower else None
+
+    def compare(self, report: Report) -> Comparison:
+        found, scope, card = Comparison(self.name), report.scope, report.environment.get("gpu", "")
+        for result in report.results:
+            found.speeds += self.speed_changes(result)
+            if how := self.how_worse(result, scope.seed, card):
+                found.worse.append(Change(result.id, how))
+            elif result.outcome == "failed":
+                found.as_expected += 1
+            elif result.id in self.failed and result.outcome in ("passed", "unsupported"):
+                found.fixed.append(Change(result.id, self.failed[result.id].way))
+            elif result.id in self.refused and result.outcome == "passed":
+                found.fixed.append(Change(result.id, "refused"))
+        if report.problems:  # the run did not get as far as knowing its cases
+            return found
+
+        ran = {result.id for result in report.results}
+        newly_left_out = {case for case, why in scope.left_out.items() if why not in self.left_out}
+        expected = (newly_left_out if self.passed is None else self.passed) | self.failed.keys() | self.refused
+        for case in sorted(expected - ran):
+            if not scope.selects(case):
+                found.not_selected += 1
+            elif self._expects_pass(case):
+                found.worse.append(Change(case, f"missing: {scope.left_out.get(case, 'the run has no such case')}"))
+            else:
+                found.unmatched.append(case)
+        return found

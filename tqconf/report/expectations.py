@@ -1,0 +1,100 @@
+"""The expectations file: a baseline that lists only exceptions, for people to review and comment on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import tomlkit
+
+from tqconf.outcomes import BadInput
+from tqconf.report.baseline import Baseline, Failure
+from tqconf.report.files import MOST_REPORT_MIB, parse_report, report_file
+from tqconf.report.model import Report
+from tqconf.userfiles import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
+
+_NEW_FILE = f"""\
+# What is known to go wrong. Every other case must pass. `tqconf baseline REPORT` updates this, and keeps comments.
+schema = {SCHEMA}
+"""
+
+
+class _Expected(Section):
+    fails: str | None = None
+    measured: float | None = None
+    refused: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _one_outcome(self) -> "_Expected":
+        if bool(self.fails) == self.refused:
+            raise ValueError("give either `fails` or `refused`")
+        return self
+
+
+class _ExpectationsFile(Section):
+    seed: int = 0
+    card: str = ""
+    left_out: list[str] = []  # noqa: RUF012
+    cases: dict[str, _Expected] = {}  # noqa: RUF012
+    speeds: dict[str, dict[str, float]] = {}  # noqa: RUF012
+
+
+def load_baseline(path: Path) -> Baseline:
+    """From a report, its folder, or an expectations file."""
+    path = report_file(path)
+    text = read_text(path, MOST_REPORT_MIB)
+    if text.lstrip().startswith("{"):
+        report = parse_report(text, path)
+        if not report.results:
+            raise BadInput(f"{path} is no baseline: its run has no results")
+        return Baseline.of(report, path.name)
+    file = validate(_ExpectationsFile, parse_toml(read_text(path), path).unwrap(), path)
+    cases = {case.lower(): entry for case, entry in file.cases.items()}
+    return Baseline(
+        path.name,
+        file.seed,
+        file.card,
+        {case: Failure(entry.fails, entry.measured) for case, entry in cases.items() if entry.fails},
+        {case for case, entry in cases.items() if entry.refused},
+        {case.lower(): speeds for case, speeds in file.speeds.items()},
+        set(file.left_out),
+    )
+
+
+def _update(document: Any, name: str, entries: Mapping[str, Mapping[str, object]], settled: set[str]) -> None:
+    """Of the `settled` cases, only those with an entry stay. A comment outlives its entry."""
+    if not entries and spelled(document, name) not in document:
+        return
+    table = document.setdefault(spelled(document, name), tomlkit.table())
+    for key in [key for key in table if key.lower() in settled - entries.keys()]:
+        comment = table.item(key).trivia.comment.lstrip("# ")
+        del table[key]
+        if comment:
+            table.add(tomlkit.comment(f"{comment} ({key.partition('::')[2]}, no longer listed)"))
+    for case, fields in entries.items():
+        if table.get(key := spelled(table, case)) != fields:
+            entry = tomlkit.inline_table()
+            entry.update(fields)
+            table[key] = entry
+
+
+def write_expectations(report: Report, path: Path) -> Baseline:
+    """Entries for cases that this report did not judge stay as they are."""
+    settled = {result.id for result in report.results if result.outcome not in ("error", "skipped")}
+    if not settled:
+        raise BadInput("the report has no results to expect")
+    document = parse_toml(read_text(path) if path.exists() else _NEW_FILE, path)
+    old = validate(_ExpectationsFile, document.unwrap(), path)
+    new = Baseline.of(report, path.name)
+    reasons = new.left_out | set(old.left_out if report.scope.deselected or report.scope.paths else ())
+    for key, value in {"seed": new.seed, "card": new.card, "left_out": sorted(reasons)}.items():
+        if value != getattr(old, key):
+            document[spelled(document, key)] = value
+    cases: dict[str, dict[str, object]] = {
+        case: {"fails": failure.way} | ({} if failure.measured is None else {"measured": failure.measured})
+        for case, failure in sorted(new.failed.items(), key=lambda item: item[1].way)
+    }
+    _update(document, "cases", cases | {case: {"refused": True} for case in sorted(new.refused)}, settled)
+    _update(document, "speeds", new.speeds, settled)
+    replace_file(path, tomlkit.dumps(document))
+    return load_baseline(path)

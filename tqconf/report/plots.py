@@ -1,0 +1,85 @@
+"""The plots of `report.html`, as points in a frame whose sides run from 0 to 1."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import median
+
+from tqconf.report.model import Report
+from tqconf.report.summary import short
+
+DECADES = 3  # shown on each side of the limit
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    hint: str
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_ticks: dict[str, float]
+    y_ticks: dict[str, float]
+    lines: dict[str, list[Point]] = field(default_factory=dict)
+    dots: list[Point] = field(default_factory=list)
+
+
+def _errors(report: Report) -> Plot | None:
+    """Cases whose measurement is an error, with an upper limit."""
+    judged = [
+        (result, math.inf if result.measured is None else result.measured / result.limit)
+        for result in report.results
+        if result.limit and not result.speeds and result.requirement and not result.requirement.startswith("E2E")
+    ]
+    judged = [(r, ratio) for r, ratio in judged if (ratio > 1) == (r.outcome == "failed") and 0 < ratio != 1]
+    columns = sorted({str(r.requirement) for r, _ in judged}, key=lambda id: (id[0] != "K", int(id.partition("-")[2])))
+    x_ticks = {id: (index + 0.5) / len(columns) for index, id in enumerate(columns)}
+    dots = [
+        Point(
+            x_ticks[str(result.requirement)] + (index % 7 - 3) / (12 * len(columns)),
+            min(max(0.5 + math.log10(ratio) / (2 * DECADES), 0), 1),
+            f"{short(result.id)}: {ratio:.2g} of its limit",
+            result.outcome,
+        )
+        for index, (result, ratio) in enumerate(judged)
+    ]
+    y_ticks = {"0.001": 0, "0.01": 1 / 6, "0.1": 2 / 6, "limit": 0.5, "10": 4 / 6, "100": 5 / 6, "1000+": 1}
+    return Plot("Error over its limit", x_ticks, y_ticks, dots=dots) if dots else None
+
+
+def _speeds(title: str, lines: dict[str, dict[float, float]]) -> Plot:
+    xs = sorted({x for line in lines.values() for x in line})
+    top = 1.1 * max(y for line in lines.values() for y in line.values()) or 1
+
+    def across(x: float) -> float:
+        return 0.03 + 0.94 * (x - xs[0]) / (xs[-1] - xs[0] or 1)
+
+    return Plot(
+        title,
+        {f"{x:g}": across(x) for x in xs[:: 1 + len(xs) // 12]},
+        {f"{top * share:.0f}": share for share in (0, 0.25, 0.5, 0.75, 1)},
+        {
+            name: [Point(across(x), y / top, f"{name}: {y:g}") for x, y in sorted(line.items())]
+            for name, line in lines.items()
+        },
+    )
+
+
+def plots(report: Report) -> list[Plot]:
+    by_run = []
+    by_depth: dict[str, dict[float, float]] = defaultdict(dict)
+    for result in report.results:
+        facts = result.facts
+        if result.series:
+            label = f"{facts['recipe']}, {facts['workload']}" if "workload" in facts else short(result.id)
+            runs = {name: {float(i): y for i, y in enumerate(ys, 1)} for name, ys in result.series.items()}
+            by_run.append(_speeds(f"Tokens/s by run: {label}", runs))
+        if facts.get("workload", "").endswith(" x1"):
+            for name, rates in result.series.items():
+                by_depth[f"{facts['recipe']}, {name}"][float(facts["prompt tokens"])] = median(rates)
+    depth = _speeds("Tokens/s by prompt tokens", by_depth) if any(len(line) > 1 for line in by_depth.values()) else None
+    return [plot for plot in (_errors(report), depth, *by_run) if plot]

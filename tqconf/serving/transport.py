@@ -1,0 +1,97 @@
+"""HTTP to one server, with each way of failing given its meaning."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from tqconf.outcomes import HarnessError, Violation
+
+Explain = Callable[[], tuple[str, str | None]]  # why the server may have failed, and the known fault if it is one
+
+
+class Rejected(HarnessError):
+    """The server declined a request, and said why."""
+
+
+class Transport:
+    def __init__(self, url: str | httpx.URL, seconds: float, key: str = "", explain: Explain | None = None) -> None:
+        """`seconds` is the longest silence that is not a hang."""
+        self.seconds, self._explain = seconds, explain or (lambda: ("", None))
+        self.broken = False  # it has crashed or hung, even if it still reports itself healthy
+        self._http = httpx.Client(
+            base_url=httpx.URL(url).copy_with(query=None),
+            params=httpx.URL(url).params,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(seconds, connect=10),
+            limits=httpx.Limits(max_keepalive_connections=0),  # a server may drop an idle one just as it is reused
+            trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),
+        )
+
+    def probe(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response | None:
+        """For an endpoint that a server need not have."""
+        try:
+            response = self._http.request("POST" if body else "GET", path, json=body, timeout=min(self.seconds, 20))
+        except httpx.HTTPError:
+            return None
+        return response if response.is_success else None
+
+    def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        with self._response(path, body) as response:
+            return self._parsed(response.read().decode(errors="replace"))
+
+    def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """A stream of server-sent events. Keep-alive lines do not put off the deadline."""
+        with self._response(path, body | {"stream": True}) as response:
+            if "event-stream" not in response.headers.get("content-type", "event-stream"):
+                raise HarnessError(f"the server did not stream its answer: {response.read()[:200]!r}")
+            heard = time.monotonic()
+            for line in response.iter_lines():
+                field, _, data = line.partition(":")
+                if data.strip() == "[DONE]":
+                    return
+                if field in ("data", "error"):
+                    if field == "error" or "error" in (event := self._parsed(data)):
+                        raise self._failure("crash", f"the stream ended with {data.strip()[:300]!r}")
+                    heard = time.monotonic()
+                    yield event
+                elif time.monotonic() - heard > self.seconds:
+                    raise httpx.ReadTimeout("")
+            raise httpx.ReadError("")
+
+    @contextmanager
+    def _response(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream("POST" if body else "GET", path, json=body) as response:
+                if not response.is_success:
+                    raise self._refusal(response.status_code, response.read().decode(errors="replace"))
+                yield response
+        except httpx.ReadTimeout:
+            raise self._failure("hang", f"no answer within {self.seconds:g} s") from None
+        except httpx.HTTPError as error:
+            raise self._failure("crash", f"the server stopped answering ({type(error).__name__})") from None
+
+    def _refusal(self, status: int, text: str) -> Exception:
+        said = f"HTTP {status} {' '.join(text.split())[:300]!r}"
+        if status in (401, 403):
+            return HarnessError(f"{said}: put the server's key in TQCONF_API_KEY")
+        if status in (407, 408, 429):
+            return HarnessError(f"the server or its proxy is too busy for the suite: {said}")
+        return self._failure("crash", said) if status >= 500 else Rejected(f"the server rejected a request: {said}")
+
+    def _failure(self, symptom: str, what: str) -> Violation:
+        self.broken = True
+        cause, fault = self._explain()
+        return Violation(symptom, ": ".join(filter(None, [what, cause])), fault=fault)
+
+    @staticmethod
+    def _parsed(text: str) -> Any:
+        try:
+            if isinstance(parsed := json.loads(text), dict):
+                return parsed
+        except ValueError:
+            pass
+        raise HarnessError(f"the server's answer is not a JSON object: {text[:200]!r}")
