@@ -78,9 +78,17 @@ def test_pieces_change_nothing(monkeypatch, size):
     ("fault", "signature"), [(f, s) for f in faults().values() for s in f.log], ids=lambda x: getattr(x, "slug", "")
 )
 def test_no_signature_is_hidden_by_another(fault, signature):
-    text = f"{fault.log_after}\nTraceback (most recent call last):\n  {' '.join(signature[1:])}\nError: {signature[0]}"
+    frames = f"{fault.log_frame} {' '.join(signature[1:])}"
+    text = f"{fault.log_after}\nTraceback (most recent call last):\n  {frames}\nError: {signature[0]}"
 
     assert [finding.fault.slug for finding in of(text).findings] == [fault.slug]
+
+
+def test_same_message_from_other_code_is_unknown():
+    message = "RuntimeError: Cannot copy between CPU and CUDA tensors during CUDA graph capture"
+
+    assert of(message).cause.fault.slug == "capture-host-read"
+    assert of(f'Traceback (most recent call last):\n  File "sampler.py", line 1, in f\n{message}').cause is None
 
 
 def test_cause_is_found_behind_an_earlier_echo():

@@ -46,6 +46,12 @@ def test_recipe_with_speculation_passes(tmp_path):
     assert not ran.report["scope"]["emulated"]
 
 
+def test_speculation_that_never_drafts_fails(tmp_path):
+    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 150 --spec-type ngram-simple --spec-ngram-simple-size-n 64")
+
+    assert symptoms(Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "drafts").report) == {"E2E-3": "no-speculation"}
+
+
 def test_running_server_is_spared_and_its_speed_is_not_judged(url, tmp_path):
     ran = Ran(
         tmp_path,

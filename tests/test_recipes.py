@@ -23,7 +23,8 @@ export OMP_NUM_THREADS=1  # a comment
 $ MODEL=Lorbus/Qwen3.6-27B-int4 vllm serve $MODEL \\\x20
   --kv_cache_dtype=turboquant_k8v4 --port 8000 --max-model-len 32K \\
   # --enforce-eager \\
-  --quantization auto_round -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}' 2>&1 | tee log
+  --quantization auto_round -sc '{"method": "qwen3_next_mtp",
+    "num_speculative_tokens": 2}' 2>&1 | tee log
 """
 YAML = """\
 Schema: 1
@@ -33,8 +34,8 @@ flags:
   - --kv-cache-dtype turboquant_k8v4
   - --max-model-len=32K
   - --quantization auto_round
-  - >-
-    --speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'
+  - --speculative-config
+  - '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'
 """
 SAVES = {
     "plain": str.encode,

@@ -48,6 +48,7 @@ class Fault:
     link: str = ""
     seen_as: tuple[Sighting, ...] = ()
     log: tuple[tuple[str, ...], ...] = ()
+    log_frame: str | None = None
     log_after: str | None = None
     case: str | None = None
     target: str | None = None

@@ -42,7 +42,7 @@ def read_text(path: Path, most_mib: int = 1) -> str:
         raise BadInput(f"{path} is not UTF-8 or UTF-16 text") from None
     if not text.strip():
         raise BadInput(f"{path} is empty")
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_toml(text: str, path: Path) -> tomlkit.TOMLDocument:

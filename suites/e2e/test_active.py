@@ -58,7 +58,9 @@ def test_real_model_has_a_quantized_cache(served: Served) -> None:
     note("KV cache", f"{facts.cache or 'of unknown type'}, {facts.capacity or 'unknown'} tokens")
     if facts.cache and facts.cache.startswith(("auto", "fp8", "float", "bfloat")):
         raise Violation("not-quantized", f"the server says that its cache is {facts.cache}")
-    if served.control:  # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0
+    if served.setup.cache is None and not isinstance(served.setup.source, str):
+        raise Violation("not-quantized", "the recipe does not ask for a quantized cache")
+    if served.control or not facts.cache:  # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0
         found = divergence_from_control(served)
         assert_at_least("divergence from the control", found, 1e-5, "not-quantized", "it answers exactly as that does")
 

@@ -11,7 +11,7 @@ import pytest
 
 from tqconf.catalog import requirement
 from tqconf.checks.limits import assert_at_least, note, note_series, note_speed
-from tqconf.checks.steadiness import unsteadiness
+from tqconf.checks.steadiness import SLOW, unsteadiness
 from tqconf.floors import Floors
 from tqconf.outcomes import HarnessError, Violation
 from tqconf.serving.served import Served
@@ -42,9 +42,13 @@ def confirmed(timing: Timing, check: Callable[[], None]) -> None:
     ("depth", "concurrency"),
     [("shallow", 1), *(pytest.param(*row, marks=consent) for row in [("deep", 1), ("shallow", 2), ("shallow", 4)])],
 )
-def test_decode_speed(served: Served, floors: Floors, card: str, seed: int, depth: str, concurrency: int) -> None:
+def test_decode_speed(
+    served: Served, floors: Floors, card: str, earlier_speeds: dict[str, float], seed: int, depth: str, concurrency: int
+) -> None:
     workload = Workload(depth, concurrency)
     timing, recipe = timed(served, workload, seed), served.label
+    if median(timing.tested.rates) < SLOW * earlier_speeds.get("tokens/s", 0):
+        timing.add_series()
     floor = floors.speed(card, recipe, str(workload))
     for name, value in {"card": card, "recipe": recipe, "workload": workload}.items():
         note(name, value)

@@ -6,6 +6,7 @@ import torch
 from reference_kernels.formats import PRESETS
 from tqconf.cards import GIB
 from tqconf.catalog import requirement
+from tqconf.checks.limits import note
 from tqconf.checks.steps import assert_matches_oracle
 from tqconf.drivers.cache import Placement
 from tqconf.drivers.engine import Engine
@@ -121,6 +122,7 @@ def test_overestimated_host_lengths_beside_a_prompt(lab: Lab) -> None:
 @pytest.mark.parametrize("head_size", [pytest.param(96, marks=pytest.mark.slow), 512])
 def test_unusual_head_size_on_each_path(lab: Lab, head_size: int) -> None:
     """Keys are 8-bit floats, the one format that is defined for every head size."""
+    note("head size", head_size)
     assert_serves_each_path(lab.engine(Deployment(Layer("k8v4", head_size, query_heads=2, kv_heads=2))))
 
 

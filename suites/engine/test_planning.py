@@ -7,7 +7,7 @@ from tqconf.catalog import requirement
 from tqconf.checks.limits import assert_at_least, assert_at_most, note
 from tqconf.checks.plans import assert_capacity, assert_layers, assert_pages_hold_slots
 from tqconf.child import Child
-from tqconf.models import layer_types
+from tqconf.models import attention_heads, layer_types
 from tqconf.outcomes import Refused, UnknownModel, Violation
 from tqconf.subjects.plans import CachePlan, PlanRequest, plan_cache
 
@@ -16,9 +16,10 @@ MODELS = ["qwen3-8b", "qwen3.6-27b", "qwen3.5-122b", "qwen3-next", "nemotron-h"]
 
 
 def supported_plan(child: Child, request: PlanRequest) -> CachePlan:
-    """These two facts give the case its cell in the report's support table."""
+    """These facts give the case its cell in the report's support table."""
     note("model", request.model)
     note("preset", request.preset)
+    note("head size", attention_heads(request.model)[2])
     return child.call(plan_cache, request)
 
 

@@ -11,7 +11,7 @@ from tqconf.diagnosis.reading import Line, Piece, pieces, squeeze
 from tqconf.report.secrets import scrub
 
 TRACEBACK = b"Traceback(mostrecentcalllast)"
-MOST_TRIES = 50  # of one phrase in one piece, which bounds the time for a log that repeats it without end
+MOST_TRIES = 200  # of one phrase from each end of a piece, which bounds the time for a log that repeats it without end
 _QUIET = ("DEBUG", "INFO", "WARNING")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
 _FATAL = (b"egmentationfault", b"GGML_ASSERT(", b"terminatecalled", b"errorloading", b"Error:", b"error:")
@@ -53,18 +53,22 @@ class Diagnosis:
         return next(iter(self.of_kind("fault")), None)
 
 
-def _offsets(piece: Piece, phrase: bytes) -> Iterator[int]:
-    at = piece.fresh.start - 1
+def _offsets(piece: Piece, phrase: bytes, start: int = 0) -> Iterator[int]:
+    at, end = max(start, piece.fresh.start) - 1, piece.fresh.stop + len(phrase) - 1
     for _ in range(MOST_TRIES):
-        if (at := piece.squeezed.find(phrase, at + 1)) not in piece.fresh:
+        if (at := piece.squeezed.find(phrase, at + 1, end)) < 0:
             return
         yield at
+    last: list[int] = []
+    while len(last) < MOST_TRIES and (end := piece.squeezed.rfind(phrase, at + 1, end)) >= 0:
+        last.append(end)
+    yield from reversed(last)
 
 
 def _surroundings(piece: Piece, at: int) -> bytes:
-    """From the start of the traceback, if this lies in one, to a little past it."""
-    start = max(piece.squeezed.rfind(TRACEBACK, max(at - 2**15, 0), at), 0) or max(at - 2**10, 0)
-    return piece.squeezed[start : at + 2**9]
+    """From the start of the traceback, if this may lie in one, to a little past it."""
+    start = piece.squeezed.rfind(TRACEBACK, max(at - 2**15, 0), at)
+    return piece.squeezed[start if start >= 0 else max(at - 2**10, 0) : at + 2**9]
 
 
 def _evidence(piece: Piece, at: int, phrase: bytes) -> Line:
@@ -80,10 +84,12 @@ def _find(piece: Piece, fault: Fault) -> Finding | None:
     for signature in fault.log:
         phrase, *others = (squeeze(part.encode()) for part in signature)
         for at in _offsets(piece, phrase):
-            if all(other in _surroundings(piece, at) for other in others):
+            around = _surroundings(piece, at) if others or fault.log_frame else b""
+            frames = [fault.log_frame.encode()] if fault.log_frame and TRACEBACK in around else []
+            quiet = fault.kind != "benign" and next(piece.lines_from(at)).level in ("DEBUG", "INFO")
+            if all(other in around for other in [*others, *frames]) and not quiet:
                 line = _evidence(piece, at, phrase)
-                if line.level not in ("DEBUG", "INFO") or fault.kind == "benign":
-                    return Finding(fault, line.number, line.text)
+                return Finding(fault, line.number, line.text)
     return None
 
 
@@ -95,20 +101,21 @@ def _is_vaguer(finding: Finding, earlier: Finding) -> bool:
 
 
 def _traceback(piece: Piece, ready: int) -> Failure | None:
+    """vLLM prints a traceback from `_has_module` for an optional package that it goes on without."""
     for at in _offsets(piece, TRACEBACK):
-        first, *rest = islice(piece.lines_from(at), 400)
-        harmless = first.level is None and at < ready
+        first = next(following := piece.lines_from(at))
+        harmless = (first.level is None and at < ready) or b"in_has_module" in piece.squeezed[at : at + 2**9]
         if first.level not in _QUIET and not harmless:
-            rest = [line for line in rest if line.level not in _QUIET]
+            rest = [line for line in islice(following, 400) if line.level not in _QUIET]
             end = next((i for i, line in enumerate(rest) if _EXCEPTION.match(line.text)), min(len(rest), 40) - 1)
             lines = [scrub(line.text)[:600] for line in [first, *rest[: end + 1]]]
-            if not lines[-1].startswith(_ON_SHUTDOWN) and not any(" in _has_module" in line for line in lines[:2]):
+            if not lines[-1].startswith(_ON_SHUTDOWN):
                 return Failure(first.number, lines, first.level)
     return None
 
 
 def _fatal_line(piece: Piece, ready: int) -> Failure | None:
-    for at in sorted(at for phrase in _FATAL for at in _offsets(piece, phrase) if at > ready):
+    for at in sorted(at for phrase in _FATAL for at in _offsets(piece, phrase, ready)):
         line = next(piece.lines_from(at))
         if line.level not in _QUIET and _FATAL_LINE.search(line.text) and TRACEBACK not in _surroundings(piece, at):
             return Failure(line.number, [scrub(line.text)[:600]], line.level)
@@ -128,7 +135,7 @@ def diagnose(log: BinaryIO) -> Diagnosis:
                 if not any(_is_vaguer(finding, other) for other in found):
                     found.append(finding)
                 del wanted[slug]
-        ready = max((at for phrase in _READY for at in _offsets(piece, phrase)), default=-1)
+        ready = max(piece.squeezed.rfind(phrase, piece.fresh.start) for phrase in _READY)
         if ready >= 0:
             traceback, fatal = traceback if traceback and traceback.level else None, None
         traceback = traceback or _traceback(piece, ready)

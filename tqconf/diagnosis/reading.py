@@ -2,14 +2,17 @@
 
 import codecs
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import BinaryIO
 
 from tqconf.userfiles import encoding_of
 
 PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
+BLOCK_BYTES, LONGEST_LINE = 2**11, 2**15
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) "
@@ -47,18 +50,33 @@ class Piece:
     def squeezed(self) -> bytes:
         return squeeze(self.text)
 
+    @cached_property
+    def _blocks(self) -> tuple[list[int], list[int]]:
+        """How many squeezed bytes, and how many newlines, come before each block."""
+        blocks = [self.text[at : at + BLOCK_BYTES] for at in range(0, len(self.text), BLOCK_BYTES)]
+        return [0, *accumulate(len(squeeze(b)) for b in blocks)], [0, *accumulate(b.count(b"\n") for b in blocks)]
+
     def lines_from(self, offset: int) -> Iterator[Line]:
         """From the line that holds this offset of `squeezed`."""
-        start = 0
-        while (size := len(squeeze(self.text[start : start + 4096]))) <= offset and start < len(self.text):
-            offset, start = offset - size, start + 4096
-        while (offset := offset - len(squeeze(self.text[start : start + 1]))) >= 0 and start < len(self.text):
-            start += 1
-        number, start = self.first_line + self.text.count(b"\n", 1, start), self.text.rfind(b"\n", 0, start) + 1
-        for step, raw in enumerate(self.text[start : start + OVERLAP_BYTES].split(b"\n")):
-            text = raw.decode(errors="replace").rstrip()
-            logger = _LOGGER.search(text, 0, 200)
-            yield Line(number + step, text[logger.end() :] if logger else text, logger[1] if logger else None)
+        (sizes, newlines), text = self._blocks, self.text
+        block = bisect_right(sizes, offset) - 1
+        base, ends = block * BLOCK_BYTES, range(block * BLOCK_BYTES + 1, (block + 1) * BLOCK_BYTES + 1)
+        at = base + bisect_right(ends, offset - sizes[block], key=lambda end: len(squeeze(text[base:end])))
+        number, start = (
+            self.first_line + newlines[block] + text.count(b"\n", base, at) - 1,
+            text.rfind(b"\n", 0, at) + 1,
+        )
+        start = max(start, at - LONGEST_LINE // 2)
+        while 0 < start < len(text):
+            end = text.find(b"\n", start)
+            line = (
+                text[start : end if 0 <= end < start + LONGEST_LINE else start + LONGEST_LINE]
+                .decode(errors="replace")
+                .rstrip()
+            )
+            logger = _LOGGER.search(line, 0, 200)
+            yield Line(number, line[logger.end() :] if logger else line, logger[1] if logger else None)
+            number, start = number + 1, end + 1
 
 
 def _utf8(log: BinaryIO) -> Iterator[bytes]:

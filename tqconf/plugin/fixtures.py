@@ -78,6 +78,12 @@ def card(target: Target) -> str:
     return target.card.name if target.card else "unknown"
 
 
+@pytest.fixture
+def earlier_speeds(request: pytest.FixtureRequest, run: Run) -> dict[str, float]:
+    """What the baseline has for this case."""
+    return run.baseline.speeds.get(request.node.nodeid, {}) if run.baseline else {}
+
+
 @pytest.fixture(scope="package")
 def servers(request: pytest.FixtureRequest, run: Run, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Servers]:
     config, target = request.config, run.target

@@ -79,6 +79,8 @@ class Recorder:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"unsupported: {result.message}")
         elif report.failed and item.config.getoption("tbstyle") in ("auto", "no"):
             report.longrepr = f"{result.requirement} {result.fault or result.symptom or 'error'}: {result.message}"
+        elif report.failed:
+            report.longrepr = scrub(str(report.longrepr))
         return report
 
     @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,7 @@
 """Read a recipe: one that ships with the suite, a YAML file, or a file with a pasted command."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -22,6 +23,7 @@ from tqconf.userfiles import Section, read_text, validate
 
 SHIPPED = FIXTURES / "recipes"
 _OURS_TO_SET = ("--model", "--host", "--port", "--api-key", "--api-key-file", "--uds")
+_YAML_START = re.compile(r"""(?:[ \t]*(?:#.*|---|```.*)?\n)*\s*(\{|["']?[\w-]+["']? *:(\s|$))""")
 _VLLM_PROGRAM = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
 
 
@@ -52,14 +54,16 @@ def _split_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
     for index, word in enumerate(words):
         if word == "serve" or word.endswith((".api_server", "llama-server")):
             return words[: index + 1], words[index + 1 :]
-    for index, word in enumerate(words):  # an image whose entry point is the server
-        if word.partition("=")[0] in ("--model", "-m"):
-            return words[:index], words[index:]
+    names = [word.partition("=")[0] for word in words]
+    for flag in ("--model", "-m"):  # an image or a script whose entry point is the server
+        if flag in names:
+            return words[: names.index(flag)], words[names.index(flag) :]
     raise BadInput("it has no `vllm serve`, `llama-server` or --model")
 
 
 def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment: dict[str, str]) -> Recipe:
-    kind = LlamaRecipe if any(re.search(r"llama[-.](server|cpp)|\.gguf$", w) for w in launch) else VllmRecipe
+    hints = [*launch, *(word for word in words if word.endswith(".gguf") and "serve" not in launch)]
+    kind = LlamaRecipe if any(re.search(r"llama[-.](server|cpp)|\.gguf$", word) for word in hints) else VllmRecipe
     if words and not words[0].startswith("-"):
         words = ["--model", *words]
     if Path(launch[0]).name not in ("docker", "podman"):
@@ -79,15 +83,20 @@ def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment:
 
 def _from_yaml(path: Path, text: str) -> Recipe:
     try:
-        data: Any = yaml.load(text, yaml.BaseLoader)  # every value stays as it is spelt
+        data: Any = yaml.load(re.sub(r"(?m)^```.*", "", text), yaml.BaseLoader)  # every value stays as it is spelt
     except yaml.YAMLError as error:
         raise BadInput(f"it is not valid YAML: {' '.join(str(error).split())}") from None
     file = validate(_RecipeFile, data, path)
     variables, launch = shell.split(file.launch)
     if not launch:
         raise BadInput("launch is empty")
-    flags = shell.split(file.flags if isinstance(file.flags, str) else "\n".join(file.flags))[1]
-    recipe = _build(path, launch, ["--model", *shell.split(file.model)[1], *flags], variables | file.environment)
+    items = (
+        [file.flags]
+        if isinstance(file.flags, str)
+        else [i if re.match(r"-[\w.-]+\s", i) else shlex.quote(i) for i in file.flags]
+    )
+    words = shell.split("\n".join(["--model", shlex.quote(file.model), *items]))[1]
+    recipe = _build(path, launch, words, variables | file.environment)
     if file.geometry and file.geometry.lower() not in load_fixture("models"):
         raise BadInput(f"geometry is one of {', '.join(load_fixture('models'))}, not {file.geometry!r}")
     return replace(recipe, geometry=file.geometry.lower()) if file.geometry else recipe
@@ -102,7 +111,7 @@ def load_recipe(name: str, *, on_canary: bool = False) -> Recipe:
         path = shipped[name.lower()]
     text = read_text(path)
     try:
-        if re.search(r"""(?m)^\s*["']?\w+["']? *:(\s|$)""", text):
+        if _YAML_START.match(text):
             recipe = _from_yaml(path, text)
         else:
             variables, words = shell.split(text)

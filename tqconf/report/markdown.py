@@ -41,7 +41,7 @@ def _observations(report: Report) -> str:
 
 
 def render(report: Report) -> str:
-    plain = {"Requirements": tables.by_requirement(report), "Cache planning by model": tables.support(report)}
+    plain = {"Requirements": tables.by_requirement(report), "Support by model": tables.support(report)}
     sections = {title: table(rows[0], rows[1:]) for title, rows in plain.items() if rows}
     sections |= {"Subject and machine": about(report), "Observations": _observations(report)}
     details = f"{summary.headline(report)}\n\n{summary.text(report)}".strip()

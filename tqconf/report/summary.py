@@ -33,6 +33,12 @@ def out_of_reach(result: Result, scope: Scope) -> bool:
     return entry is not None and any(condition in scope.ruled_out for condition in entry.only_with)
 
 
+def _lead(result: Result) -> int:
+    """A fault is best told by its own smallest case, or else by a plain copy."""
+    fault = faults().get(result.fault or "")
+    return 0 if fault and result.id == f"suites/{fault.case}" else 1 if result.requirement == "E2E-2" else 2
+
+
 def groups(results: Iterable[Result]) -> list[list[Result]]:
     """Results that tell the same story, together: known faults first, then other failures, then the rest."""
     grouped = defaultdict(list)
@@ -41,7 +47,7 @@ def groups(results: Iterable[Result]) -> list[list[Result]]:
             grouped[0 if result.fault else 1, result.fault or f"{result.requirement} {result.symptom}"].append(result)
         elif result.outcome in ("error", "skipped"):
             grouped[2, result.message].append(result)
-    return [group for _, group in sorted(grouped.items(), key=lambda item: item[0][0])]
+    return [sorted(group, key=_lead) for _, group in sorted(grouped.items(), key=lambda item: item[0][0])]
 
 
 def rerun_command(case: str, scope: Scope) -> str:

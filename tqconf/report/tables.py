@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from tqconf.catalog import requirements
-from tqconf.report.model import Report
+from tqconf.report.model import Report, Result
 from tqconf.report.summary import short
 
 Rows = list[list[str]]
@@ -21,16 +21,24 @@ def by_requirement(report: Report) -> Rows:
     return [["Id", "Requirement", "Cases"], *rows] if rows else []
 
 
+def _word(result: Result) -> str:
+    if result.outcome == "failed":
+        return {"crash": "crashes", "refused": "refused"}.get(result.symptom or "", "wrong")
+    return {"passed": "works", "unsupported": "refused"}.get(result.outcome, "not run")
+
+
 def support(report: Report) -> Rows:
-    """Model by preset, from the cases that plan a model's cache. The worst of a cell's cases counts."""
+    """Model by preset: the worst of the cases that plan its cache and, if they pass, of those at its head size."""
     order = ["works", "not run", "refused", "wrong", "crashes"]
+    served = {
+        r.facts["head size"]: _word(r) for r in report.results if r.requirement == "ENG-12" and "head size" in r.facts
+    }
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     for result in report.results:
         if {"model", "preset"} <= result.facts.keys():
-            if result.outcome == "failed":
-                word = {"crash": "crashes", "refused": "refused"}.get(result.symptom or "", "wrong")
-            else:
-                word = {"passed": "works", "unsupported": "refused"}.get(result.outcome, "not run")
+            word = (
+                served.get(result.facts.get("head size", ""), "works") if result.outcome == "passed" else _word(result)
+            )
             row, preset = cells[result.facts["model"]], result.facts["preset"]
             row[preset] = max(word, row.get(preset, word), key=order.index)
     presets = sorted({preset for row in cells.values() for preset in row})

@@ -80,7 +80,9 @@ class Transport:
             return HarnessError(f"{said}: put the server's key in TQCONF_API_KEY")
         if status in (407, 408, 429):
             return HarnessError(f"the server or its proxy is too busy for the suite: {said}")
-        return self._failure("crash", said) if status >= 500 else Rejected(f"the server rejected a request: {said}")
+        if status < 500 or status == 501 or "--jinja" in text:  # llama-server answers 500 to tools without that flag
+            return Rejected(f"the server rejected a request: {said}")
+        return self._failure("crash", said)
 
     def _failure(self, symptom: str, what: str) -> Violation:
         self.broken = True
