@@ -29,6 +29,12 @@ def test_fault_is_seen_through_noise(speed, symptom):
     assert {alarm(series(speed, 0.015, seed))[0] for seed in range(50)} == {symptom}
 
 
+def test_cycle_is_seen_on_a_busy_machine():
+    measured = "51 51 39 38 39 38 51 50 50 50 45 39 39 39 38 50 50 51 50 44 38 39 39 38 50 42 48 36 47 39 39 38 35 50"
+
+    assert alarm([float(rate) for rate in measured.split()])[1].startswith("in every 9 runs")
+
+
 @pytest.mark.parametrize(
     ("speed", "noise"),
     [(lambda run: 1, 0.2), (lambda run: 1 - run / 800, 0.03), (lambda run: 0.5 if 12 < run < 25 else 1, 0.03)],

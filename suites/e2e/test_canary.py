@@ -99,7 +99,9 @@ def test_stale_slots_are_not_read(served: Served, seed: int) -> None:
     for index in range(prompts):
         served.server.generate(poison_prompt(length, (seed, index)), 1)
 
-    assert_copies(served, *(hop_task(length, (seed, "stale")) for length in (70, 200)))
+    assert_copies(
+        served, *(hop_task(min(length, longest_prompt(served.context)), (seed, "stale")) for length in (70, 200))
+    )
 
 
 @requirement("E2E-8")

@@ -79,6 +79,7 @@ def test_speed_is_steady(served: Served, seed: int) -> None:
     timing = timed(served, Workload("shallow", 1), seed)
 
     def check() -> None:
+        note("tokens/s in each run", " ".join(f"{rate:.0f}" for rate in timing.tested.rates))
         if found := unsteadiness(timing.tested.rates):
             if len(timing.control.rates) > RUNS and unsteadiness(timing.control.rates):
                 raise HarnessError(f"{found[1]}; unquantized too, so look at the machine: it is not TurboQuant's fault")

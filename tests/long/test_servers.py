@@ -67,8 +67,9 @@ def test_twenty_reruns_raise_no_alarm(url, tmp_path):
 
 def test_real_model_beside_its_control(tmp_path):
     recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 300", llama.trained_model())
+    speed = "suites/e2e/test_throughput.py::test_decode_speed[server=given-depth=shallow-concurrency=1]"
 
-    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "test_active or (shallow and 1)")
+    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "suites/e2e/test_active.py", speed)
 
     assert outcomes(ran.report) == {"passed"}, ran.output
     assert [result["requirement"] for result in ran.report["results"]] == ["E2E-5", "E2E-11", "E2E-4"]

@@ -1,10 +1,12 @@
 """Shapes in a series of speeds that a median hides."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median, quantiles, variance
 
 SLOW = 0.85  # a card that warms up loses about 4%, and a loss of a fifth has to be seen through noise
-WINDOW = 5
+WINDOW, LONGEST_PERIOD = 5, 13
+# The share of the variance that a cycle may leave. By an F test, forty runs of noise leave so little once in 10,000.
+UNEXPLAINED = 0.4
 
 
 def decay(rates: Sequence[float]) -> float | None:
@@ -15,19 +17,20 @@ def decay(rates: Sequence[float]) -> float | None:
 
 
 def cycle(rates: Sequence[float]) -> tuple[int, float] | None:
-    """The period at which runs turn fast and slow, and the slow speed as a share of the fast.
-
-    All but one run in twenty must be like the others of their phase, which 40 runs hardly ever are by chance.
-    """
-    for period in range(2, min(len(rates) // 2, 13) + 1):
-        phases = [median(rates[phase::period]) for phase in range(period)]
-        middle = (max(phases) + min(phases)) / 2
-        fast = [rate for at, rate in enumerate(rates) if phases[at % period] >= middle]
-        slow = [rate for at, rate in enumerate(rates) if phases[at % period] < middle]
-        if min(len(fast), len(slow)) >= len(rates) / 5 and median(slow) < SLOW * median(fast):
-            cut = (median(slow) + median(fast)) / 2
-            if sum(rate >= cut for rate in slow) + sum(rate < cut for rate in fast) <= len(rates) // 20:
-                return period, median(slow) / median(fast)
+    """The period at which runs turn fast and slow, and the slow speed as a share of the fast."""
+    lowest, *_, highest = quantiles(rates, n=7)
+    clipped = [min(max(rate, lowest), highest) for rate in rates]  # so that one stall hides nothing
+    for period in range(2, min(len(rates) // 2, LONGEST_PERIOD) + 1):
+        phases = [fmean(clipped[phase::period]) for phase in range(period)]
+        left = sum((rate - phases[at % period]) ** 2 for at, rate in enumerate(clipped)) / (len(rates) - period)
+        if left < UNEXPLAINED * variance(clipped):
+            middle = (max(phases) + min(phases)) / 2
+            slow, fast = (
+                median(r for at, r in enumerate(rates) if (phases[at % period] > middle) == side)
+                for side in (False, True)
+            )
+            if slow < SLOW * fast:
+                return period, slow / fast
     return None
 
 
