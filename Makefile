@@ -34,7 +34,7 @@ conformance:
 test: .venv/ready
 	@$(MAKE) --silent .venvs/vllm-$(TESTED_VLLM)/ready || echo "vLLM cannot be installed here, so its tests cannot run"
 	@$(MAKE) --silent $(LLAMA) || echo "llama.cpp cannot be installed here, so its tests cannot run"
-	.venv/bin/python -m pytest tests -n $(JOBS) --dist=loadfile -rsfE --ignore=tests/long $(ARGS)
+	.venv/bin/python -m pytest tests -n $(JOBS) --dist=worksteal -rsfE --ignore=tests/long $(ARGS)
 
 test-releases: .venv/ready .venvs/vllm-0.21.0/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \

@@ -28,7 +28,9 @@ def python():
 
 
 def test_stock_release_fails_and_names_its_faults(python, tmp_path):
-    ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", command=[python, "-m", "tqconf", "run"])
+    """`make test-releases` runs the cases that are passed over here."""
+    cases = "not (test_decode or test_format or architecture or schedules or replay_follows or one_request)"
+    ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 1, ran.output
     assert faults(ran.report) == THREE | KERNEL_FAULTS | {"workspace-locked-unchunked"}

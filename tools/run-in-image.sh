@@ -14,7 +14,7 @@ if [ -d "$suite/wheels" ]; then
 else
     set_up() { python3 -m pip install --quiet "$suite"; }
 fi
-if ! python3 -m pip show --quiet turboquant-conformance 2>/dev/null && ! set_up; then
+if ! (cd / && python3 -c 'import tqconf' 2>/dev/null) && ! set_up; then
     echo "INCOMPLETE: the suite could not be installed" >&2
     exit 3
 fi
