@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from tqconf.canaries import CANARIES, Canary
+from tqconf.canaries.files import GGUF
 from tqconf.models import attention_heads
 from tqconf.recipes.recipe import Recipe
 
@@ -64,5 +65,5 @@ class LlamaRecipe(Recipe):
         return recipe._on(canary, *untested)
 
     def model_words(self, canary_folder: Path | None) -> list[str]:
-        model = canary_folder / "canary.gguf" if canary_folder else self.model
+        model = canary_folder / GGUF if canary_folder else self.model
         return ["--model", str(model)] if model else []

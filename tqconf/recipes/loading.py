@@ -16,7 +16,7 @@ from tqconf.outcomes import BadInput
 from tqconf.paths import FIXTURES
 from tqconf.recipes import shell
 from tqconf.recipes.llama import LlamaRecipe
-from tqconf.recipes.recipe import Recipe
+from tqconf.recipes.recipe import Recipe, starts_container
 from tqconf.recipes.vllm import VllmRecipe
 from tqconf.report.secrets import scrub
 from tqconf.userfiles import Section, read_text, validate
@@ -66,7 +66,7 @@ def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment:
     kind = LlamaRecipe if any(re.search(r"llama[-.](server|cpp)|\.gguf$", word) for word in hints) else VllmRecipe
     if words and not words[0].startswith("-"):
         words = ["--model", *words]
-    if Path(launch[0]).name not in ("docker", "podman"):
+    if not starts_container(launch):
         launch, words = ([_anchored(word, path.parent) for word in part] for part in (launch, words))
     if _VLLM_PROGRAM.fullmatch(" ".join(launch)) and find_spec("vllm"):
         launch = ()

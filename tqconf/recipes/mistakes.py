@@ -9,7 +9,7 @@ from reference_kernels.formats import PRESETS, SlotFormat
 from tqconf.cards import GIB, Card
 from tqconf.models import attention_heads, model_config, text_config
 from tqconf.recipes.llama import VALUES, LlamaRecipe
-from tqconf.recipes.recipe import Recipe
+from tqconf.recipes.recipe import Recipe, starts_container
 from tqconf.recipes.vllm import CACHE, VllmRecipe
 
 Remark = tuple[str, str]  # "problem" or "warning", and what it is
@@ -78,7 +78,7 @@ def _on_cards(recipe: VllmRecipe, cards: list[Card]) -> Iterator[Remark]:
 def mistakes(recipe: Recipe, cards: list[Card]) -> Iterator[Remark]:
     if recipe.launch and not shutil.which(recipe.launch[0]):
         yield "problem", f"{recipe.launch[0]} is not an installed program"
-    in_container = any(Path(word).name in ("docker", "podman") for word in recipe.launch[:1])
+    in_container = starts_container(recipe.launch)
     if str(recipe.model).startswith(("/", ".")) and not in_container and not Path(str(recipe.model)).exists():
         yield "problem", f"there is no model at {recipe.model}"
     if recipe.cache is None:

@@ -15,6 +15,10 @@ R = TypeVar("R", bound="Recipe")
 Flag = tuple[str, ...]  # its name, then its values
 
 
+def starts_container(launch: Sequence[str]) -> bool:
+    return bool(launch) and Path(launch[0]).name in ("docker", "podman")
+
+
 @dataclass(frozen=True)
 class Recipe(ABC):
     """Two recipes are equal if they start the same server."""

@@ -11,7 +11,7 @@ from tqconf.canaries.files import cached_canary
 from tqconf.cards import GIB, Card
 from tqconf.outcomes import HarnessError
 from tqconf.recipes.llama import LlamaRecipe
-from tqconf.recipes.recipe import Recipe
+from tqconf.recipes.recipe import Recipe, starts_container
 from tqconf.recipes.vllm import VllmRecipe
 from tqconf.serving.process import HOST, Command
 from tqconf.subjects import USER_ENVIRONMENT
@@ -54,7 +54,7 @@ class Launcher:
             variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         elif shutil.which(launch[0], path=variables.get("PATH")) is None:
             raise HarnessError(f"{recipe.name} launches {launch[0]}, which is not an installed program")
-        elif Path(launch[0]).name in ("docker", "podman"):
+        elif starts_container(launch):
             launch, cleanup = _in_container(launch, [name for name, _ in recipe.environment], folder)
         if isinstance(recipe, VllmRecipe) and launch[-1] != "serve":
             words.insert(0, "--model")
