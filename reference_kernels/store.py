@@ -1,12 +1,12 @@
 """Quantize keys and values into their cache slots. The plain version is `oracle.encode`."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from reference_kernels import formats
 from reference_kernels.formats import SlotFormat
+from reference_kernels.rotate import for_kernel, hadamard
 from reference_kernels.tables import tables
 
 FP16_MAX = tl.constexpr(formats.FP16_MAX)
@@ -45,18 +45,21 @@ def _to_e4m3(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["vectors"])
 def _store_kernel(
-    keys: tl.tensor,  # [vectors, D], already rotated unless KEY_BITS is 8
-    values: tl.tensor,  # [vectors, D]
+    keys: tl.tensor,  # [tokens, HEADS, D]
+    values: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
     thresholds: tl.tensor,
     vectors: int,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
     page_stride: int,
     token_stride: int,
     head_stride: int,
     HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     D: tl.constexpr,
+    ROTATE: tl.constexpr,
     KEY_BITS: tl.constexpr,
     VALUE_BITS: tl.constexpr,
     NORM_AT: tl.constexpr,
@@ -66,31 +69,34 @@ def _store_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    slot = tl.load(slots + row // HEADS, mask=row < vectors, other=-1).to(tl.int64)
+    token, head = row // HEADS, row % HEADS
+    slot = tl.load(slots + token, mask=row < vectors, other=-1).to(tl.int64)
     live = slot >= 0
-    at = cache + (slot // PAGE) * page_stride + (slot % PAGE) * token_stride + (row % HEADS) * head_stride
+    at = cache + (slot // PAGE) * page_stride + (slot % PAGE) * token_stride + head * head_stride
     column = tl.arange(0, WIDTH)[None, :]
     inside = live[:, None] & (column < D)
 
-    key = tl.load(keys + row[:, None] * D + column, mask=inside, other=0).to(tl.float32)
+    keys += token * key_strides[0] + head * key_strides[1]
+    key = tl.load(keys[:, None] + column, mask=inside, other=0).to(tl.float32)
     if KEY_BITS == 8:
         tl.store(at[:, None] + column, _to_e4m3(key), mask=inside)
     else:
         norm = tl.sqrt(tl.sum(key * key, axis=1))
-        direction = key / tl.maximum(norm, 1e-30)[:, None]
+        direction = (hadamard(key) if ROTATE else key) * (1 / tl.maximum(norm, 1e-30))[:, None]
         key_codes = tl.zeros((ROWS, WIDTH), tl.int32)
         for i in tl.static_range(2**KEY_BITS - 1):
             key_codes += (direction >= tl.load(thresholds + i)).to(tl.int32)
         _write_codes(at, key_codes, live, KEY_BITS, D)
         _write_half(at + NORM_AT, tl.minimum(norm, FP16_MAX), live)
 
-    value = tl.load(values + row[:, None] * D + column, mask=inside, other=0).to(tl.float32)
+    values += token * value_strides[0] + head * value_strides[1]
+    value = tl.load(values[:, None] + column, mask=inside, other=0).to(tl.float32)
     value = tl.minimum(tl.maximum(value, -FP16_MAX), FP16_MAX)
     minimum = tl.min(tl.where(column < D, value, FP16_MAX), axis=1)
     maximum = tl.max(tl.where(column < D, value, -FP16_MAX), axis=1)
     step = (maximum - minimum) / (2**VALUE_BITS - 1)
     above = tl.where(column < D, value - minimum[:, None], 0)
-    value_codes = (above / tl.maximum(step, 1e-30)[:, None] + 0.5).to(tl.int32)
+    value_codes = (above * (1 / tl.maximum(step, 1e-30))[:, None] + 0.5).to(tl.int32)
     _write_codes(at + VALUES_AT, value_codes, live, VALUE_BITS, D)
     _write_half(at + STEP_AT, step, live)
     _write_half(at + STEP_AT + 2, minimum, live)
@@ -101,24 +107,25 @@ def store(keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor, fmt: SlotF
 
     Token i goes to slot `slots[i]`, counted through the pages. A negative slot is padding.
     """
-    constants = tables(fmt, cache.device)
-    if not fmt.fp8_keys:
-        keys = keys.to(torch.float32) @ constants.rotation
+    keys, rotate = for_kernel(keys, fmt)
     _, page_size, heads, _ = cache.shape
     vectors = len(slots) * heads
     width = triton.next_power_of_2(fmt.head_size)
     rows = max(TILE_ELEMENTS // width, 1)
     _store_kernel[(triton.cdiv(vectors, rows),)](
-        keys.contiguous(),
-        values.contiguous(),
+        keys,
+        values,
         cache,
         slots.contiguous(),
-        constants.thresholds,
+        tables(fmt, cache.device).thresholds,
         vectors,
+        keys.stride()[:2],
+        values.stride()[:2],
         *cache.stride()[:3],
         HEADS=heads,
         PAGE=page_size,
         D=fmt.head_size,
+        ROTATE=rotate,
         KEY_BITS=fmt.key_bits,
         VALUE_BITS=fmt.value_bits,
         NORM_AT=fmt.norm_at,

@@ -35,7 +35,7 @@ def clone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clone")
     for name in ("pyproject.toml", "README.md", "Makefile", ".gitignore"):
         shutil.copy(ROOT / name, folder)
-    for name in ("fixtures", "reference_kernels", "suites", "tests", "tools", "tqconf"):
+    for name in ("fixtures", "reference_backend", "reference_kernels", "suites", "tests", "tools", "tqconf"):
         shutil.copytree(ROOT / name, folder / name)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Everything"]):
@@ -67,7 +67,7 @@ def test_offline_from_wheels_beside_vllm(clone, tmp_path):
     assert before < set(output(programs / "pip", "freeze", "--all").splitlines())
     (wheel,) = (clone / "wheels").glob("turboquant*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-    assert tops == {"reference_kernels", "tqconf"}
+    assert tops == {"reference_backend", "reference_kernels", "tqconf"}
     assert "--tq-subject" not in output(programs / "python", "-m", "pytest", "--help", cwd=tmp_path)
     arguments = "-m", "sm120", "--tq-device", "cpu", "-k", "replayed_verify"
     ran = Ran(tmp_path, *arguments, command=[programs / "tqconf", "run"])

@@ -19,9 +19,9 @@ def test_reference_passes_everything():
 @pytest.mark.parametrize(
     ("name", "requirement"),
     [
-        ("levels-with-three-digits", "KER-2"),
+        ("levels-with-two-digits", "KER-2"),
         ("value-codes-truncated", "KER-5"),
-        ("one-slot-too-many", "KER-7"),
+        ("one-page-too-many", "KER-7"),
         ("padding-tokens-stored", "KER-8"),
         ("decode-offset-in-32-bits", "KER-9"),
         ("window-off-by-one", "KER-14"),

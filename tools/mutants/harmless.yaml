@@ -6,11 +6,11 @@
   harmless: true
   changes:
     reference-tile-size:
-      old: 'TILE=32 if'
-      new: 'TILE=16 if'
+      old: '= 2048, 4096'
+      new: '= 2048, 2048'
     reference-split-count:
-      old: 'min(self.max_splits,'
-      new: 'min(3,'
+      old: 'self.max_splits, room)'
+      new: '3, room)'
 
 - subject: reference
   layer: kernels

@@ -69,8 +69,8 @@
       new: '2**KEY_BITS - 2'
       suspect: stored_fields
     values-assumed-contiguous:
-      old: 'values.contiguous()'
-      new: 'values'
+      old: 'values.stride()[:2]'
+      new: '(heads * fmt.head_size, fmt.head_size)'
       suspect: stored_fields
     scalar-rounded-through-bfloat16:
       old: 'x.to(tl.float16).to(tl.uint16'
@@ -88,23 +88,36 @@
       old: 'tl.sum(key * key, axis=1)'
       new: 'tl.sum((key * key).to(tl.float16).to(tl.float32), axis=1)'
       suspect: unusual_vectors
+
+- subject: reference
+  layer: kernels
+  file: rotate.py
+  changes:
+    rotation-scaled-for-head-128:
+      old: 'x * D**-0.5'
+      new: 'x * 128**-0.5'
+      suspect: orthonormal
+    rotation-lacks-its-last-level:
+      old: 'bit_length() - 1'
+      new: 'bit_length() - 2'
+      suspect: stored_fields
     rotation-on-the-host:
-      old: 'keys.to(torch.float32) @ constants.rotation'
-      new: '(keys.cpu().float() @ constants.rotation.cpu()).to(cache.device)'
+      old: 'return x, True'
+      new: 'return (x.cpu().float() @ tables(fmt, x.device).rotation.cpu()).to(x.device), False'
       layer: kernels and throughput
       gpu: true
+    inputs-rotated-in-place:
+      old: 'return x, True'
+      new: 'return x.copy_(x.float() @ tables(fmt, x.device).rotation), False'
+      suspect: padding
 
 - subject: reference
   layer: kernels
   file: tables.py
   changes:
-    rotation-scaled-for-head-128:
-      old: 'rotation(fmt.head_size).to('
-      new: '(rotation(fmt.head_size) * (fmt.head_size / 128) ** 0.5).to('
-      suspect: orthonormal
-    levels-with-three-digits:
-      old: 'levels=levels.to('
-      new: 'levels=levels.round(decimals=3).to('
+    levels-with-two-digits:
+      old: '[-8:].half()'
+      new: '[-8:].round(decimals=2).half()'
       suspect: lloyd_max
     thresholds-are-the-levels:
       old: '((levels[1:] + levels[:-1]) / 2)'
@@ -113,7 +126,29 @@
 
 - subject: reference
   layer: kernels
-  file: decode.py
+  file: unpack.py
+  changes:
+    odd-words-not-shifted:
+      old: '% 2 * 8)'
+      new: '% 2 * 0)'
+      suspect: ragged
+    negative-levels-not-mirrored:
+      old: '(negative * 7)'
+      new: '(negative * 0)'
+      suspect: lloyd_max
+    middle-rounded-down:
+      old: '(2**BITS - 1) / 2'
+      new: '(2**BITS - 1) // 2'
+      suspect: ragged
+    hardware-fp8-cast:
+      old: 'tl.reshape(_halves(pairs), '
+      new: 'tl.reshape(_halves(pairs).to(tl.float8e4nv).to(tl.float16), '
+      suspect: compile
+      arch: sm86
+
+- subject: reference
+  layer: kernels
+  file: attend.py
   changes:
     last-token-lost:
       old: '(split + 1) * span, length)'
@@ -122,33 +157,33 @@
     one-slot-too-many:
       old: 'live = index < end'
       new: 'live = index <= end'
+      suspect: ragged
+    one-page-too-many:
+      old: '(end - 1) // RUN'
+      new: 'end // RUN'
       suspect: fills_its_block_table
     span-rounded-down:
       old: 'tl.cdiv(length, splits)'
       new: 'length // splits'
       suspect: edges
     decode-offset-in-32-bits:
-      old: 'mask=live, other=0).to(tl.int64)'
-      new: 'mask=live, other=0).to(tl.int32)'
+      old: '(PAGE // RUN)).to(tl.int64)'
+      new: '(PAGE // RUN)).to(tl.int32)'
       suspect: beyond_4_gib
-    block-table-assumed-contiguous:
-      old: 'requests.block_table.stride(0)'
-      new: 'requests.block_table.shape[1]'
-      suspect: strided
     query-heads-interleaved:
       old: 'kv_head * GROUP + pair % GROUP'
-      new: 'kv_head + pair % GROUP * tl.num_programs(1)'
+      new: 'kv_head + pair % GROUP * KV_HEADS'
       suspect: ragged
     no-norm-correction:
-      old: ' / tl.sqrt(squares)'
-      new: ''
+      old: 'tl.rsqrt(squares)'
+      new: 'D**-0.5'
       suspect: ragged
-    scale-constant:
-      old: 'self.scoring.scale,'
-      new: 'fmt.head_size**-0.5,'
-      suspect: softmax_scale
+    norm-includes-masked-lanes:
+      old: '< D // 4'
+      new: '< WIDTH'
+      suspect: head_size
     output-not-rescaled:
-      old: 'output * decay[:, None]'
+      old: 'output * decay'
       new: 'output'
       suspect: ragged
     total-not-rescaled:
@@ -158,23 +193,15 @@
     running-maximum-starts-at-zero:
       old: 'tl.full((ROWS,), NO_SCORE,'
       new: 'tl.full((ROWS,), 0,'
-      suspect: ragged
+      suspect: unusual_vectors
     merge-without-maximum:
-      old: 'best = tl.max(log_sums, axis=0)'
+      old: 'best = tl.max(logs, axis=0)'
       new: 'best = 0.0'
       suspect: unusual_vectors
     splits-weighed-by-best-score:
-      old: 'best + tl.log(total)'
+      old: 'best + tl.log2(weight)'
       new: 'best'
       suspect: ragged
-    code-mask-constant:
-      old: '(2**BITS - 1)'
-      new: '15'
-      suspect: ragged
-    soft-cap-dropped:
-      old: 'SOFT_CAP=self.scoring.soft_cap'
-      new: 'SOFT_CAP=None'
-      suspect: scoring_option
     window-off-by-one:
       old: 'age < WINDOW'
       new: 'age <= WINDOW'
@@ -183,40 +210,52 @@
       old: 'slopes + head'
       new: 'slopes + head // GROUP'
       suspect: scoring_option
-    sinks-dropped:
-      old: '            self.sinks,'
-      new: '            None,'
-      suspect: scoring_option
     page-size-assumed-power-of-two:
-      old: '(index % PAGE)'
-      new: '(index & (PAGE - 1))'
+      old: 'run % (PAGE // RUN)'
+      new: '(run & (PAGE // RUN - 1))'
       suspect: long_context
     weights-in-bfloat16:
-      old: 'weights.to(tl.float16)'
-      new: 'weights.to(tl.bfloat16).to(tl.float16)'
+      old: 'step[:, None]).to(tl.float16)'
+      new: 'step[:, None]).to(tl.bfloat16).to(tl.float16)'
       suspect: flat_softmax
-    tile-sized-for-hopper:
-      old: 'TILE=32 if'
-      new: 'TILE=256 if'
-      suspect: compile
-    hardware-fp8-cast:
-      old: "    bits = data.to(tl.uint16)\n"
-      new: "    return data.to(tl.float8e4nv, bitcast=True).to(tl.float16)\n    bits = data.to(tl.uint16)\n"
-      suspect: compile
-      arch: sm86
-    callers-output-not-written:
-      old: "            out,\n"
-      new: "            out.clone(),\n"
-      suspect: ragged
+    rounded-weights-on-the-whole-range:
+      old: 'tl.minimum(tl.maximum(minimum, 0), minimum + TOP * step)'
+      new: 'minimum + TOP / 2 * step'
+      suspect: lloyd_max
     output-written-past-the-head:
       old: 'merged, mask=column < D)'
       new: 'merged)'
       suspect: head_size
+
+- subject: reference
+  layer: kernels
+  file: decode.py
+  changes:
+    block-table-assumed-contiguous:
+      old: 'requests.block_table.stride(0)'
+      new: 'requests.block_table.shape[1]'
+      suspect: strided
+    scale-constant:
+      old: 'self.scoring.scale,'
+      new: 'self.fmt.head_size**-0.5,'
+      suspect: softmax_scale
+    soft-cap-dropped:
+      old: 'SOFT_CAP=self.scoring.soft_cap'
+      new: 'SOFT_CAP=None'
+      suspect: scoring_option
+    sinks-dropped:
+      old: '            self.sinks,'
+      new: '            None,'
+      suspect: scoring_option
+    rows-sized-for-hopper:
+      old: 'min(max(triton.next_power_of_2(pairs), 8), 32, 4 * WARP_OUTPUTS // width)'
+      new: '128 if pairs > 128 else 8'
+      suspect: compile
+    callers-output-not-written:
+      old: "            out,\n"
+      new: "            out.clone(),\n"
+      suspect: ragged
     group-assumed-power-of-two:
       old: 'GROUP=group'
       new: 'GROUP=triton.next_power_of_2(group)'
       suspect: ragged
-    queries-rotated-in-place:
-      old: 'queries = queries.to(torch.float32) @ self.tables.rotation'
-      new: 'queries.copy_(queries.float() @ self.tables.rotation)'
-      suspect: padding

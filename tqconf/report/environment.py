@@ -9,7 +9,9 @@ from importlib import metadata
 from tqconf import __version__
 from tqconf.report.secrets import scrub_settings
 
-_TUNING = re.compile(r"(VLLM|GENESIS|CUDA|NCCL|TRITON|PYTORCH|TORCH\w*|FLA|FLASHINFER|OMP|GGML|LLAMA)_")
+_TUNING = re.compile(
+    r"(VLLM|GENESIS|CUDA|NCCL|TRITON|PYTORCH|TORCH\w*|FLA|FLASHINFER|OMP|GGML|LLAMA|TURBO\w*|TQ)_|TQCONF_BACKEND"
+)
 
 
 def describe_machine(recipe_variables: dict[str, str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """One real `Attention` layer, with whichever backend vLLM selects for it, its metadata builder and the workspace."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -151,6 +152,12 @@ class VllmKernels:
         attention.impl.do_kv_cache_update(attention, keys, values, self._backend.view(cache), slots)
 
     def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
+        self.planned_decode(queries, cache, block_table, lengths, out)()
+
+    def planned_decode(
+        self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
+    ) -> Callable[[], object]:
+        """Does the host's share, and returns the rest, which a graph can capture."""
         count, attention = len(queries), self._backend.attention
         starts, host_lengths = torch.arange(count + 1, dtype=torch.int32), lengths.cpu()
         batch = Batch(
@@ -166,4 +173,5 @@ class VllmKernels:
         )
         metadata, _ = self._backend.plan(batch, capturing=False)
         unused = queries.new_zeros(count, attention.num_kv_heads, attention.head_size)
-        attention.impl.forward(attention, queries, unused, unused, self._backend.view(cache), metadata, output=out)
+        pages = self._backend.view(cache)
+        return lambda: attention.impl.forward(attention, queries, unused, unused, pages, metadata, output=out)

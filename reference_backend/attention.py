@@ -1,0 +1,142 @@
+"""vLLM's TurboQuant backend with other kernels. The cache's size, layout and planning stay vLLM's own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    max_decode_query_len,
+)
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.attention.backends.turboquant_attn import TurboQuantAttentionBackend
+from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
+
+from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
+from reference_kernels.formats import SlotFormat
+from reference_kernels.oracle import Scoring
+from reference_kernels.store import store
+
+
+@dataclass
+class Metadata:
+    """Views of the runner's buffers on the device. Nothing here follows the host's lengths, which may be too long."""
+
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    num_actual_tokens: int
+    max_query_len: int
+
+
+class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        if is_workspace_manager_initialized():  # at its full size before any graph can capture its address
+            for name in layer_names:
+                vllm_config.compilation_config.static_forward_context[name].impl.workspace()
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Metadata:
+        common = common_attn_metadata
+        return Metadata(
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.slot_mapping,
+            common.num_actual_tokens,
+            common.max_query_len,
+        )
+
+
+class Impl(AttentionImpl):  # type: ignore[misc]
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        **features: Any,
+    ) -> None:
+        if asked := [
+            name for name, value in {"sliding_window": sliding_window, **features}.items() if value is not None
+        ]:
+            raise NotImplementedError(f"the reference backend does not support {', '.join(asked)}")
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self._format = SlotFormat.of(kv_cache_dtype.removeprefix("turboquant_"), head_size)
+        scoring = Scoring(scale, logits_soft_cap or None, tuple(alibi_slopes) if alibi_slopes else None)
+        self._attention = PagedAttention(self._format, scoring, torch.empty(0).device)
+        config = get_current_vllm_config()
+        rows = max(config.scheduler_config.max_num_batched_tokens, MAX_SPLITS * max_decode_query_len(config))
+        self._workspace_floats = workspace_floats(rows, num_heads, head_size, 1)
+
+    def workspace(self) -> Tensor:
+        floats: Tensor = current_workspace_manager().get_simultaneous(((self._workspace_floats,), torch.float32))[0]
+        return floats
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        store(key, value, self._pages(kv_cache), slot_mapping, self._format)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        workspace, batch = self.workspace(), attn_metadata  # also in the run that measures memory, which has no batch
+        if batch is None or batch.num_actual_tokens == 0:
+            return output.zero_()
+        requests = Requests(batch.query_start_loc, batch.seq_lens, batch.block_table, batch.max_query_len)
+        self._attention(query[: batch.num_actual_tokens], self._pages(kv_cache), requests, workspace, output)
+        return output
+
+    def _pages(self, kv_cache: Tensor) -> Tensor:
+        """vLLM hands the cache over with heads before tokens."""
+        if kv_cache.shape[1::2] != (self.num_kv_heads, self._format.size):
+            raise RuntimeError(f"the reference backend does not fit this vLLM: its cache has shape {kv_cache.shape}")
+        return kv_cache.transpose(1, 2)
+
+
+class ReferenceBackend(TurboQuantAttentionBackend):  # type: ignore[misc]
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBNHC,)
+
+
+def take_over() -> None:
+    register_backend(AttentionBackendEnum.TURBOQUANT)(ReferenceBackend)
+    init_logger("vllm.tqconf").info("TurboQuant is served by turboquant-conformance's reference kernels")

@@ -1,0 +1,228 @@
+"""Time the reference kernels, the installed vLLM's and PyTorch's bfloat16 attention side by side, on a GPU.
+
+Each operation is checked against the oracle, captured whole in a CUDA graph, and replayed in turn with its rivals.
+The L2 cache is emptied before each replay, and the median counts.
+"""
+
+import argparse
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from reference_kernels import oracle
+from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
+from reference_kernels.formats import PRESETS
+from reference_kernels.store import store
+from tqconf.checks.attention import deviation, expect
+from tqconf.checks.stored import assert_stored
+from tqconf.drivers.timing import copy_rate
+from tqconf.outcomes import HarnessError, Violation
+from tqconf.subjects import load_subject
+from tqconf.subjects.api import Layer
+from tqconf.target import Target, choose_cards
+
+GPU, ROUNDS, DRAFTS = torch.device("cuda"), 25, 3
+BF16, OURS, VERIFY, VLLM = "bf16", "reference", f"reference, K={DRAFTS}", "vLLM"
+
+
+class Shape(NamedTuple):
+    requests: int
+    length: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+
+LONG = [
+    Shape(1, 32768, 24, 4, 256),
+    Shape(1, 131072, 24, 4, 256),
+    Shape(16, 8192, 24, 4, 256),
+    Shape(16, 8192, 32, 8, 128),
+]
+SHORT = [Shape(1, 512, 24, 4, 256), Shape(16, 512, 32, 8, 128)]
+
+
+def interleaved(works: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Microseconds for each. The L2 cache is emptied by reading, since writing would leave it lines to write back."""
+    graphs, events, filler = {}, defaultdict(list), torch.zeros(2**26, device=GPU)
+    for name, work in works.items():
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            work()
+    for _ in range(ROUNDS):
+        for name, graph in graphs.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            filler.sum()
+            start.record()
+            graph.replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {name: 1e3 * median(start.elapsed_time(end) for start, end in pairs) for name, pairs in events.items()}
+
+
+class Problem:
+    """Gaussian keys and values, and their cache in shuffled pages."""
+
+    def __init__(self, preset: str, shape: Shape) -> None:
+        from tqconf.subjects.vllm.attention import VllmKernels
+
+        self.shape = shape
+        self.layer = Layer(preset, shape.head_size, shape.query_heads, shape.kv_heads, dtype=torch.bfloat16, splits=32)
+        self.vllm, page = VllmKernels(self.layer, GPU), self.layer.page_size
+        tokens = shape.requests * shape.length
+        self.keys, self.values = self._normal(tokens, shape.kv_heads), self._normal(tokens, shape.kv_heads)
+        self.table = torch.randperm(tokens // page, dtype=torch.int32, device=GPU).view(shape.requests, -1)
+        self.lengths = self.table.new_full((shape.requests,), shape.length)
+        self.slots = (self.table.view(-1, 1) * page + torch.arange(page, device=GPU)).flatten()
+        self.cache = self.keys.new_zeros(
+            (tokens // page, page, shape.kv_heads, self.layer.format.size), dtype=torch.uint8
+        )
+
+    def _normal(self, tokens: int, heads: int) -> Tensor:
+        return torch.randn(tokens, heads, self.shape.head_size, dtype=self.layer.dtype, device=GPU)
+
+    def _stored(self, tokens: int) -> Tensor:
+        return self.cache.flatten(0, 1)[self.slots[-tokens:]]
+
+    def _check(self, name: str, queries: Tensor, out: Tensor, context: tuple[Tensor, Tensor]) -> None:
+        """The last request, in one query head of each group."""
+        count, group = len(queries) // self.shape.requests, self.shape.query_heads // self.shape.kv_heads
+        expected = expect(queries[-count:, ::group], *context, replace(self.layer, query_heads=self.shape.kv_heads))
+        deviation(out[-count:, ::group], expected).check(hint=f"{name} at {self.shape}")
+
+    def stores(self) -> dict[str, Callable[[], object]]:
+        arguments, fmt = (self.keys, self.values, self.cache, self.slots), self.layer.format
+        works: dict[str, Callable[[], object]] = {
+            VLLM: lambda: self.vllm.store(*arguments),
+            OURS: lambda: store(*arguments, fmt),
+        }
+        for work in works.values():
+            self.cache.zero_()
+            work()
+            assert_stored(self._stored(512), self.keys[-512:], self.values[-512:], fmt)
+        return works
+
+    def _reference(self, queries: Tensor, out: Tensor) -> Callable[[], None]:
+        shape, count = self.shape, len(queries) // self.shape.requests
+        attention = PagedAttention(self.layer.format, self.layer.scoring, GPU)
+        starts = torch.arange(0, len(queries) + 1, count, dtype=torch.int32, device=GPU)
+        floats = workspace_floats(count * MAX_SPLITS * 2, shape.query_heads, shape.head_size, 1)
+        requests, workspace = Requests(starts, self.lengths, self.table, count), torch.empty(floats, device=GPU)
+        return lambda: attention(queries, self.cache, requests, workspace, out)
+
+    def decodes(self) -> dict[str, Callable[[], object]]:
+        shape, works = self.shape, dict[str, Callable[[], object]]()
+        store(self.keys, self.values, self.cache, self.slots, self.layer.format)
+        context = oracle.decode(self._stored(shape.length), self.layer.format)
+        for name, count in {VLLM: 1, OURS: 1, VERIFY: 1 + DRAFTS}.items():
+            queries = self._normal(count * shape.requests, shape.query_heads)
+            out = torch.zeros_like(queries)
+            if name == VLLM:
+                works[name] = self.vllm.planned_decode(queries, self.cache, self.table, self.lengths, out)
+            else:
+                works[name] = self._reference(queries, out)
+            works[name]()
+            self._check(name, queries, out, context)
+
+        queries = self._normal(shape.requests, shape.query_heads)
+        keys, values = (x.unflatten(0, (shape.requests, -1)).transpose(1, 2) for x in (self.keys, self.values))
+
+        def unquantized() -> Tensor:
+            return scaled_dot_product_attention(queries[:, :, None], keys, values, enable_gqa=True)[:, :, 0]
+
+        self._check(BF16, queries, unquantized(), (self.keys[-shape.length :], self.values[-shape.length :]))
+        return works | {BF16: unquantized}
+
+
+@dataclass(frozen=True)
+class Row:
+    preset: str
+    shape: Shape
+    times: dict[str, float]  # in microseconds
+    bytes: int  # that the quantized kernels must move
+
+    def cells(self, copy: float) -> list[str]:
+        rates = [self.bytes / self.times[name] * 1e6 for name in (VLLM, OURS)]
+        times = (f"{time:.0f}" for time in self.times.values())
+        return [self.preset, str(self.shape), *times, *(f"{rate / 1e9:.0f} ({rate / copy:.0%})" for rate in rates)]
+
+
+def print_table(title: str, rows: list[Row], copy: float) -> None:
+    header = [title, "Shape", *(f"{name}, µs" for name in rows[0].times), f"{VLLM}, GB/s", f"{OURS}, GB/s"]
+    for cells in (header, ["---"] * len(header), *(row.cells(copy) for row in rows)):
+        print(f"| {' | '.join(cells)} |")
+    print()
+
+
+def print_means(preset: str, rows: list[Row]) -> None:
+    over_ours = {name: geometric_mean(row.times[name] / row.times[OURS] for row in rows) for name in rows[0].times}
+    told = ", ".join(f"{name} {ratio:.2f}" for name, ratio in over_ours.items() if name != OURS)
+    print(f"- {preset}, time over the reference's decode (geometric mean of the long contexts): {told}")
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for place, name in enumerate((VLLM, BF16, VERIFY, OURS)):
+        across = [at + (place - 1.5) / 5 for at in range(len(rows))]
+        axes.bar_label(axes.bar(across, [row.times[name] for row in rows], 0.2, label=name), fmt="%.0f")
+    axes.set_xticks(range(len(rows)), [str(row.shape) for row in rows])
+    axes.set(xlabel="requests, context, query heads, KV heads, head size", ylabel="microseconds")
+    axes.set_title(f"Decode attention, {rows[0].preset}, {torch.cuda.get_device_name()}")
+    axes.margins(y=0.1)
+    axes.legend()
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
+def benchmark(presets: list[str], plot: Path | None) -> None:
+    if not (cards := choose_cards("auto", None)):
+        raise HarnessError("the benchmark needs a GPU")
+    build = load_subject(Target("vllm", cards[0].arch, cards[0])).describe()
+    torch.manual_seed(0)
+    copy, decodes, stores = copy_rate(GPU), [], []
+    print(f"{cards[0].name}, vLLM {build['version']}, torch {torch.__version__}; copy rate {copy / 1e9:.0f} GB/s\n")
+    for preset in presets:
+        for shape in LONG + SHORT:
+            problem = Problem(preset, shape)
+            decodes.append(Row(preset, shape, interleaved(problem.decodes()), problem.cache.nbytes))
+            if shape == LONG[1]:
+                moved = 2 * problem.keys.nbytes + problem.cache.nbytes
+                stores.append(Row(preset, shape, interleaved(problem.stores()), moved))
+    print_table("Decode", decodes, copy)
+    print_table("Store", stores, copy)
+    long = {preset: [row for row in decodes if row.preset == preset and row.shape in LONG] for preset in presets}
+    for preset, rows in long.items():
+        print_means(preset, rows)
+    if plot:
+        draw(long.get("4bit_nc", long[presets[0]]), plot)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the decode times, with matplotlib")
+    options = parser.parse_args()
+    try:
+        benchmark(options.presets, options.plot)
+    except (HarnessError, Violation) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
