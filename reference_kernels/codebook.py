@@ -1,4 +1,7 @@
-"""The constants of the key quantizer: the rotation, and the levels that a code can stand for."""
+"""The constants of the key quantizer: the rotation, and the levels that a code can stand for.
+
+They are cached, so they name their device: an engine may build its model with another default.
+"""
 
 import math
 from functools import cache
@@ -18,7 +21,7 @@ def rotation(size: int) -> Tensor:
     Any other size is odd * 2^n, and starts the doubling from the Hartley matrix of its odd factor.
     """
     odd = size // (size & -size)
-    index = torch.arange(odd, dtype=torch.float64)
+    index = torch.arange(odd, dtype=torch.float64, device="cpu")
     angle = 2 * math.pi * torch.outer(index, index) / odd
     matrix = angle.cos() + angle.sin()
     while len(matrix) < size:
@@ -37,13 +40,14 @@ def lloyd_max(bits: int) -> Tensor:
         means = [(normal.pdf(a) - normal.pdf(b)) / (normal.cdf(b) - normal.cdf(a)) for a, b in pairwise(edges)]
         moved = max(abs(new - old) for new, old in zip(means, levels, strict=True))
         levels = means
-    return torch.tensor(levels, dtype=torch.float64)
+    return torch.tensor(levels, dtype=torch.float64, device="cpu")
 
 
 @cache
 def fp8_levels(bias: int) -> Tensor:
     """The value of each byte read as a sign, 4 exponent bits and 3 mantissa bits. All ones is NaN."""
-    exponent, mantissa = torch.arange(128).double() // 8, torch.arange(128).double() % 8
+    byte = torch.arange(128, dtype=torch.float64, device="cpu")
+    exponent, mantissa = byte // 8, byte % 8
     size = torch.where(exponent > 0, 1 + mantissa / 8, mantissa / 4) * 2 ** (exponent - bias)
     size[-1] = math.nan
     return torch.cat([size, -size])

@@ -45,8 +45,10 @@ class PagedAttention:
             raise ValueError(f"head size {fmt.head_size} is not a multiple of 16 up to 512")
         self.fmt, self.scoring, self.max_splits = fmt, scoring, max_splits
         self.levels, self.width = level_bytes(fmt), max(triton.next_power_of_2(fmt.head_size), 64)
-        self.slopes = torch.tensor(scoring.alibi_slopes, device=device) if scoring.alibi_slopes else None
-        self.sinks = torch.tensor(scoring.sinks, device=device) if scoring.sinks else None
+        self.slopes, self.sinks = (
+            torch.tensor(per_head, dtype=torch.float32, device=device) if per_head else None
+            for per_head in (scoring.alibi_slopes, scoring.sinks)
+        )
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 128
         self.card_warps = processors * RESIDENT_WARPS
 
