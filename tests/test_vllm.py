@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import reference_backend
 from tests.support import Ran, faults, outcomes, vllm_python
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
 from tools.planting import Build, Edit
@@ -82,3 +83,24 @@ def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(pyth
 
     assert (report["verdict"], outcomes(report)) == ("incomplete", {"error"})
     assert "reset_workspace_manager" in report["results"][0]["message"]
+
+
+def test_reference_backend_passes_where_stock_fails(python, tmp_path):
+    cases = "(replayed_verify and mtp) or change_nothing or (test_batch and long) or beyond_float16 or soft_cap"
+    ran = Ran(tmp_path, "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"], TQCONF_BACKEND="1")
+
+    assert ran.status == 0, ran.output
+    assert {result["requirement"] for result in ran.report["results"]} >= {"ENG-4", "ENG-5", "KER-12", "KER-14"}
+    assert ran.report["environment"]["TQCONF_BACKEND"] == "1"
+    assert ran.report["subject"]["edited files"] == "none"
+
+
+def test_reference_backend_is_off_unless_asked_for_and_refuses_what_it_does_not_fit(monkeypatch):
+    """This environment has no vLLM, so any import of it fails."""
+    monkeypatch.delenv(reference_backend.SWITCH, raising=False)
+    reference_backend.register()
+
+    for value, complaint in [("1", "does not fit this vLLM .*0.35.0"), ("yes", "must be 0 or 1")]:
+        monkeypatch.setenv(reference_backend.SWITCH, value)
+        with pytest.raises(RuntimeError, match=complaint):
+            reference_backend.register()

@@ -168,8 +168,8 @@ def print_table(title: str, rows: list[Row], copy: float) -> None:
 
 def print_means(preset: str, rows: list[Row]) -> None:
     over_ours = {name: geometric_mean(row.times[name] / row.times[OURS] for row in rows) for name in rows[0].times}
-    told = ", ".join(f"{name} {ratio:.2f}" for name, ratio in over_ours.items() if name != OURS)
-    print(f"- {preset}, time over the reference's decode (geometric mean of the long contexts): {told}")
+    told = "; ".join(f"{name}: {ratio:.2f}" for name, ratio in over_ours.items() if name != OURS)
+    print(f"- {preset}, time over the reference's decode (geometric mean of the long contexts). {told}")
 
 
 def draw(rows: list[Row], path: Path) -> None:
