@@ -86,7 +86,7 @@ def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(pyth
 
 
 def test_reference_backend_passes_where_stock_fails(python, tmp_path):
-    cases = "(replayed_verify and mtp) or change_nothing or (test_batch and long) or beyond_float16 or soft_cap"
+    cases = "(replayed_verify and mtp) or change_nothing or beyond_float16 or soft_cap"
     ran = Ran(tmp_path, "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"], TQCONF_BACKEND="1")
 
     assert ran.status == 0, ran.output

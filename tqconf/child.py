@@ -30,24 +30,40 @@ def _call(target: Target, function: Callable[..., T], *args: Any) -> T:
         return function(subject, *args)
 
 
-class Child:
-    """It never touches a GPU: its tensors are on the CPU, and its kernels are compiled for the target but not run."""
+class Worker:
+    """A process that starts when it is needed, and again after it has died."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = replace(target, card=None)
+    def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(subject, *args)` over there. It must be importable, and its arguments and result picklable."""
+        """The function must be importable, and its arguments and result picklable."""
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _exit_with_parent)
         try:
-            return self._pool.submit(_call, self._target, function, *args).result()
-        except BrokenProcessPool as error:
+            return self._pool.submit(function, *args).result()
+        except BrokenProcessPool:
             self.close()
-            raise HarnessError("the child process died") from error
+            raise
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
+
+
+class Child:
+    """It never touches a GPU: its tensors are on the CPU, and its kernels are compiled for the target but not run."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._worker = replace(target, card=None), Worker()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(subject, *args)` over there."""
+        try:
+            return self._worker.call(_call, self._target, function, *args)
+        except BrokenProcessPool as error:
+            raise HarnessError("the child process died") from error
+
+    def close(self) -> None:
+        self._worker.close()

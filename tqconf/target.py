@@ -15,21 +15,30 @@ BYTES_PER_PROCESS = 2 * GIB  # a CUDA context and the largest ordinary case
 
 @dataclass(frozen=True)
 class Target:
-    subject: str  # "reference", "vllm", "module:Class", or "server" for a build that only requests reach
+    subject: str  # "reference", "vllm", "module:Class", "ggml:DIR", or "server" for a build that only requests reach
     arch: int
-    card: Card | None  # None: emulate `arch` on the CPU, unless the subject is a server
+    card: Card | None  # None: emulate `arch` on the CPU, if the subject can be emulated
 
     @property
     def device(self) -> str:
-        return "cuda:0" if self.card else "cpu"
+        """Of the suite's tensors. ggml copies them to its own."""
+        return "cuda:0" if self.card and not is_ggml(self.subject) else "cpu"
+
+
+def is_ggml(subject: str) -> bool:
+    return subject.startswith("ggml:")
+
+
+def can_be_emulated(subject: str) -> bool:
+    return subject != "server" and not is_ggml(subject)
 
 
 def choose_subject(option: str, arch: int | None) -> str:
     """A gate that names an architecture must not go green on the reference because vLLM is absent."""
     if option == "auto":
         return "vllm" if arch or find_spec("vllm") else "reference"
-    if option not in ("reference", "vllm") and not re.fullmatch(r"[\w.]+:[A-Za-z_]\w*", option):
-        raise pytest.UsageError(f"--tq-subject={option}: choose auto, reference, vllm or module:Class")
+    if option not in ("reference", "vllm") and not re.fullmatch(r"ggml:.+|[\w.]+:[A-Za-z_]\w*", option):
+        raise pytest.UsageError(f"--tq-subject={option}: choose auto, reference, vllm, ggml:DIR or module:Class")
     return option
 
 

@@ -15,6 +15,7 @@ SHARED_KB = {80: 163, 90: 227, 100: 227}
 
 
 @requirement("KER-15")
+@pytest.mark.needs("triton")
 @pytest.mark.parametrize(
     ("preset", "head_size", "dtype"),
     [

@@ -8,21 +8,15 @@ import math
 
 import pytest
 import torch
-from torch import Tensor
 
-from reference_kernels import oracle
 from reference_kernels.formats import PRESETS
 from tqconf.catalog import requirement
-from tqconf.checks.distortion import assert_key_distortion, key_distortion, value_distortion
+from tqconf.checks.distortion import key_distortion
 from tqconf.checks.limits import assert_within
 from tqconf.drivers.lab import Lab
 from tqconf.subjects.api import Layer
 
 TOKENS = 64
-
-
-def relative_error(found: Tensor, exact: Tensor) -> float:
-    return float((found - exact.double()).square().sum() / exact.double().square().sum())
 
 
 @requirement("KER-5")
@@ -33,16 +27,11 @@ def test_distortion_of_gaussian_vectors(lab: Lab, preset: str) -> None:
     sizes = torch.tensor([0.25, 1, 4, 16, 64], device=lab.device)[torch.arange(TOKENS) % 5, None, None]
     keys, values = (bench.inputs.vectors(TOKENS) * sizes).to(bench.layer.dtype), bench.inputs.vectors(TOKENS)
 
-    stored_keys, stored_values = oracle.decode(bench.store(keys, values), bench.format)
-
-    # A squared error of a uniform quantizer deviates by 0.9 of its mean. Five standard errors, and 1% for the model.
-    expected = value_distortion(values, bench.format)
-    margin = expected * (0.01 + 5 * 0.9 / math.sqrt(values.numel()))
-    assert_within("value distortion", relative_error(stored_values, values), expected, margin)
-    assert_key_distortion(stored_keys, keys, bench.format)
+    bench.assert_distortion(bench.store(keys, values), keys, values)
 
 
 @requirement("KER-6")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize("preset", ["k8v4", "4bit_nc", "3bit_nc"])
 def test_inner_product_bias(lab: Lab, preset: str) -> None:
     """Each key is scored against itself, through the subject's store and decode."""

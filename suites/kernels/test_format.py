@@ -14,7 +14,7 @@ from reference_kernels.formats import PRESETS
 from tqconf.catalog import requirement
 from tqconf.checks.attention import unit_roundoff
 from tqconf.checks.limits import assert_at_most, assert_within, note
-from tqconf.checks.stored import LEVEL_TOLERANCE, assert_stored
+from tqconf.checks.stored import LEVEL_TOLERANCE
 from tqconf.drivers.cache import Placement
 from tqconf.drivers.lab import Lab
 from tqconf.drivers.properties import check_property
@@ -31,6 +31,7 @@ READOUT_ERROR = 4 * unit_roundoff(torch.float16)
 
 
 @requirement("KER-1")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize("preset", PRESETS)
 def test_slot_size(lab: Lab, preset: str) -> None:
     for head_size, expected in SLOT_BYTES[preset].items():
@@ -41,6 +42,7 @@ def test_slot_size(lab: Lab, preset: str) -> None:
 
 
 @requirement("KER-2")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize("preset", ["4bit_nc", "3bit_nc"])
 def test_decode_uses_the_lloyd_max_levels(lab: Lab, preset: str) -> None:
     """Key j has code j in its first rotated coordinate and the top code elsewhere. The query picks out the first."""
@@ -66,6 +68,7 @@ def test_decode_uses_the_lloyd_max_levels(lab: Lab, preset: str) -> None:
 
 
 @requirement("KER-3")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize("head_size", [64, 128, pytest.param(256, marks=pytest.mark.gpu)])
 def test_rotation_is_orthonormal(lab: Lab, head_size: int) -> None:
     """A rotated basis vector has equal coordinates, so it is stored without error, and must score as q_i does."""
@@ -102,10 +105,11 @@ def test_stored_fields(
     bench = lab.bench(layer, Placement(strided=strided, slots_dtype=torch.int32 if strided else torch.int64))
     keys, values = bench.inputs.vectors(67), bench.inputs.vectors(67)
 
-    assert_stored(bench.store(keys, values), keys, values, bench.format)
+    bench.assert_stored(bench.store(keys, values), keys, values)
 
 
 @requirement("KER-4")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize("preset", ["4bit_nc", "3bit_nc"])
 def test_any_codes_survive_packing_and_unpacking(lab: Lab, preset: str) -> None:
     bench = lab.bench(Layer(preset))
@@ -121,7 +125,7 @@ def test_any_codes_survive_packing_and_unpacking(lab: Lab, preset: str) -> None:
 
         slots = bench.store(key, value)
 
-        assert_stored(slots, key, value, fmt)
+        bench.assert_stored(slots, key, value)
         bench.assert_decodes([torch.cat([slots, other])], queries)
 
     check_property(round_trip, examples=8, seed=lab.seed)

@@ -9,7 +9,7 @@ import torch
 
 from reference_kernels import oracle
 from tqconf.catalog import requirement
-from tqconf.checks.attention import deviation, expect
+from tqconf.checks.attention import deviation
 from tqconf.checks.distortion import key_distortion, value_distortion
 from tqconf.checks.limits import assert_at_most
 from tqconf.drivers.lab import Lab
@@ -25,6 +25,7 @@ OPTIONS: dict[str, Any] = {
 
 
 @requirement("KER-13")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize(
     ("preset", "head_size"), [("k8v4", 80), ("k8v4", 96), ("4bit_nc", 96), ("3bit_nc", 80), ("4bit_nc", 512)]
 )
@@ -65,14 +66,12 @@ def test_gemma_4_global_layer(lab: Lab) -> None:
 @requirement("KER-14")
 @pytest.mark.parametrize("option", OPTIONS)
 def test_scoring_option(lab: Lab, option: str) -> None:
-    plain = Layer()
-    bench = lab.bench(replace(plain, **{option: OPTIONS[option]}))
+    bench = lab.bench(replace(Layer(), **{option: OPTIONS[option]}))
     queries, (context,) = bench.inputs.queries(1), bench.contexts([37])
 
     output = bench.decode(queries, [context])
 
-    keys, values = oracle.decode(context, bench.format)
-    found = deviation(output, expect(queries, keys, values, bench.layer))
-    if deviation(output, expect(queries, keys, values, plain)).acceptable:
+    found = deviation(output, bench.expect(queries, context))
+    if deviation(output, bench.expect(queries, context, Layer())).acceptable:
         found.check("option-ignored", f"the output equals attention without {option}")
     found.check()

@@ -6,7 +6,6 @@ import torch
 from reference_kernels.formats import PRESETS
 from tqconf.catalog import requirement
 from tqconf.checks.limits import assert_at_least, note, note_speed
-from tqconf.checks.stored import assert_stored
 from tqconf.drivers.lab import Lab
 from tqconf.drivers.timing import best_seconds, copy_rate
 from tqconf.floors import Floors
@@ -16,6 +15,7 @@ REQUESTS, LENGTH = 8, 4096
 
 
 @requirement("KER-16")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.gpu
 @pytest.mark.throughput
 @pytest.mark.parametrize("preset", PRESETS)
@@ -24,7 +24,7 @@ def test_bandwidth(lab: Lab, floors: Floors, preset: str) -> None:
     bench = lab.bench(Layer(preset, 256, query_heads=24, kv_heads=4, dtype=torch.bfloat16, splits=32))
     keys, values, queries = bench.inputs.vectors(LENGTH), bench.inputs.vectors(LENGTH), bench.inputs.queries(REQUESTS)
     stored = bench.store(keys, values)
-    assert_stored(stored, keys, values, bench.format)
+    bench.assert_stored(stored, keys, values)
     bench.assert_decodes([stored], queries[:1])
 
     keys, values = keys.repeat(REQUESTS, 1, 1), values.repeat(REQUESTS, 1, 1)

@@ -10,7 +10,6 @@ from reference_kernels import oracle
 from reference_kernels.formats import FP16_MAX
 from tqconf.catalog import requirement
 from tqconf.checks.limits import assert_at_most
-from tqconf.checks.stored import assert_stored
 from tqconf.drivers.lab import Lab
 from tqconf.drivers.real_model import activations
 from tqconf.subjects.api import Layer
@@ -57,10 +56,11 @@ def test_unusual_vectors(lab: Lab, kind: str) -> None:
     for preset in ("k8v4", "3bit_nc"):
         bench = lab.bench(Layer(preset))
         queries, keys, values = KINDS[kind](bench.inputs.queries(2), bench.inputs.vectors(12), bench.inputs.vectors(12))
+        keys, values = bench.storable(keys), bench.storable(values)
 
         slots = bench.store(keys, values)
 
-        assert_stored(slots, keys, values, bench.format)
+        bench.assert_stored(slots, keys, values)
         bench.assert_decodes([slots, slots[3:]], queries)
 
 
@@ -74,11 +74,12 @@ def test_keys_and_values_of_a_real_model(lab: Lab, preset: str) -> None:
 
         slots = bench.store(keys, values)
 
-        assert_stored(slots, keys, values, bench.format)
+        bench.assert_stored(slots, keys, values)
         bench.assert_decodes([slots], queries[-1:])
 
 
 @requirement("KER-12")
+@pytest.mark.needs("vllm-slots")
 @pytest.mark.parametrize(
     ("preset", "element"), [("k8v4", "low_value"), ("3bit_nc", "high_value"), ("4bit_nc", "key"), ("k8v4", "key")]
 )

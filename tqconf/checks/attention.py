@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from reference_kernels import oracle
+from reference_kernels.codecs import RowFormat
 from tqconf.checks.limits import assert_at_most
 from tqconf.subjects.api import Layer
 
@@ -30,7 +31,7 @@ class Expectation:
     noise: Tensor  # [tokens, heads]: the size of the error that rounding may leave in each row
 
 
-def expect(queries: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Expectation:
+def expect(queries: Tensor, keys: Tensor, values: Tensor, layer: Layer, rows: RowFormat | None = None) -> Expectation:
     """The oracle's output, and the first-order effect on it of rounding each of these to the layer's dtype.
 
     - Queries and keys. With relative errors e in their elements, score i moves by e |q| |k_i| scale / sqrt(D),
@@ -38,18 +39,21 @@ def expect(queries: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Expec
     - Weights and values: u p_i v_i for each token.
     - The output: u o, and no less than half a subnormal step in each element.
 
-    The errors are independent, so they add in squares.
+    The errors are independent, so they add in squares. A format of `rows` may state coarser roundings of its own.
     """
     weights = oracle.attention_weights(queries, keys, layer.scoring)
     keys, values = (oracle.per_query_head(x, layer.query_heads) for x in (keys, values))
     output = torch.einsum("qhk,khd->qhd", weights, values)
 
     u = unit_roundoff(layer.dtype)
-    element_error = u if layer.format.fp8_keys else u + CODEBOOK_ERROR
+    if rows:
+        element_error, value_error = u + CODEBOOK_ERROR + rows.score_roundoff, u + CODEBOOK_ERROR + rows.value_roundoff
+    else:
+        element_error, value_error = u if layer.format.fp8_keys else u + CODEBOOK_ERROR, u
     q2, k2, v2, o2 = (x.double().square().sum(-1) for x in (queries, keys, values, output))
     score_shift2 = (element_error * layer.scoring.scale) ** 2 * q2[..., None] * k2.T / layer.head_size
     distance2 = (v2.T - 2 * torch.einsum("qhd,khd->qhk", output, values) + o2[..., None]).clamp(min=0)
-    noise2 = (weights.square() * (score_shift2 * distance2 + u**2 * v2.T)).sum(-1)
+    noise2 = (weights.square() * (score_shift2 * distance2 + value_error**2 * v2.T)).sum(-1)
     noise2 += u**2 * (o2 + layer.head_size * torch.finfo(layer.dtype).smallest_normal ** 2)
     return Expectation(output, noise2.sqrt())
 

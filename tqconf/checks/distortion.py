@@ -4,11 +4,10 @@ import math
 
 from torch import Tensor
 
+from reference_kernels.codecs import LLOYD_MAX_DISTORTION
 from reference_kernels.formats import SlotFormat
 from tqconf.checks.limits import assert_within
 
-# Max (1960). The paper rounds these to 0.03 and 0.009, which a perfect quantizer exceeds.
-LLOYD_MAX_DISTORTION = {3: 0.034548, 4: 0.009501}
 # Rounding to 3 mantissa bits, with log-uniform mantissas: (1/8)^2 / 12, times the mean of 1/m^2 over [1, 2).
 FP8_DISTORTION = (1 / 8) ** 2 / 12 * 3 / (8 * math.log(2))
 E4B15_MAX = 1.75
@@ -25,14 +24,24 @@ def value_distortion(values: Tensor, fmt: SlotFormat) -> float:
     return float((step.square() / 12 * (fmt.head_size - 2)).sum() / values.square().sum())
 
 
-def assert_key_distortion(stored: Tensor, keys: Tensor, fmt: SlotFormat) -> None:
-    """Each key counts alike, whatever its size.
+def assert_value_distortion(stored: Tensor, values: Tensor, fmt: SlotFormat) -> None:
+    """A squared error of a uniform quantizer deviates by 0.9 of its mean. Five standard errors, and 1% more."""
+    found = float((stored - values.double()).square().sum() / values.double().square().sum())
+    expected = value_distortion(values, fmt)
+    assert_within("value distortion", found, expected, expected * (0.01 + 5 * 0.9 / math.sqrt(values.numel())))
+
+
+def assert_distortion(what: str, stored: Tensor, exact: Tensor, expected: float, symptom: str) -> None:
+    """Each vector counts alike, whatever its size.
 
     A unit vector's coordinates have lighter tails than a Gaussian, which takes up to 4.4 / head_size off the error.
     Squared errors deviate by up to 3 times their mean, and five standard errors are allowed.
     """
-    found = float(((stored - keys.double()).square().sum(-1) / keys.double().square().sum(-1)).mean())
-    expected = key_distortion(fmt)
-    margin = expected * (4.4 / fmt.head_size + 5 * 3 / math.sqrt(keys.numel()))
+    found = float(((stored - exact.double()).square().sum(-1) / exact.double().square().sum(-1)).mean())
+    margin = expected * (4.4 / exact.shape[-1] + 5 * 3 / math.sqrt(exact.numel()))
+    assert_within(what, found, expected, margin, symptom)
+
+
+def assert_key_distortion(stored: Tensor, keys: Tensor, fmt: SlotFormat) -> None:
     clipped = stored.abs().max() <= E4B15_MAX < keys.abs().max()
-    assert_within("key distortion", found, expected, margin, "keys-clipped" if clipped else "mismatch")
+    assert_distortion("key distortion", stored, keys, key_distortion(fmt), "keys-clipped" if clipped else "mismatch")

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.formats import SlotFormat
-from tqconf.checks.attention import deviation, expect
+from tqconf.checks.attention import Expectation, deviation, expect
+from tqconf.checks.distortion import assert_key_distortion, assert_value_distortion
 from tqconf.checks.limits import assert_at_most
+from tqconf.checks.stored import assert_stored
 from tqconf.drivers.cache import NULL_PAGE, PagedCache, Placement
 from tqconf.drivers.calls import call_subject
 from tqconf.drivers.inputs import Inputs
@@ -39,9 +41,28 @@ class Bench:
                 return replace(fmt, fp8_bias=15)
         return fmt
 
+    def encode(self, keys: Tensor, values: Tensor) -> Tensor:
+        return oracle.encode(keys, values, self.format)
+
+    def expect(self, queries: Tensor, context: Tensor, layer: Layer | None = None) -> Expectation:
+        """Attention over what the cache bytes stand for, by this layer's scoring or another's."""
+        return expect(queries, *oracle.decode(context, self.format), layer or self.layer)
+
+    def storable(self, x: Tensor) -> Tensor:
+        """These keys or values, scaled down if the format cannot hold them. This one saturates."""
+        return x
+
+    def assert_stored(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        assert_stored(slots, keys, values, self.format)
+
+    def assert_distortion(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        stored_keys, stored_values = oracle.decode(slots, self.format)
+        assert_value_distortion(stored_values, values, self.format)
+        assert_key_distortion(stored_keys, keys, self.format)
+
     def contexts(self, lengths: Sequence[int]) -> list[Tensor]:
         """Gaussian tokens, encoded by the oracle: decode is judged apart from store, and in far less time."""
-        return [oracle.encode(self.inputs.vectors(n), self.inputs.vectors(n), self.format) for n in lengths]
+        return [self.encode(self.inputs.vectors(n), self.inputs.vectors(n)) for n in lengths]
 
     def store(self, keys: Tensor, values: Tensor, *, padding: int = 0) -> Tensor:
         """The slots [tokens, heads, bytes] that the subject writes. Padding tokens are mixed in, to go nowhere."""
@@ -84,7 +105,7 @@ class Bench:
         queries = self.inputs.queries(len(contexts)) if queries is None else queries
         output = self.decode(queries, contexts)
         for i, context in enumerate(contexts):
-            expected = expect(queries[i : i + 1], *oracle.decode(context, self.format), self.layer)
+            expected = self.expect(queries[i : i + 1], context)
             deviation(output[i : i + 1], expected).check(hint=f"request {i}, of length {len(context)}")
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:

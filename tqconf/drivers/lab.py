@@ -1,22 +1,30 @@
 """Where a kernel or engine case gets its driver."""
 
+from dataclasses import replace
+
 import torch
 
 from tqconf.cards import GIB
 from tqconf.drivers.bench import Bench
 from tqconf.drivers.cache import Placement
 from tqconf.drivers.engine import Engine
+from tqconf.drivers.row_bench import RowBench
 from tqconf.subjects.api import Deployment, Layer, Subject
 from tqconf.target import Target
 
 
 class Lab:
-    def __init__(self, subject: Subject, target: Target, seed: int) -> None:
-        self.subject, self.target, self.seed = subject, target, seed
+    def __init__(self, subject: Subject, target: Target, seed: int, own_preset: str | None = None) -> None:
+        self.subject, self.target, self.seed, self._own_preset = subject, target, seed, own_preset
         self.device = torch.device(target.device)
 
     def bench(self, layer: Layer, placement: Placement | None = None) -> Bench:
-        return Bench(self.subject, layer, self.device, self.seed, self._with_room(placement))
+        """A subject with a layout of its own gets its preset in place of the layer's."""
+        if self._own_preset:
+            layer = replace(layer, preset=self._own_preset)
+        return (RowBench if self._own_preset else Bench)(
+            self.subject, layer, self.device, self.seed, self._with_room(placement)
+        )
 
     def engine(self, deployment: Deployment, placement: Placement | None = None) -> Engine:
         """A subject has one workspace, so a new engine or bench ends the life of the one before."""

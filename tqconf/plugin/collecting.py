@@ -8,13 +8,29 @@ import pytest
 
 from tqconf.plugin.state import Run, needs_of, requirement_of, setup_of
 from tqconf.selection import ARCHITECTURES
-from tqconf.subjects import cannot_run
+from tqconf.subjects import cannot_run, own_presets
 
 
 def _spell(value: object) -> str:
     if isinstance(value, (list, tuple)):
         return "+".join(map(_spell, value))
     return str(value).removeprefix("torch.").lower()
+
+
+def _without_presets(mark: pytest.Mark) -> list[pytest.Mark]:
+    """A case's table without that column. Rows that differed only there become one."""
+    names = mark.args[0] if mark.name == "parametrize" else ()
+    names = [names] if isinstance(names, str) else names
+    if "preset" not in names:
+        return [mark]
+    if len(names) == 1:
+        return []
+    column, rows = names.index("preset"), {}
+    for row in mark.args[1]:
+        values = list(getattr(row, "values", row))
+        del values[column]
+        rows[repr(values)] = pytest.param(*values, marks=getattr(row, "marks", ()))
+    return [pytest.mark.parametrize([name for name in names if name != "preset"], list(rows.values())).mark]
 
 
 class Collector:
@@ -26,9 +42,16 @@ class Collector:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        """A case runs on each server that suits it. If none does, one stands in, to be listed as left out."""
+        """A kernel case runs with a subject's own presets, if it has any, in place of vLLM's.
+
+        A served case runs on each server that suits it. If none does, one stands in, to be listed as left out.
+        """
+        case, needs = metafunc.definition, needs_of(metafunc.definition)
+        if "kernels" in needs and "vllm-slots" not in needs and (presets := own_presets(self._run.target)):
+            case.own_markers[:] = [kept for mark in case.own_markers for kept in _without_presets(mark)]
+            metafunc.parametrize("preset", presets)
         if "served" in metafunc.fixturenames:
-            setups, needs = self._run.setups, needs_of(metafunc.definition)
+            setups = self._run.setups
             suited = [setup for setup in setups if not any(map(setup.cannot_meet, needs))] or setups[:1]
             values = [pytest.param(s, id=f"server={s.name}", marks=[pytest.mark.slow] * s.slow) for s in suited]
             metafunc.parametrize("served", values, indirect=True)

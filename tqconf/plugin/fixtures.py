@@ -18,7 +18,7 @@ from tqconf.serving.launching import Launcher
 from tqconf.serving.pool import ServerPool
 from tqconf.serving.running import RunningServers
 from tqconf.serving.served import Served, Servers
-from tqconf.subjects import load_subject
+from tqconf.subjects import load_subject, own_presets
 from tqconf.target import Target
 
 if TYPE_CHECKING:
@@ -57,12 +57,17 @@ def child(run: Run) -> Iterator[Child]:
 
 
 @pytest.fixture
-def lab(run: Run, subject: Subject, seed: int) -> Iterator[Lab]:
+def preset() -> None:
+    """For a case that has no such parameter, unless the subject brings its own presets."""
+
+
+@pytest.fixture
+def lab(run: Run, subject: Subject, seed: int, preset: str | None) -> Iterator[Lab]:
     from tqconf.drivers.lab import Lab
 
     if run.context_lost:
         pytest.skip("an earlier case killed this process's CUDA context")
-    lab = Lab(subject, run.target, seed)
+    lab = Lab(subject, run.target, seed, preset if own_presets(run.target) else None)
     yield lab
     run.context_lost = not lab.clean_up()
 

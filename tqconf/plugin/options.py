@@ -18,12 +18,13 @@ from tqconf.selection import parse_selection
 from tqconf.serving import running
 from tqconf.serving.pool import DEFAULT_SECONDS
 from tqconf.serving.setups import Setup, built_in
-from tqconf.target import DEFAULT_ARCH, Target, check_ready, choose_cards, choose_subject
+from tqconf.subjects.ggml import has_cuda
+from tqconf.target import DEFAULT_ARCH, Target, can_be_emulated, check_ready, choose_cards, choose_subject, is_ggml
 
 
 def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("tqconf", "TurboQuant conformance").addoption
-    add("--tq-subject", default="auto", metavar="auto|reference|vllm|module:Class", help="what to test")
+    add("--tq-subject", default="auto", metavar="auto|reference|vllm|ggml:DIR|module:Class", help="what to test")
     add("--tq-device", default="auto", metavar="auto|cpu|cuda:N", help="where; cpu emulates the target architecture")
     add("--tq-report", metavar="DIR", help="write report.json, report.md, report.html and server logs here")
     add("--tq-baseline", metavar="FILE", help="a report.json or an expectations file: fail only on what got worse")
@@ -64,8 +65,10 @@ class Request:
             self.subject = "server"
         else:
             self.subject = "vllm" if self.recipe else choose_subject(option.tq_subject, self.selection.arch)
-        if self.subject == "server" and self.selection.arch and option.tq_device == "cpu":
-            raise BadInput("a server cannot be emulated: drop either the architecture marker or --tq-device=cpu")
+        if not can_be_emulated(self.subject) and self.selection.arch and option.tq_device == "cpu":
+            what = "ggml" if is_ggml(self.subject) else "a server"
+            raise BadInput(f"{what} cannot be emulated: drop either the architecture marker or --tq-device=cpu")
+        self._cpu_build = is_ggml(self.subject) and not has_cuda(self.subject)
 
     def _check_combination(self) -> None:
         option = self._config.option
@@ -89,8 +92,10 @@ class Request:
     def prepare(self) -> Run:
         """Find the card or the server. A HarnessError says why nothing can run."""
         option, arch = self._config.option, self.selection.arch
+        if self._cpu_build and (arch or option.tq_device not in ("auto", "cpu")):
+            raise HarnessError("this build of ggml has no CUDA backend, so it cannot be tested on a card")
         try:
-            cards = [] if option.tq_server else choose_cards(option.tq_device, arch)
+            cards = [] if option.tq_server or self._cpu_build else choose_cards(option.tq_device, arch)
         except HarnessError:
             if not option.collectonly:
                 raise

@@ -19,6 +19,7 @@ from tqconf.report.environment import describe_machine
 from tqconf.report.files import write_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report, Result, Scope
 from tqconf.report.secrets import scrub
+from tqconf.target import can_be_emulated
 
 UNFINISHED = "The run did not finish."
 _REPEATED = ("seed", "recipe", "canary", "server", "control", "may_crash", "floors")  # in a rerun
@@ -31,7 +32,7 @@ def _empty_report(config: pytest.Config, request: Request) -> Report:
     for name in _REPEATED:
         if value := config.getoption(f"tq_{name}"):
             rerun.append(scrub(f"--tq-{name.replace('_', '-')}" + ("" if value is True else f"={value}")))
-    emulated = option.tq_device == "cpu" and request.subject != "server"
+    emulated = option.tq_device == "cpu" and can_be_emulated(request.subject)
     scope = Scope(f"sm{arch}" if arch else None, emulated, selection, option.tq_seed, rerun)
     named = [arg.partition("::") for arg in config.args]
     paths = [f"{Path(file).resolve().relative_to(ROOT)}{colons}{case}" for file, colons, case in named]
@@ -59,7 +60,7 @@ class Reporter:
     def start(self, run: Run) -> None:
         self._run, self._findings = run, run.findings
         target, scope, option = run.target, self._report.scope, self._config.option
-        scope.emulated = target.card is None and target.subject != "server"
+        scope.emulated = target.card is None and can_be_emulated(target.subject)
         if scope.emulated or target.card:
             scope.target = f"sm{target.arch}"
         if run.selection.arch:
@@ -87,6 +88,8 @@ class Reporter:
         target = self._run.target
         if target.subject == "server":
             return f"tqconf: the server {self._report.scope.recipe or self._report.subject['url']}"
+        if not (target.card or self._report.scope.emulated):
+            return f"tqconf: {target.subject}, on the CPU"
         where = f"on {target.card.name}" if target.card else "emulated on the CPU"
         return f"tqconf: {target.subject} for sm{target.arch}, {where}"
 

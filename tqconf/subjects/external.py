@@ -16,6 +16,7 @@ class External:
         sys.path.append(os.getcwd())
         self._module = import_module(module_name)
         self._kernels_class = getattr(self._module, class_name)
+        self.presets = getattr(self._kernels_class, "presets", ())
         self._device = torch.device(target.device)
 
     def describe(self) -> dict[str, str]:
