@@ -42,6 +42,20 @@ def test_8_bit_floats_saturate():
     assert cast(x, tl.float8e4b15).tolist() == [1.75, -1.75, 1.75, 0.5]
 
 
+@triton.jit
+def product(x, out, wide: tl.int64, plain):
+    tl.store(out, tl.load(x) * wide)
+    tl.store(out + 1, tl.load(x) * plain)
+
+
+def test_only_an_argument_declared_int64_is_that_wide():
+    out = torch.zeros(2, dtype=torch.int64)
+
+    product[(1,)](torch.tensor([2**16], dtype=torch.int32), out, 2**16, plain=2**16)
+
+    assert out.tolist() == [2**32, 0]
+
+
 def test_stray_read_is_a_violation():
     with pytest.raises(Exception, match="reads memory outside"):
         cast(torch.zeros(4), tl.float32, shift=1)

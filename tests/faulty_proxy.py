@@ -11,7 +11,7 @@ import httpx
 
 
 @contextmanager
-def proxy(url, change, key=None, cut_prompts_to=None):
+def proxy(url, change, key=None, cut_prompts_to=None, chat_only=False, change_event=None):
     """Yields its own URL. `change(choice, request, step)` edits or delays each choice."""
     requests = itertools.count()
 
@@ -20,6 +20,9 @@ def proxy(url, change, key=None, cut_prompts_to=None):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if key and self.headers.get("Authorization") != f"Bearer {key}":
                 self.send_error(401)
+                return
+            if chat_only and self.path == "/v1/completions":
+                self.send_error(404)
                 return
             if cut_prompts_to and "prompt" in (fields := json.loads(body or "{}")):
                 body = json.dumps(fields | {"prompt": fields["prompt"][:cut_prompts_to]})
@@ -32,9 +35,12 @@ def proxy(url, change, key=None, cut_prompts_to=None):
                 self.end_headers()
                 request = next(requests) if generates else None
                 for step, line in enumerate(filter(None, answer.iter_lines())):
+                    line = line.replace("llamacpp", "other") if chat_only else line
                     start = line.find("{")
                     if generates and start >= 0:
                         event = json.loads(line[start:])
+                        if change_event:
+                            change_event(event)
                         for choice in event.get("choices", []):
                             change(choice, request, step)
                         line = line[:start] + json.dumps(event)

@@ -38,11 +38,14 @@ def symptoms(report):
 
 
 def test_recipe_with_speculation_passes(tmp_path):
-    ran = Ran(tmp_path, f"--tq-recipe={llama.recipe(tmp_path, f'{SMALL} {llama.NGRAM}')}", "-m", "not throughput")
+    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 512 -np 2 --cache-reuse 32 --context-shift {llama.NGRAM}")
+
+    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-m", "not throughput")
 
     assert ran.status == 0, ran.output
     passed = {result["requirement"] for result in ran.report["results"] if result["outcome"] == "passed"}
-    assert passed == {f"E2E-{number}" for number in (1, 2, 3, 5, 6, 7, 8, 9, 10)}
+    assert passed == {f"E2E-{number}" for number in (1, 2, 3, 5, 6, 7, 8, 9, 10, 19, 20, 21)}
+    assert outcomes(ran.report, "E2E-21") == {"passed"}
     assert not ran.report["scope"]["emulated"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import llama
-from tests.faulty_proxy import proxy, replacing
+from tests.faulty_proxy import proxy, replacing, unchanged
 from tests.support import Ran, outcomes
 
 
@@ -68,3 +68,18 @@ def test_server_that_only_talks_nonsense_gets_no_pass(url, tmp_path):
 
     assert ran.status == 3
     assert "cannot copy one sentence" in ran.output
+
+
+def say_the(choice, request, step):
+    if choice.get("delta", {}).get("content"):
+        choice["delta"]["content"] = " the cat"
+
+
+@pytest.mark.parametrize(("change", "symptom"), [(unchanged, None), (say_the, "loop")])
+def test_server_with_only_chat_gets_the_cases_that_chat_can_carry(url, tmp_path, change, symptom):
+    with proxy(url, change, chat_only=True) as chat:
+        ran = Ran(tmp_path, f"--tq-server={chat}", "-k", "sentences or needle")
+
+    (result,) = ran.report["results"]
+    assert (ran.status, result["symptom"]) == (int(bool(symptom)), symptom), ran.output
+    assert "the server has only chat" in ran.output

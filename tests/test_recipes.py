@@ -85,7 +85,7 @@ def test_bad_recipe_gets_one_line(tmp_path, text, cause):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(SHIPPED.iterdir())])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(SHIPPED.glob("sm*"))])
 def test_shipped_recipe_runs_on_a_canary_with_its_models_heads(name):
     real, canary = load_recipe(name), load_recipe(name, on_canary=True)
 

@@ -68,7 +68,8 @@ def requirements() -> dict[str, Requirement]:
 
 @cache
 def faults() -> dict[str, Fault]:
-    entries = {slug: {"slug": slug, **entry} for slug, entry in load_fixture("faults").items()}
+    known = load_fixture("faults") | load_fixture("fork-faults")
+    entries = {slug: {"slug": slug, **entry} for slug, entry in known.items()}
     return pydantic.TypeAdapter(dict[str, Fault]).validate_python(entries)
 
 

@@ -6,12 +6,14 @@ from functools import cache
 import pytest
 
 from reference_kernels.formats import PRESETS
+from tqconf.canaries import dense
 from tqconf.canaries.tasks import copy_task
 from tqconf.catalog import requirement
 from tqconf.checks.copying import assert_copies, one_by_one
 from tqconf.checks.limits import assert_at_least, assert_at_most, assert_within, note
 from tqconf.checks.logits import TOP, Readout, mean_divergence, read_canary
-from tqconf.outcomes import Violation
+from tqconf.outcomes import Refused, Violation
+from tqconf.recipes.llama import KEYS, VALUES, LlamaRecipe
 from tqconf.serving import prose
 from tqconf.serving.served import Served
 
@@ -21,6 +23,11 @@ needs = pytest.mark.needs
 VALUE_ERROR = {bits: 5.2 / (2**bits - 1) / math.sqrt(12) for bits in (3, 4)}
 # Half of what 4 bits leave. An 8-bit float leaves 0.027, and bfloat16 logits add about 0.01.
 LEAST_VALUE_ERROR = VALUE_ERROR[4] / 2
+# For 128 elements, in each fork's layout.
+ROW_BYTES = {"f32": [512], "f16": [256], "bf16": [256], "q8_0": [136], "q5_1": [96], "q5_0": [88], "q4_1": [80]}
+ROW_BYTES |= {"q4_0": [72], "iq4_nl": [72], "turbo4": [66, 68], "turbo3": [50, 56], "turbo2": [34, 40]}
+ROW_BYTES |= {"turbo3_tcq": [52], "turbo2_tcq": [36]}
+TOKEN_RECORD_BYTES = 32  # at most, for a saved token's id, position and sequence
 
 
 def readout(served: Served, length: int, requests: int, seed: int) -> Readout:
@@ -51,6 +58,7 @@ def test_turboquant_is_active(served: Served, seed: int) -> None:
 
 
 @requirement("E2E-5")
+@needs("completions")
 @needs("text")
 @needs("evidence")
 def test_real_model_has_a_quantized_cache(served: Served) -> None:
@@ -63,6 +71,29 @@ def test_real_model_has_a_quantized_cache(served: Served) -> None:
     if served.control or not facts.cache:  # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0
         found = divergence_from_control(served)
         assert_at_least("divergence from the control", found, 1e-5, "not-quantized", "it answers exactly as that does")
+
+
+@requirement("E2E-19")
+@needs("canary")
+@needs("slot-files")
+def test_cache_has_the_types_that_were_asked_for(served: Served, seed: int) -> None:
+    """A saved slot holds the cache's own bytes, so its growth shows what every layer uses, whatever the log says."""
+    recipe, canary, sizes = served.setup.source, served.setup.canary, []
+    assert isinstance(recipe, LlamaRecipe)
+    assert canary
+    names = [recipe.value(flag) or "f16" for flag in (KEYS, VALUES)]
+    if unknown := [name for name in names if name not in ROW_BYTES]:
+        raise Refused(f"the suite does not know the size of {unknown[0]}")
+    for length in (16, 48):
+        served.client.generate(copy_task(length, 1, seed).prompt, 1, id_slot=0)
+        sizes.append(served.client.first_slot("save"))
+
+    per_token = (sizes[1]["n_written"] - sizes[0]["n_written"]) / (sizes[1]["n_saved"] - sizes[0]["n_saved"])
+
+    what, rows = f"bytes for a key and a value of {' and '.join(names)}:", dense.LAYERS * canary.kv_heads
+    least, most = (sum(pick(ROW_BYTES[name]) for name in names) for pick in (min, max))
+    assert_at_most(what, per_token / rows, most + TOKEN_RECORD_BYTES / rows, "other-cache-type")
+    assert_at_least(what, per_token / rows, least, "other-cache-type")
 
 
 @requirement("E2E-11")
@@ -79,6 +110,7 @@ def test_scores_are_the_controls(served: Served, seed: int) -> None:
 
 
 @requirement("E2E-11")
+@needs("completions")
 @needs("text")
 @needs("control")
 def test_probabilities_are_near_the_controls(served: Served) -> None:

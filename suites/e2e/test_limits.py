@@ -11,6 +11,7 @@ from tqconf.serving.transport import Rejected
 
 
 @requirement("E2E-10")
+@pytest.mark.needs("completions")
 @pytest.mark.needs("server")
 @pytest.mark.needs("consent")
 @pytest.mark.needs("limit")

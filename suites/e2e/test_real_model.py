@@ -13,6 +13,7 @@ pytestmark = needs("text")
 
 
 @requirement("E2E-13")
+@needs("completions")
 def test_copies_sentences(served: Served) -> None:
     """Any model that is worth serving can, so a server that cannot gets no pass."""
     try:
@@ -23,6 +24,7 @@ def test_copies_sentences(served: Served) -> None:
 
 
 @requirement("E2E-13")
+@needs("completions")
 @pytest.mark.parametrize("context", [1000, pytest.param("limit", marks=[needs("consent"), needs("2400")])])
 @pytest.mark.parametrize("depth", [0.05, 0.5, 0.95])
 def test_recalls_a_needle(served: Served, seed: int, depth: float, context: int | str) -> None:
@@ -32,6 +34,7 @@ def test_recalls_a_needle(served: Served, seed: int, depth: float, context: int 
 
 
 @requirement("E2E-13")
+@needs("completions")
 @pytest.mark.parametrize("language", ["english", "korean"])
 def test_answers_short_questions(served: Served, language: str) -> None:
     assert_continues(served, *prose.questions(language))

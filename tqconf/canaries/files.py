@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tqconf.canaries import Canary, dense, hybrid, vocabulary
 from tqconf.paths import CACHE
 
-GGUF = "canary.gguf"
+GGUF, DRAFTER = "canary.gguf", "drafter.gguf"
 
 
 def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarray], names: list[str]) -> None:
@@ -30,6 +30,13 @@ def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarra
         for add in (writer.add_bos_token_id, writer.add_eos_token_id, writer.add_unk_token_id):
             add(0)
         writer.add_add_bos_token(False)
+
+
+def _sometimes_wrong(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A draft model: the same, but it mistakes every fourth token of the vocabulary for another."""
+    head, every = weights["lm_head.weight"].copy(), hybrid.WRONG_DRAFT_EVERY
+    head[1::every] = np.roll(head[1::every], 1, axis=0)
+    return weights | {"lm_head.weight": head}
 
 
 def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
@@ -51,6 +58,7 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
         (folder / f"{name}.json").write_text(json.dumps(config, indent=1))
     if gguf:
         _write_gguf(folder / GGUF, configs["config"], weights, names)
+        _write_gguf(folder / DRAFTER, configs["config"], _sometimes_wrong(weights), names)
     return folder
 
 

@@ -67,6 +67,30 @@ def short_task(length: int, seed: object) -> Task:
     return Task(prompt, list(islice(cycle(words), 1, 13)))
 
 
+def circle_task(length: int, count: int, seed: object) -> Task:
+    """The answer goes round the prompt's last words, so it needs only the end of the context."""
+    generator = random.Random(f"circle {length} {seed}")
+    words = generator.sample(WORDS, 13)
+    return Task(_padded([], [*words, *words, words[0]], length, generator), list(islice(cycle(words), 1, 1 + count)))
+
+
+def moving_tasks(block: int, seed: object) -> tuple[list[int], dict[str, Task]]:
+    """A prompt of two blocks, and tasks that drop its first block, keep the second, and add a third.
+
+    The third takes the second's old positions. Keys that were moved but not turned still answer to those, so each
+    new word would seem to follow an old word too.
+    """
+    generator = random.Random(f"moving {seed}")
+    words = generator.sample(WORDS, 4 + 2 * 17)
+    start, dropped, old, new = words[:3], words[3], words[4:21], words[21:]
+    kept = _padded([generator.choice(FILLERS), *old], [], block, generator)
+    added = _padded([generator.choice(FILLERS), *new], [], block - 1, generator)
+    tasks = {
+        name: Task([*start, *kept, *added, cue], answer) for name, (cue, *answer) in {"moved": old, "new": new}.items()
+    }
+    return [*start, *[dropped] * block, *kept], tasks
+
+
 def poison_prompt(length: int, seed: object) -> list[int]:
     """Whoever later reads a slot that this left behind answers POISON. Its start keeps it out of the prefix cache."""
     return [*random.Random(f"poison {seed}").sample(WORDS, 2), *[POISON] * (length - 2)]

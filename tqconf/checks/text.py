@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tqconf.outcomes import Refused, Violation
@@ -75,3 +76,24 @@ def assert_continues(served: Served, *clozes: Cloze) -> None:
             excuses.append(excuse)
     if len(excuses) == len(clozes):
         raise excuses[0]
+
+
+def says(text: str, words: str) -> bool:
+    """A chat model may add words around them, and choose its own case and punctuation."""
+    said, wanted = (" ".join(re.findall(r"\w+", one.lower())) for one in (text, words))
+    return wanted in said
+
+
+def assert_repeats(served: Served, sentences: Sequence[str]) -> None:
+    """Through chat. One slip may be a close call, so the server fails only if it gets none and the control all."""
+
+    def answers(one: Served) -> list[str]:
+        return [one.server.generate(f"Repeat this sentence exactly: {s}", 64).text for s in sentences]
+
+    said = answers(served)
+    if any(map(says, said, sentences)):
+        return
+    told = f"it says {said[0][:100]!r} for {sentences[0]!r}"
+    if all(map(looping, said)) or ((control := served.control) and all(map(says, answers(control), sentences))):
+        raise Violation("loop" if looping(said[0]) else "wrong-text", told)
+    raise TooWeak(f"{told}, and no unquantized control shows that the model can")

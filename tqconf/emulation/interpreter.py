@@ -39,8 +39,18 @@ class _Launch:
             raise Violation("out-of-bounds", f"kernel {self.name} {verb} memory outside the tensors that it was given")
 
 
+def _as_annotated(value: Any, annotation: Any) -> Any:
+    """The compiler widens an argument that is declared `tl.int64`. The interpreter would let it overflow 32 bits."""
+    if type(value) is int and str(annotation).rpartition(".")[2] in ("int64", "i64"):
+        return tl.tensor(interpreter.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
+    return value
+
+
 def _run(executor: Any, *args: Any, **kwargs: Any) -> None:
     _Launch.current = _Launch(executor.fn.__name__, tensors_in(args, kwargs))
+    declared = executor.fn.__annotations__
+    args = tuple(_as_annotated(x, declared.get(name)) for name, x in zip(executor.arg_names, args, strict=False))
+    kwargs = {name: _as_annotated(x, declared.get(name)) for name, x in kwargs.items()}
     with np.errstate(all="ignore"):  # masked lanes overflow and divide by zero, as they do on a GPU
         _execute(executor, *args, **kwargs)
 

@@ -1,23 +1,26 @@
 """The flags of `llama-server` and its forks."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from tqconf.canaries import CANARIES, Canary
-from tqconf.canaries.files import GGUF
+from tqconf.canaries.files import DRAFTER, GGUF
 from tqconf.models import attention_heads
 from tqconf.recipes.recipe import Recipe
 
-KEYS, VALUES = "--cache-type-k", "--cache-type-v"
-_SPECULATION = ("--spec-", "--draft", "--model-draft", "--mtp-head")
+KEYS, VALUES, DRAFT_MODEL = "--cache-type-k", "--cache-type-v", "--model-draft"
+UNQUANTIZED = (None, "f32", "f16", "bf16")
+_SPECULATION = re.compile(r"draft|dflash|^--spec-|^--mtp-head|^-ct[kv]d$")
 
 
 @dataclass(frozen=True)
 class LlamaRecipe(Recipe):
     ALIASES: ClassVar = {
         "-m": "--model",
-        "-md": "--model-draft",
+        "-md": DRAFT_MODEL,
+        "--spec-draft-model": DRAFT_MODEL,
         "-ctk": KEYS,
         "-ctv": VALUES,
         "-c": "--ctx-size",
@@ -29,13 +32,14 @@ class LlamaRecipe(Recipe):
     @property
     def cache(self) -> str | None:
         """Of the values if they are quantized, since those are what a canary can measure."""
-        types = [self.value(VALUES), self.value(KEYS)]
-        return next((name for name in types if name not in (None, "f32", "f16", "bf16")), None)
+        return next((name for name in (self.value(VALUES), self.value(KEYS)) if name not in UNQUANTIZED), None)
 
     @property
     def speculation(self) -> str | None:
-        kind = self.value("--spec-type") or ("draft_model" if self.value("--model-draft") else "none")
-        return None if kind == "none" else "ngram" if kind.startswith("ngram") else kind
+        kind = (self.value("--spec-type") or "none").removeprefix("draft-")
+        if kind in ("none", "simple"):
+            return "draft_model" if self.value(DRAFT_MODEL) else None
+        return "ngram" if kind.startswith("ngram") else kind
 
     @property
     def drafts(self) -> int:
@@ -49,18 +53,25 @@ class LlamaRecipe(Recipe):
     def chunk(self) -> int:
         return self.number("--ubatch-size") or 512
 
+    @property
+    def features(self) -> frozenset[str]:
+        has = {"cache-reuse": self.number("--cache-reuse"), "context-shift": self.value("--context-shift") is not None}
+        return frozenset(["llama", "slot-files", *filter(has.get, has)])
+
     def control(self) -> "LlamaRecipe":
         return self.without(KEYS, VALUES)
 
     def without_speculation(self) -> "LlamaRecipe":
-        return self.without(*(flag[0] for flag in self.flags if flag[0].startswith(_SPECULATION)))
+        return self.without(*(flag[0] for flag in self.flags if _SPECULATION.search(flag[0])))
 
     def on_canary(self) -> "LlamaRecipe":
-        """Only the dense canary has a GGUF."""
+        """Only the dense canary has a GGUF. It comes with a draft model, but no MTP head or DFlash drafter."""
         canary = Canary("dense", *attention_heads(self.geometry)[:2]) if self.geometry else CANARIES["dense"]
         untested = [] if self.canary else ["the model's head size" if self.geometry else "the model's head geometry"]
         recipe = self.with_flags("--ctx-size", str(self.context or 4096))
-        if self.speculation not in (None, "ngram"):
+        if self.speculation == "draft_model":
+            recipe = recipe.with_flags(DRAFT_MODEL, DRAFTER)
+        elif self.speculation not in (None, "ngram"):
             recipe, untested = recipe.without_speculation(), [*untested, "speculation"]
         return recipe._on(canary, *untested)
 

@@ -14,7 +14,7 @@ from tqconf.canaries import CANARIES
 from tqconf.catalog import load_fixture
 from tqconf.outcomes import BadInput
 from tqconf.paths import FIXTURES
-from tqconf.recipes import shell
+from tqconf.recipes import lucebox, shell
 from tqconf.recipes.llama import LlamaRecipe
 from tqconf.recipes.recipe import Recipe, starts_container
 from tqconf.recipes.vllm import VllmRecipe
@@ -22,7 +22,7 @@ from tqconf.report.secrets import scrub
 from tqconf.userfiles import Section, read_text, validate
 
 SHIPPED = FIXTURES / "recipes"
-_OURS_TO_SET = ("--model", "--host", "--port", "--api-key", "--api-key-file", "--uds")
+_OURS_TO_SET = ("--model", "--host", "--port", "--api-key", "--api-key-file", "--uds", "--slot-save-path")
 _YAML_START = re.compile(r"""(?:[ \t]*(?:#.*|---|```.*)?\n)*\s*(\{|["']?[\w-]+["']? *:(\s|$))""")
 _VLLM_PROGRAM = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
 
@@ -52,7 +52,7 @@ def _anchored(word: str, folder: Path) -> str:
 def _split_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
     """Where the launcher ends, and the model and flags begin."""
     for index, word in enumerate(words):
-        if word == "serve" or word.endswith((".api_server", "llama-server")):
+        if word == "serve" or word.endswith((".api_server", "llama-server", lucebox.PROGRAM)):
             return words[: index + 1], words[index + 1 :]
     names = [word.partition("=")[0] for word in words]
     for flag in ("--model", "-m"):  # an image or a script whose entry point is the server
@@ -63,7 +63,9 @@ def _split_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
 
 def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment: dict[str, str]) -> Recipe:
     hints = [*launch, *(word for word in words if word.endswith(".gguf") and "serve" not in launch)]
+    kind: type[Recipe]
     kind = LlamaRecipe if any(re.search(r"llama[-.](server|cpp)|\.gguf$", word) for word in hints) else VllmRecipe
+    kind = lucebox.LuceboxRecipe if launch[-1].endswith(lucebox.PROGRAM) else kind
     if words and not words[0].startswith("-"):
         words = ["--model", *words]
     if not starts_container(launch):
@@ -73,7 +75,7 @@ def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment:
     recipe = kind(path.stem, "", kind.parse_flags(words), tuple(environment.items()), tuple(launch))
     recipe.remember_secrets()
     model = recipe.value("--model") or ""
-    if not model and kind is VllmRecipe:
+    if not model and kind is not LlamaRecipe:
         raise BadInput("it names no model")
     recipe = replace(recipe.without(*_OURS_TO_SET), model=model, geometry=_known_geometry(model))
     _ = recipe.drafts, getattr(recipe, "graphs", None)  # bad JSON is reported now

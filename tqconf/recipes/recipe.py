@@ -33,6 +33,7 @@ class Recipe(ABC):
 
     ALIASES: ClassVar[dict[str, str]]
     BOUND_TO_MODEL: ClassVar[str]  # a pattern for the flags that suit only the real model and its memory
+    CHAT_ONLY: ClassVar = False
 
     @classmethod
     def parse_flags(cls, words: Sequence[str]) -> tuple[Flag, ...]:
@@ -79,6 +80,11 @@ class Recipe(ABC):
     @property
     def canary(self) -> Canary | None:
         return self.model if isinstance(self.model, Canary) else None
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Which of the needs in `setups.FEATURES` its server meets."""
+        return frozenset()
 
     def _on(self: R, canary: Canary, *also_untested: str) -> R:
         dropped = [flag[0] for flag in self.flags if re.fullmatch(self.BOUND_TO_MODEL, flag[0].partition(".")[0])]

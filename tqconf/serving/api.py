@@ -31,6 +31,7 @@ class Facts:
     context: int | None = None
     cache: str | None = None
     capacity: int | None = None  # tokens in the KV cache
+    engine: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -16,6 +16,7 @@ from tqconf.report.secrets import scrub_settings
 from tqconf.serving.api import Counters, Facts, Prompt, Reply
 from tqconf.serving.transport import Transport
 
+CHAT = "/v1/chat/completions"
 # Each counter's name in llama-server's replies, and among vLLM's metrics.
 _COUNTERS = {
     "drafted": ("draft_n", "vllm:spec_decode_num_draft_tokens_total"),
@@ -59,8 +60,9 @@ def _top_logprobs(logprobs: dict[str, Any]) -> list[dict[str, float]]:
 
 
 class Client:
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport, *, chat_only: bool = False) -> None:
+        """With `chat_only`, a prompt goes as a user's message."""
+        self.transport, self.chat_only = transport, chat_only
         self._timings: Counter[str] = Counter()
 
     def healthy(self) -> bool:
@@ -87,10 +89,20 @@ class Client:
                     (s.labels for s in self._samples() if s.name == "vllm:cache_config_info"), {}
                 )
                 capacity = cache.get("kv_cache_size_tokens", "")
-                return Facts(
-                    model["id"], context, cache.get("cache_dtype"), int(capacity) if capacity.isdigit() else None
-                )
-            return Facts(model["id"], self._json("/props").get("default_generation_settings", {}).get("n_ctx"))
+                tokens = int(capacity) if capacity.isdigit() else None
+                return Facts(model["id"], context, cache.get("cache_dtype"), tokens, model.get("owned_by"))
+            context = self._json("/props").get("default_generation_settings", {}).get("n_ctx")
+            return Facts(model["id"], context, engine=model.get("owned_by"))
+
+    @property
+    def slots(self) -> int:
+        """Of a llama-server: the requests that it serves at once."""
+        return int(self._json("/props").get("total_slots", 1))
+
+    def first_slot(self, action: Literal["save", "restore"]) -> dict[str, Any]:
+        """Of a llama-server: to a file, or back from it."""
+        answer: dict[str, Any] = self.transport.request(f"/slots/0?action={action}", {"filename": "tqconf.bin"})
+        return answer
 
     def describe(self) -> dict[str, str]:
         if self.transport.broken:
@@ -123,31 +135,37 @@ class Client:
         logprobs: int = 0,
         cached: bool = False,
         on_first: Callable[[], None] | None = None,
+        **fields: object,
     ) -> Reply:
-        body = self._body(count, cached) | {"prompt": prompt, "ignore_eos": True}
+        path, body = "/v1/completions", self._body(count, cached) | {"ignore_eos": True, **fields}
+        if self.chat_only:
+            path, body["messages"] = CHAT, [{"role": "user", "content": prompt}]
+            body["chat_template_kwargs"] = {"enable_thinking": False}
+        else:
+            body["prompt"] = prompt
         body |= {"stream_options": {"include_usage": True}} | ({"logprobs": logprobs} if logprobs else {})
         reply, timings, start = Reply(), dict[str, int](), time.perf_counter()
         with _openai_format():
-            for event in self.transport.events("/v1/completions", body):
+            for event in self.transport.events(path, body):
                 timings = event.get("timings") or timings
                 for choice in event.get("choices") or []:
                     reply.logprobs += _top_logprobs(choice.get("logprobs") or {})
-                    if choice["text"]:
+                    if text := choice["delta"].get("content") if self.chat_only else choice["text"]:
                         if not reply.text:
                             reply.first_seconds = time.perf_counter() - start
                             if on_first:
                                 on_first()
-                        reply.text, reply.count = reply.text + choice["text"], reply.count + 1
+                        reply.text, reply.count = reply.text + text, reply.count + 1
                         reply.decode_seconds = time.perf_counter() - start - reply.first_seconds
                 reply.count = (event.get("usage") or {}).get("completion_tokens") or reply.count
         self._timings.update({name: timings.get(name, 0) for name, _ in _COUNTERS.values()})
         return reply
 
     def chat(self, question: str, count: int, *, stream: bool, **options: Any) -> Message:
-        path, message = "/v1/chat/completions", Message()
+        message = Message()
         body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": question}], **options}
         with _openai_format():
-            for event in self.transport.events(path, body) if stream else [self.transport.request(path, body)]:
+            for event in self.transport.events(CHAT, body) if stream else [self.transport.request(CHAT, body)]:
                 for choice in event.get("choices") or []:
                     message.add(choice)
         return message

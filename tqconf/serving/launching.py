@@ -4,15 +4,17 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqconf.canaries.files import cached_canary
+from tqconf.canaries.files import DRAFTER, cached_canary
 from tqconf.cards import GIB, Card
 from tqconf.outcomes import HarnessError
-from tqconf.recipes.llama import LlamaRecipe
+from tqconf.recipes.llama import DRAFT_MODEL, LlamaRecipe
 from tqconf.recipes.recipe import Recipe, starts_container
 from tqconf.recipes.vllm import VllmRecipe
+from tqconf.serving.llama_flags import fitted
 from tqconf.serving.process import HOST, Command
 from tqconf.subjects import USER_ENVIRONMENT
 
@@ -43,17 +45,19 @@ class Launcher:
         recipe.remember_secrets()
         if folder and self.card and isinstance(recipe, VllmRecipe):  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self._bytes(recipe) / self.card.total_bytes:.3f}")
+        launch, cleanup = list(recipe.launch), list[str]()
+        if launch and shutil.which(launch[0], path=variables.get("PATH")) is None:
+            raise HarnessError(f"{recipe.name} launches {launch[0]}, which is not an installed program")
+        if isinstance(recipe, LlamaRecipe):
+            recipe, cleanup = _with_files(fitted(recipe), folder)
         words = [*recipe.model_words(folder), *recipe.words, "--host", HOST, "--port", str(port)]
         if self.card is None:
             variables["CUDA_VISIBLE_DEVICES"] = ""
         elif getattr(recipe, "cards", 1) == 1 and "CUDA_VISIBLE_DEVICES" not in variables:
             variables |= self.card.environment()
-        launch, cleanup = list(recipe.launch), list[str]()
         if not launch:  # with this search path, `import vllm` finds there what it finds here
             launch = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
             variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        elif shutil.which(launch[0], path=variables.get("PATH")) is None:
-            raise HarnessError(f"{recipe.name} launches {launch[0]}, which is not an installed program")
         elif starts_container(launch):
             launch, cleanup = _in_container(launch, [name for name, _ in recipe.environment], folder)
         if isinstance(recipe, VllmRecipe) and launch[-1] != "serve":
@@ -67,6 +71,14 @@ class Launcher:
     @staticmethod
     def _bytes(recipe: Recipe) -> int:
         return SERVER_BYTES + (recipe.number("--kv-cache-memory-bytes") or 0)
+
+
+def _with_files(recipe: LlamaRecipe, canary: Path | None) -> tuple[LlamaRecipe, list[str]]:
+    """With the canary's draft model and a folder for saved slots, and the command that removes that."""
+    if canary and recipe.value(DRAFT_MODEL):
+        recipe = recipe.with_flags(DRAFT_MODEL, str(canary / DRAFTER))
+    slots = "/tmp" if starts_container(recipe.launch) else tempfile.mkdtemp(prefix="tqconf-slots-")
+    return recipe.with_flags("--slot-save-path", slots), [] if slots == "/tmp" else ["rm", "-rf", slots]
 
 
 def _in_container(launch: list[str], variables: list[str], canary: Path | None) -> tuple[list[str], list[str]]:

@@ -84,7 +84,7 @@ class ServerPool:
         port, log = free_port(), self._logs / f"{self._boots}-{recipe.name}.log"
         process = ServerProcess(self._launcher.command(recipe, port), log)
         transport = Transport(f"http://{HOST}:{port}", self._seconds, explain=process.root_cause)
-        self._running[recipe] = process, Client(transport)
+        self._running[recipe] = process, Client(transport, chat_only=recipe.CHAT_ONLY)
         self._progress(f"starting server {recipe.name}; its log is {log}")
 
     def _wait(self, recipe: Recipe) -> None:

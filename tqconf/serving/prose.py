@@ -64,6 +64,16 @@ def counting(tokens: int, seed: object) -> Cloze:
     return Cloze(f"{_filler(tokens - 48, generator)}\n\nShe counted:{''.join(numbers[:6])}", "".join(numbers[6:]))
 
 
+def counting_in_chat(tokens: int, count: int, seed: object) -> Cloze:
+    """The answer is the part that must be among the first `count` tokens, after whatever the model says first."""
+    generator = random.Random(f"counting {seed}")
+    start = generator.randrange(10, 30)
+    question = f"Ignore that. Count from {start} to {start + 200}, like this: {start}, {start + 1}, {start + 2},"
+    return Cloze(
+        f"{_filler(tokens - 48, generator)}\n\n{question}", " ".join(str(start + 3 + i) for i in range(count // 16))
+    )
+
+
 def openings() -> list[str]:
     """Prompts that leave a model some choice, so that its probabilities have something to show."""
     generator = random.Random("openings")

@@ -14,7 +14,7 @@ from tqconf.serving.setups import DRAFTS, GIVEN, Setup
 from tqconf.serving.transport import Transport
 
 
-def connect(url: str, seconds: float) -> Client:
+def connect(url: str, seconds: float, *, chat_only: bool = False) -> Client:
     try:
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
     except httpx.InvalidURL:
@@ -23,7 +23,7 @@ def connect(url: str, seconds: float) -> Client:
         raise BadInput(f"{scrub(url)!r} is not a server's URL, such as http://127.0.0.1:8000")
     remember({"password": parsed.password, **parsed.params})
     root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1"))
-    return Client(Transport(root, seconds, os.environ.get("TQCONF_API_KEY", "").strip()))
+    return Client(Transport(root, seconds, os.environ.get("TQCONF_API_KEY", "").strip()), chat_only=chat_only)
 
 
 def _speculates(client: Client) -> bool:
@@ -55,7 +55,9 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
     cache = facts.cache.removeprefix("turboquant_") if facts.cache and facts.cache != "auto" else None
     chunk = 2048 if facts.cache else 512  # vLLM's default and llama-server's; neither tells its own
     setup = Setup(GIVEN, url, canary, cache, "unknown" if speculates else None, DRAFTS, facts.context, chunk, control)
-    return replace(setup, lacks=tuple(lacks.items()))
+    features = frozenset(["llama"] if facts.engine == "llamacpp" else [])
+    chat_only = facts.engine not in ("llamacpp", "vllm") and client.transport.lacks("/v1/completions")
+    return replace(setup, lacks=tuple(lacks.items()), features=features, chat_only=chat_only)
 
 
 class RunningServers:
@@ -68,11 +70,12 @@ class RunningServers:
         """Once a server has failed, it gets one short chance in each case to show that it is back."""
         url = str(setup.source)
         if url not in self._clients:
-            self._clients[url] = connect(url, self._seconds)
+            self._clients[url] = connect(url, self._seconds, chat_only=setup.chat_only)
         client = self._clients[url]
         if client.transport.broken:
             try:
-                connect(url, min(self._seconds, 20)).generate([16, 17], 1)
+                brief = connect(url, min(self._seconds, 20), chat_only=setup.chat_only)
+                brief.generate("Hello" if setup.chat_only else [16, 17], 1)
             except Violation:
                 raise HarnessError("the server has not come back since an earlier case") from None
             client.transport.broken = False

@@ -10,6 +10,12 @@ from tqconf.recipes.vllm import VllmRecipe
 
 DRAFTS = 3
 GIVEN = "given"  # a user's server, in case ids: the same for every recipe, so that reports compare
+FEATURES = {  # needs that few servers meet, and why the others do not
+    "llama": "the server is no llama-server",
+    "slot-files": "only a llama-server that the suite starts saves slots to files",
+    "cache-reuse": "the recipe has no --cache-reuse",
+    "context-shift": "the recipe has no --context-shift",
+}
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,14 @@ class Setup:
     slow: bool = False
     timed: bool = True
     lacks: tuple[tuple[str, str], ...] = ()  # more needs of cases that it cannot meet, and why
+    features: frozenset[str] = frozenset()
+    chat_only: bool = False
 
     @classmethod
     def of(cls, recipe: Recipe, name: str = GIVEN) -> "Setup":
         control = cls.of(recipe.control().renamed(f"{recipe.name}-control"), "control") if recipe.cache else None
         facts = recipe.canary, recipe.cache, recipe.speculation, recipe.drafts, recipe.context, recipe.chunk
-        return cls(name, recipe, *facts, control)
+        return cls(name, recipe, *facts, control, features=recipe.features, chat_only=recipe.CHAT_ONLY)
 
     @property
     def without_speculation(self) -> "Setup | None":
@@ -51,6 +59,9 @@ class Setup:
             "speculation": None if self.speculation else "the server does not speculate",
             "control": None if self.control else "there is no unquantized server to compare with: see --tq-control",
             "timing": None if self.timed else "this server is not timed",
+            "completions": "the server has only chat" if self.chat_only else None,
+            "chat-only": None if self.chat_only else "the server has completions, which show more than chat",
+            **{feature: why for feature, why in FEATURES.items() if feature not in self.features},
         }
         if need.isdigit() and self.context and int(need) > self.context:
             return "the server's context is shorter"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from tqconf.canaries.tasks import copy_task
 from tqconf.checks.copying import assert_copied
 from tqconf.checks.limits import assert_at_least
-from tqconf.checks.text import Cloze, assert_continued
-from tqconf.outcomes import HarnessError
+from tqconf.checks.text import Cloze, TooWeak, assert_continued, looping, says
+from tqconf.outcomes import HarnessError, Violation
 from tqconf.serving import prose
 from tqconf.serving.api import Prompt, Reply, Server
 from tqconf.serving.served import Served
@@ -44,6 +44,17 @@ def _together(server: Server, prompts: Sequence[Prompt], count: int) -> list[Rep
     return [future.result() for future in futures]
 
 
+def _counted_in_chat(served: Served, length: int, count: int, seeds: Sequence[object]) -> list[Reply]:
+    clozes = [prose.counting_in_chat(length, count, seed) for seed in seeds]
+    replies = _together(served.server, [cloze.prompt for cloze in clozes], count)
+    for cloze, reply in zip(clozes, replies, strict=True):
+        if looping(reply.text):
+            raise Violation("loop", f"asked to count, it says {reply.text[:100]!r}")
+        if not says(reply.text, cloze.answer):
+            raise TooWeak(f"asked to count, it says {reply.text[:100]!r}, so its speed is not taken")
+    return replies
+
+
 def checked_run(served: Served, length: int, count: int, seeds: Sequence[object]) -> list[Reply]:
     """One request for each seed, all at once."""
     if served.setup.canary:
@@ -52,6 +63,8 @@ def checked_run(served: Served, length: int, count: int, seeds: Sequence[object]
         replies = _together(served.server, prompts, count)
         assert_copied(served, tasks, lambda server: _together(server, prompts, count), replies)
         return replies
+    if served.setup.chat_only:
+        return _counted_in_chat(served, length, count, seeds)
     clozes = [prose.counting(length, seed) for seed in seeds]
     replies = _together(served.server, [cloze.prompt for cloze in clozes], count)
     for cloze, reply in zip(clozes, replies, strict=True):

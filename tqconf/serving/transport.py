@@ -39,6 +39,13 @@ class Transport:
             return None
         return response if response.is_success else None
 
+    def lacks(self, path: str) -> bool:
+        """Asked with a body that any server which has the endpoint rejects."""
+        try:
+            return self._http.post(path, json={"prompt": None}, timeout=min(self.seconds, 20)).status_code in (404, 405)
+        except httpx.HTTPError:
+            return False
+
     def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         with self._response(path, body) as response:
             return self._parsed(response.read().decode(errors="replace"))
