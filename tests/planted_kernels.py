@@ -34,3 +34,8 @@ class Dies(TorchKernels):
         if layer.preset == "3bit_nc":
             os.kill(os.getpid(), int(os.environ.get("SIGNAL", signal.SIGKILL)))
         super().__init__(layer, device)
+
+
+class InCudaCpp(TorchKernels):
+    def decode(self, *arguments):
+        raise RuntimeError("CUDA error: no CUDA-capable device is detected")

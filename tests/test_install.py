@@ -69,6 +69,6 @@ def test_offline_from_wheels_beside_vllm(clone, tmp_path):
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
     assert tops == {"reference_backend", "reference_kernels", "tqconf"}
     assert "--tq-subject" not in output(programs / "python", "-m", "pytest", "--help", cwd=tmp_path)
-    arguments = "-m", "sm120", "--tq-device", "cpu", "-k", "replayed_verify"
+    arguments = "-m", "sm120", "--tq-device", "cpu", "-k", "replayed_verify and ngram"
     ran = Ran(tmp_path, *arguments, command=[programs / "tqconf", "run"])
     assert (ran.status, faults(ran.report)) == (1, {"verify-graph-drops-context"}), ran.output

@@ -100,3 +100,9 @@ def test_spark_slot_has_its_norm_at_an_odd_offset():
     slots = [Spark(128, 0), Spark(128, 0, tuple(range(19))), Spark(256, 0, tuple(range(38)))]
 
     assert [(slot.norm_at, slot.size) for slot in slots] == [(64, 128), (93, 128), (185, 256)]
+
+
+def test_kernel_in_cuda_cpp_is_not_blamed_where_only_triton_is_compiled(tmp_path):
+    ran = Ran(tmp_path, "--tq-subject=tests.planted_kernels:InCudaCpp", "-k", "compile and 3bit", cwd=ROOT)
+
+    assert outcomes(ran.report) == {"unsupported"}

@@ -70,7 +70,7 @@ def test_lucebox_gets_its_model_first_listens_on_loopback_and_has_no_canary(tmp_
 
 
 def test_draft_model_with_an_older_builds_flags_passes(tmp_path):
-    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 150 -np 1 -md some.gguf --draft-max 4 -td 1")
+    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 100 -np 1 -md some.gguf --draft-max 4 -td 1")
 
     ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "drafts")
 

@@ -10,7 +10,9 @@ MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
 
 def test_reference_passes_everything():
-    report = Build("reference").run("-m", "sm86", "--tq-device=cpu", "-k", "not 2000")
+    """`make conformance` runs the slowest cases, which are passed over here."""
+    cases = "not (2000 or control_copies or schedules or (compile_and_fit and not 256))"
+    report = Build("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
 
     assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})
     assert {result["requirement"][:3] for result in report["results"]} == {"KER", "ENG", "E2E"}

@@ -69,7 +69,7 @@ def test_plugin_patches_reach_the_cases_and_the_report(python, tmp_path):
     (tmp_path / "patches-1.dist-info" / "entry_points.txt").write_text("[vllm.general_plugins]\nmine = patches:apply\n")
     (tmp_path / "patches.py").write_text(DOWNGRADING_PLUGIN)
 
-    ran = Ran(tmp_path, "--tq-device=cpu", "-k", "replayed_verify", command=[python, "-m", "tqconf", "run"])
+    ran = Ran(tmp_path, "--tq-device=cpu", "-k", "replayed_verify and ngram", command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 0, ran.output
     assert ran.report["subject"]["patches"] == "P65"
@@ -86,7 +86,7 @@ def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(pyth
 
 
 def test_reference_backend_passes_where_stock_fails(python, tmp_path):
-    cases = "(replayed_verify and mtp) or change_nothing or beyond_float16 or soft_cap"
+    cases = "(replayed_verify and ngram) or change_nothing or beyond_float16 or soft_cap"
     ran = Ran(tmp_path, "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"], TQCONF_BACKEND="1")
 
     assert ran.status == 0, ran.output

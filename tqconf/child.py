@@ -61,9 +61,10 @@ class Child:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """`function(subject, *args)` over there."""
         try:
-            return self._worker.call(_call, self._target, function, *args)
+            result: T = self._worker.call(_call, self._target, function, *args)
         except BrokenProcessPool as error:
             raise HarnessError("the child process died") from error
+        return result
 
     def close(self) -> None:
         self._worker.close()

@@ -87,13 +87,15 @@ def says(text: str, words: str) -> bool:
 def assert_repeats(served: Served, sentences: Sequence[str]) -> None:
     """Through chat. One slip may be a close call, so the server fails only if it gets none and the control all."""
 
-    def answers(one: Served) -> list[str]:
-        return [one.server.generate(f"Repeat this sentence exactly: {s}", 64).text for s in sentences]
+    def answer(one: Served, sentence: str) -> str:
+        return one.server.generate(f"Repeat this sentence exactly: {sentence}", 48).text
 
-    said = answers(served)
-    if any(map(says, said, sentences)):
-        return
+    said = []
+    for sentence in sentences:
+        said.append(answer(served, sentence))
+        if says(said[-1], sentence):
+            return
     told = f"it says {said[0][:100]!r} for {sentences[0]!r}"
-    if all(map(looping, said)) or ((control := served.control) and all(map(says, answers(control), sentences))):
+    if all(map(looping, said)) or ((control := served.control) and all(says(answer(control, s), s) for s in sentences)):
         raise Violation("loop" if looping(said[0]) else "wrong-text", told)
     raise TooWeak(f"{told}, and no unquantized control shows that the model can")

@@ -1,12 +1,15 @@
 """Make a subject launch each of its kernels, in a child process that compiles them and runs nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from tqconf.drivers.bench import Bench
 from tqconf.drivers.cache import PagedCache, Placement
 from tqconf.drivers.runner import Runner, Work
 from tqconf.emulation.compiler import Resources, compiling
-from tqconf.outcomes import Refused, subject_code
+from tqconf.outcomes import Refused, Violation, subject_code
 from tqconf.subjects.api import Deployment, Layer, Subject
 
 CPU = torch.device("cpu")
@@ -24,10 +27,20 @@ def _run_chunks(subject: Subject, layer: Layer) -> None:
         runner.run([Work(cache.pages, 32, qkv, prefilling=count > deployment.decode_len)], host_slack=0, eager=True)
 
 
+@contextmanager
+def _until_a_card_is_needed() -> Iterator[None]:
+    """A kernel in CUDA C++ cannot be launched here, which is no fault. The Triton kernels before it still count."""
+    try:
+        yield
+    except Violation as violation:
+        if "no CUDA-capable device" not in violation.message:
+            raise
+
+
 def compile_kernels(subject: Subject, layer: Layer) -> list[Resources]:
     """The hungriest variant of each Triton kernel."""
     bench = Bench(subject, layer, CPU, 0, Placement())
-    with compiling() as compiled:
+    with compiling() as compiled, _until_a_card_is_needed():
         slots = bench.store(bench.inputs.vectors(32), bench.inputs.vectors(32))
         bench.decode(bench.inputs.queries(1), [slots])
         if hasattr(subject, "backend"):
