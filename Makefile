@@ -4,7 +4,7 @@
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
 #   make test                      the project's own tests
 #   make test-releases             install seven vLLM releases, and write and check docs/release-table.md
-#   make test-servers              the tests that time a real server, which need an idle machine
+#   make test-servers              the slow tests of a real server; those that time it need an idle machine
 #   make mutants                   plant every fault of tools/mutants/, one at a time
 #   make lint, make docs, make wheels
 
@@ -39,10 +39,10 @@ test: .venv/ready
 test-releases: .venv/ready .venvs/vllm-0.21.0/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
 	    > docs/release-table.md || test $$? = 1
-	.venv/bin/python -m pytest tests/long/test_releases.py $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_offline.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_servers.py $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_blame.py $(ARGS)
 
 mutants: .venvs/vllm-$(TESTED_VLLM)/ready
 	$(<D)/bin/python -m tools.mutate --jobs $(JOBS) $(ARGS)

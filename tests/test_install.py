@@ -3,12 +3,11 @@
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, Ran, faults, vllm_python
+from tests.support import ROOT, Ran
 
 
 def output(*command, cwd=None):
@@ -53,22 +52,3 @@ def test_from_a_git_url(clone, tmp_path):
 
     assert ran.status == 0, ran.output
     assert ran.report["results"][0]["id"].startswith("suites/engine/test_graphs.py::")
-
-
-def test_offline_from_wheels_beside_vllm(clone, tmp_path):
-    programs = environment_over(
-        vllm_python("0.35.0"), tmp_path / "env", hidden=("pytest", "xdist", "hypothesis", "tomlkit")
-    )
-    output("make", "wheels", f"PYTHON={sys.executable}", cwd=clone)
-    before = set(output(programs / "pip", "freeze", "--all").splitlines())
-
-    output(programs / "pip", "install", "--no-index", "--find-links", clone / "wheels", "turboquant-conformance")
-
-    assert before < set(output(programs / "pip", "freeze", "--all").splitlines())
-    (wheel,) = (clone / "wheels").glob("turboquant*.whl")
-    tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-    assert tops == {"reference_backend", "reference_kernels", "tqconf"}
-    assert "--tq-subject" not in output(programs / "python", "-m", "pytest", "--help", cwd=tmp_path)
-    arguments = "-m", "sm120", "--tq-device", "cpu", "-k", "replayed_verify and ngram"
-    ran = Ran(tmp_path, *arguments, command=[programs / "tqconf", "run"])
-    assert (ran.status, faults(ran.report)) == (1, {"verify-graph-drops-context"}), ran.output

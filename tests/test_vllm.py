@@ -31,6 +31,7 @@ def python():
 def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     """`make test-releases` runs the cases that are passed over here."""
     cases = "not (test_decode or test_format or architecture or schedules or replay_follows or one_request)"
+    cases += " and not (planned_and_allocated and not qwen3.6)"
     ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 1, ran.output

@@ -70,7 +70,8 @@ def _diagnose(served: Served, tasks: Sequence[Task], play: Play, task: Task, tok
 def assert_copied(served: Served, tasks: Sequence[Task], play: Play, replies: Sequence[Reply]) -> None:
     for task, reply in zip(tasks, replies, strict=True):
         right = right_tokens(task, reply)
-        if 0 < len(reply.tokens) == right < len(task.answer) == reply.count and served.setup.speculation:
+        cut_short = 0 < len(reply.tokens) == right < len(task.answer) == reply.count
+        if cut_short and served.setup.speculation and "llama" in served.setup.features:
             hint = "they are all that came, though the server counts the whole answer"
             assert_at_least("right tokens", right, len(task.answer), "last-step-lost", hint)
         diagnosis = _diagnose(served, tasks, play, task, reply.tokens) if right < len(task.answer) else ()

@@ -8,7 +8,7 @@ from typing import ClassVar
 from tqconf.canaries import CANARIES, Canary
 from tqconf.canaries.files import DRAFTER, GGUF
 from tqconf.models import attention_heads
-from tqconf.recipes.recipe import Recipe
+from tqconf.recipes.recipe import Recipe, starts_container
 
 KEYS, VALUES, DRAFT_MODEL = "--cache-type-k", "--cache-type-v", "--model-draft"
 UNQUANTIZED = (None, "f32", "f16", "bf16")
@@ -54,9 +54,18 @@ class LlamaRecipe(Recipe):
         return self.number("--ubatch-size") or 512
 
     @property
+    def launches_directly(self) -> bool:
+        """A wrapper might ignore `--help` and start a server, or run it where this machine's folders are not."""
+        return len(self.launch) == 1 and self.launch[0].endswith("llama-server")
+
+    @property
     def features(self) -> frozenset[str]:
-        has = {"cache-reuse": self.number("--cache-reuse"), "context-shift": self.value("--context-shift") is not None}
-        return frozenset(["llama", "slot-files", *filter(has.get, has)])
+        has = {
+            "slot-files": self.launches_directly or starts_container(self.launch),
+            "cache-reuse": self.number("--cache-reuse") is not None,
+            "context-shift": self.value("--context-shift") is not None,
+        }
+        return frozenset(["llama", *filter(has.get, has)])
 
     def control(self) -> "LlamaRecipe":
         return self.without(KEYS, VALUES)

@@ -137,12 +137,12 @@ class Client:
         on_first: Callable[[], None] | None = None,
         **fields: object,
     ) -> Reply:
-        path, body = "/v1/completions", self._body(count, cached) | {"ignore_eos": True, **fields}
+        path, body = "/v1/completions", self._body(count, cached) | fields
         if self.chat_only:
             path, body["messages"] = CHAT, [{"role": "user", "content": prompt}]
             body["chat_template_kwargs"] = {"enable_thinking": False}
         else:
-            body["prompt"] = prompt
+            body |= {"prompt": prompt, "ignore_eos": True}
         body |= {"stream_options": {"include_usage": True}} | ({"logprobs": logprobs} if logprobs else {})
         reply, timings, start = Reply(), dict[str, int](), time.perf_counter()
         with _openai_format():

@@ -77,8 +77,10 @@ def _with_files(recipe: LlamaRecipe, canary: Path | None) -> tuple[LlamaRecipe, 
     """With the canary's draft model and a folder for saved slots, and the command that removes that."""
     if canary and recipe.value(DRAFT_MODEL):
         recipe = recipe.with_flags(DRAFT_MODEL, str(canary / DRAFTER))
-    slots = "/tmp" if starts_container(recipe.launch) else tempfile.mkdtemp(prefix="tqconf-slots-")
-    return recipe.with_flags("--slot-save-path", slots), [] if slots == "/tmp" else ["rm", "-rf", slots]
+    if recipe.launches_directly:
+        slots = tempfile.mkdtemp(prefix="tqconf-slots-")
+        return recipe.with_flags("--slot-save-path", slots), ["rm", "-rf", slots]
+    return recipe.with_flags("--slot-save-path", "/tmp") if starts_container(recipe.launch) else recipe, []
 
 
 def _in_container(launch: list[str], variables: list[str], canary: Path | None) -> tuple[list[str], list[str]]:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache
 
 from tqconf.recipes.llama import LlamaRecipe
-from tqconf.recipes.recipe import Flag, starts_container
+from tqconf.recipes.recipe import Flag
+from tqconf.subjects import USER_ENVIRONMENT
 
 _SAME_FLAG = [
     ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft"),
@@ -19,14 +20,10 @@ _NGRAM_SETTING = re.compile(r"--spec-ngram-(?:[a-z0-9-]+-)?(size-n|size-m|min-hi
 
 
 @cache
-def _help(launch: tuple[str, ...], path: str | None) -> str:
-    """Only of the program itself: a wrapper might ignore the flag, and start a server."""
-    if launch[-1].endswith("llama-server") and not starts_container(launch):
-        with suppress(OSError, subprocess.SubprocessError):
-            environment = {"PATH": path} if path else None
-            return subprocess.check_output(
-                [*launch, "--help"], text=True, stderr=subprocess.DEVNULL, env=environment, timeout=60
-            )
+def _help(program: str, variables: tuple[tuple[str, str], ...]) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        environment = USER_ENVIRONMENT | dict(variables)
+        return subprocess.run([program, "--help"], capture_output=True, text=True, env=environment, timeout=60).stdout
     return ""
 
 
@@ -58,4 +55,6 @@ def respelled(recipe: LlamaRecipe, entries: dict[str, str]) -> LlamaRecipe:
 
 
 def fitted(recipe: LlamaRecipe) -> LlamaRecipe:
-    return respelled(recipe, offered(_help(recipe.launch, dict(recipe.environment).get("PATH"))))
+    if not recipe.launches_directly:
+        return recipe
+    return respelled(recipe, offered(_help(recipe.launch[0], recipe.environment)))

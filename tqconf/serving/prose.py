@@ -65,13 +65,12 @@ def counting(tokens: int, seed: object) -> Cloze:
 
 
 def counting_in_chat(tokens: int, count: int, seed: object) -> Cloze:
-    """The answer is the part that must be among the first `count` tokens, after whatever the model says first."""
+    """Numbers that last for `count` tokens. The answer is their start, since a model may say something first."""
     generator = random.Random(f"counting {seed}")
     start = generator.randrange(10, 30)
-    question = f"Ignore that. Count from {start} to {start + 200}, like this: {start}, {start + 1}, {start + 2},"
-    return Cloze(
-        f"{_filler(tokens - 48, generator)}\n\n{question}", " ".join(str(start + 3 + i) for i in range(count // 16))
-    )
+    numbers = [str(number) for number in range(start, start + count // 2)]
+    question = f"Repeat these numbers exactly: {', '.join(numbers)}"
+    return Cloze(f"{_filler(tokens - 2 * count, generator)}\n\n{question}".lstrip(), " ".join(numbers[: count // 10]))
 
 
 def openings() -> list[str]:

@@ -12,7 +12,7 @@ DRAFTS = 3
 GIVEN = "given"  # a user's server, in case ids: the same for every recipe, so that reports compare
 FEATURES = {  # needs that few servers meet, and why the others do not
     "llama": "the server is no llama-server",
-    "slot-files": "only a llama-server that the suite starts saves slots to files",
+    "slot-files": "slots are saved only by a llama-server that the suite starts directly or in a container",
     "cache-reuse": "the recipe has no --cache-reuse",
     "context-shift": "the recipe has no --context-shift",
 }

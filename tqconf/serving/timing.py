@@ -49,9 +49,9 @@ def _counted_in_chat(served: Served, length: int, count: int, seeds: Sequence[ob
     replies = _together(served.server, [cloze.prompt for cloze in clozes], count)
     for cloze, reply in zip(clozes, replies, strict=True):
         if looping(reply.text):
-            raise Violation("loop", f"asked to count, it says {reply.text[:100]!r}")
+            raise Violation("loop", f"asked to repeat numbers, it says {reply.text[:100]!r}")
         if not says(reply.text, cloze.answer):
-            raise TooWeak(f"asked to count, it says {reply.text[:100]!r}, so its speed is not taken")
+            raise TooWeak(f"asked to repeat numbers, it says {reply.text[:100]!r}, so its speed is not taken")
     return replies
 
 

@@ -1,0 +1,29 @@
+"""Whose fault a real model's wrong answer is. `make test-servers` runs this."""
+
+from tests.faulty_proxy import proxy, replacing, unchanged
+from tests.support import Ran
+from tests.test_llama_real_model import double_the_brace, url  # noqa: F401
+
+
+def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):  # noqa: F811
+    with proxy(url, double_the_brace) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={faulty}", "-k", "json_schema and false")
+
+    assert ran.status == 1
+    assert "not TurboQuant's fault" in ran.output
+
+
+def test_server_that_only_talks_nonsense_gets_no_pass(url, tmp_path):  # noqa: F811
+    with proxy(url, replacing(lambda step: True, " x")) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", "-k", "copies_sentences")
+
+    assert ran.status == 3
+    assert "cannot copy one sentence" in ran.output
+
+
+def test_server_with_only_chat_is_timed_on_right_answers(url, tmp_path):  # noqa: F811
+    with proxy(url, unchanged, chat_only=True) as chat:
+        ran = Ran(tmp_path, f"--tq-server={chat}", "-k", "decode_speed or does_not_loop")
+
+    assert [result["outcome"] for result in ran.report["results"]] == ["passed"] * 2, ran.output
+    assert "tokens/s" in ran.output
