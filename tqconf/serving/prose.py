@@ -69,7 +69,7 @@ def counting_in_chat(tokens: int, count: int, seed: object) -> Cloze:
     generator = random.Random(f"counting {seed}")
     start = generator.randrange(10, 30)
     numbers = [str(number) for number in range(start, start + count // 2)]
-    question = f"Repeat these numbers exactly: {', '.join(numbers)}"
+    question = f"Repeat this sentence exactly: The numbers are {', '.join(numbers)}"
     return Cloze(f"{_filler(tokens - 2 * count, generator)}\n\n{question}".lstrip(), " ".join(numbers[: count // 10]))
 
 
