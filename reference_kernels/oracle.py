@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from reference_kernels.codebook import key_levels, nearest, rotation
+from reference_kernels.codecs import from_bytes, to_bytes
 from reference_kernels.formats import FP16_MAX, SlotFormat
 
 
@@ -36,18 +37,15 @@ class Fields:
 
 
 def write_fields(fields: Fields, fmt: SlotFormat) -> Tensor:
-    def half(x: Tensor) -> Tensor:
-        return x.half().view(torch.uint8)
-
-    key = [pack(fields.key_codes, fmt.key_bits)] + ([] if fmt.fp8_keys else [half(fields.key_norm)])
-    value = [pack(fields.value_codes, fmt.value_bits), half(fields.value_step), half(fields.value_minimum)]
+    key = [pack(fields.key_codes, fmt.key_bits)] + ([] if fmt.fp8_keys else [to_bytes(fields.key_norm)])
+    value = [pack(fields.value_codes, fmt.value_bits), to_bytes(fields.value_step), to_bytes(fields.value_minimum)]
     data = torch.cat(key + value, -1)
     return pad(data, (0, fmt.size - data.shape[-1]))
 
 
 def read_fields(slots: Tensor, fmt: SlotFormat) -> Fields:
     def half(at: int) -> Tensor:
-        return slots[..., at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).double()
+        return from_bytes(slots[..., at : at + 2])
 
     step = half(fmt.step_at)
     return Fields(

@@ -16,11 +16,15 @@ class Tables:
     thresholds: Tensor  # float32, the midpoints between levels
 
 
+def _require_e4m3(fmt: SlotFormat) -> None:
+    if fmt.fp8_bias != E4M3_BIAS:
+        raise ValueError("the reference kernels keep 8-bit keys as e4m3 on every architecture")
+
+
 @cache
 def tables(fmt: SlotFormat, device: torch.device) -> Tables:
     """Uploaded on first use, so run a kernel once before capturing it in a graph."""
-    if fmt.fp8_bias != E4M3_BIAS:
-        raise ValueError("the reference kernels keep 8-bit keys as e4m3 on every architecture")
+    _require_e4m3(fmt)
     levels = key_levels(fmt)
     return Tables(
         rotation=rotation(fmt.head_size).to(device, torch.float32),
@@ -33,6 +37,7 @@ def level_bytes(fmt: SlotFormat) -> tuple[int, ...] | None:
 
     They are for a unit Gaussian, since norm correction cancels any common factor.
     """
+    _require_e4m3(fmt)
     if fmt.fp8_keys:
         return None
     planes = lloyd_max(fmt.key_bits)[-8:].half().view(torch.uint8).view(8, 2).T

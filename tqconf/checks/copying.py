@@ -47,8 +47,12 @@ def all_right(tasks: Sequence[Task], replies: Sequence[Reply]) -> bool:
     return [reply.tokens for reply in replies] == [task.answer for task in tasks]
 
 
-def _diagnose(served: Served, tasks: Sequence[Task], play: Play, task: Task, tokens: list[int]) -> tuple[str, str]:
+def _diagnose(served: Served, tasks: Sequence[Task], play: Play, task: Task, reply: Reply) -> tuple[str, str]:
     """The symptom, from what the output is and from playing the same on servers that differ in one thing."""
+    tokens = reply.tokens
+    cut_short = tokens and tokens == task.answer[: len(tokens)] and reply.count == len(task.answer)
+    if cut_short and served.setup.speculation and "llama" in served.setup.features:
+        return "last-step-lost", "they are all that came, though the server counts the whole answer"
     control = served.control
     if served.is_control or (control and not all_right(tasks, play(control.server))):
         return NOT_TURBOQUANT
@@ -70,11 +74,7 @@ def _diagnose(served: Served, tasks: Sequence[Task], play: Play, task: Task, tok
 def assert_copied(served: Served, tasks: Sequence[Task], play: Play, replies: Sequence[Reply]) -> None:
     for task, reply in zip(tasks, replies, strict=True):
         right = right_tokens(task, reply)
-        cut_short = 0 < len(reply.tokens) == right < len(task.answer) == reply.count
-        if cut_short and served.setup.speculation and "llama" in served.setup.features:
-            hint = "they are all that came, though the server counts the whole answer"
-            assert_at_least("right tokens", right, len(task.answer), "last-step-lost", hint)
-        diagnosis = _diagnose(served, tasks, play, task, reply.tokens) if right < len(task.answer) else ()
+        diagnosis = _diagnose(served, tasks, play, task, reply) if right < len(task.answer) else ()
         assert_at_least("right tokens", right, len(task.answer), *diagnosis)
 
 

@@ -12,11 +12,11 @@ from tqconf.outcomes import Violation
 EXCESS_OF_ONE, EXCESS_OF_ALL = 0.05, 0.005
 
 
-def assert_no_stub(what: str, rows: Tensor, x: Tensor, codec: Codec) -> None:
+def assert_no_stub(what: str, rows: Tensor, oracle_rows: Tensor) -> None:
     def varying(data: Tensor) -> int:
         return int((data != data[0, 0]).flatten(0, 1).any(0).sum())
 
-    found, expected = varying(rows), varying(codec.encode(x.double()))
+    found, expected = varying(rows), varying(oracle_rows)
     if found < expected / 2:
         message = f"the encoder is a stub: only {found} of a {what}'s {expected} bytes depend on what is stored"
         raise Violation("stub-encoder", message)
@@ -24,9 +24,10 @@ def assert_no_stub(what: str, rows: Tensor, x: Tensor, codec: Codec) -> None:
 
 def assert_rows(what: str, rows: Tensor, x: Tensor, codec: Codec) -> None:
     """The error is the oracle's, and so is the typical length, which shows a wrong scale sooner."""
-    assert_no_stub(what, rows, x, codec)
     x = x.double()
-    stored, best = codec.decode(rows), codec.decode(codec.encode(x))
+    oracle_rows = codec.encode(x)
+    assert_no_stub(what, rows, oracle_rows)
+    stored, best = codec.decode(rows), codec.decode(oracle_rows)
     error, least = (stored - x).norm(dim=-1), (best - x).norm(dim=-1)
     rounding = HALF_ULP * x.norm(dim=-1) + HALF_TINIEST
     squares, allowed = error.square(), least.square() + rounding.square()

@@ -20,11 +20,10 @@ class Lab:
 
     def bench(self, layer: Layer, placement: Placement | None = None) -> Bench:
         """A subject with a layout of its own gets its preset in place of the layer's."""
+        kind = Bench
         if self._own_preset:
-            layer = replace(layer, preset=self._own_preset)
-        return (RowBench if self._own_preset else Bench)(
-            self.subject, layer, self.device, self.seed, self._with_room(placement)
-        )
+            kind, layer = RowBench, replace(layer, preset=self._own_preset)
+        return kind(self.subject, layer, self.device, self.seed, self._with_room(placement))
 
     def engine(self, deployment: Deployment, placement: Placement | None = None) -> Engine:
         """A subject has one workspace, so a new engine or bench ends the life of the one before."""

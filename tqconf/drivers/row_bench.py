@@ -39,7 +39,7 @@ class RowBench(Bench):
 
     def assert_distortion(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         for what, rows, x, codec in self._halves(slots, keys, values):
-            assert_no_stub(what, rows, x, codec)
+            assert_no_stub(what, rows, codec.encode(x.double()))
             name = f"{what} distortion of {codec}"
             assert_distortion(name, codec.decode(rows), x, codec.distortion, "too-lossy")
 

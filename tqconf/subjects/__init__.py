@@ -37,6 +37,10 @@ def cannot_run(target: Target, need: str) -> str | None:
 
 def _prepare_process(target: Target, compile_only: bool) -> None:
     """Fix the device and Triton's mode. Neither can change once Triton is imported."""
+    interpret = "0" if target.card or compile_only else "1"
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != interpret:
+        raise HarnessError("Triton was imported before the suite could choose its mode: disable what imports it")
+    os.environ["TRITON_INTERPRET"] = interpret
     os.environ.update(target.card.environment() if target.card else {"CUDA_VISIBLE_DEVICES": ""})
     import torch
 
@@ -44,10 +48,6 @@ def _prepare_process(target: Target, compile_only: bool) -> None:
     torch.set_num_threads(1)  # cases are small; `-n` is what uses more cores
     if is_ggml(target.subject):
         return
-    interpret = "0" if target.card or compile_only else "1"
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != interpret:
-        raise HarnessError("Triton was imported before the suite could choose its mode: disable what imports it")
-    os.environ["TRITON_INTERPRET"] = interpret
     if target.card:
         if not torch.cuda.is_available():
             raise HarnessError(f"torch {torch.__version__} cannot use {target.card.name}")
