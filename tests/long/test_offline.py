@@ -3,21 +3,22 @@
 import sys
 import zipfile
 
+from tests.installing import clone, environment_over, output
 from tests.support import Ran, faults, vllm_python
-from tests.test_install import clone, environment_over, output  # noqa: F401
 
 
-def test_offline_from_wheels_beside_vllm(clone, tmp_path):  # noqa: F811
+def test_offline_from_wheels_beside_vllm(tmp_path):
+    checkout = clone(tmp_path / "checkout")
     programs = environment_over(
         vllm_python("0.35.0"), tmp_path / "env", hidden=("pytest", "xdist", "hypothesis", "tomlkit")
     )
-    output("make", "wheels", f"PYTHON={sys.executable}", cwd=clone)
+    output("make", "wheels", f"PYTHON={sys.executable}", cwd=checkout)
     before = set(output(programs / "pip", "freeze", "--all").splitlines())
 
-    output(programs / "pip", "install", "--no-index", "--find-links", clone / "wheels", "turboquant-conformance")
+    output(programs / "pip", "install", "--no-index", "--find-links", checkout / "wheels", "turboquant-conformance")
 
     assert before < set(output(programs / "pip", "freeze", "--all").splitlines())
-    (wheel,) = (clone / "wheels").glob("turboquant*.whl")
+    (wheel,) = (checkout / "wheels").glob("turboquant*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
     assert tops == {"reference_backend", "reference_kernels", "tqconf"}
     assert "--tq-subject" not in output(programs / "python", "-m", "pytest", "--help", cwd=tmp_path)
