@@ -59,7 +59,7 @@ docs: .venv/ready
 # For an offline machine that has vLLM, and so every other dependency.
 wheels: $(UV)
 	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels .
-	$(dir $(UV))pip wheel --quiet --wheel-dir wheels pytest pytest-xdist hypothesis tomlkit
+	$(dir $(UV))pip wheel --quiet --wheel-dir wheels $$(sed -n 's/.*"\(.*\)",  # vLLM lacks it/\1/p' pyproject.toml)
 	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels gguf
 
 $(UV):

@@ -11,6 +11,7 @@ PRESETS = {  # name: (key bits, value bits)
     "k3v4_nc": (3, 4),
     "3bit_nc": (3, 3),
 }
+DEFAULT_PRESET = "4bit_nc"
 
 
 @dataclass(frozen=True)

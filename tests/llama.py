@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import ROOT, unavailable
-from tqconf.serving.client import Client
-from tqconf.serving.process import Command, ServerProcess, free_port
-from tqconf.serving.transport import Transport
+from tqconf.servers.client import Client
+from tqconf.servers.engines.llama import LlamaServer
+from tqconf.servers.process import Command, ServerProcess, free_port
+from tqconf.servers.transport import Transport
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUANTIZED = "-ctk q4_0 -ctv q4_0 -fa on"
@@ -34,9 +35,9 @@ def running(model, flags, folder):
     """Yields its URL."""
     port = free_port()
     words = [str(llama_server()), "-m", str(model), "-t", "1", "--host", "127.0.0.1", "--port", str(port)]
-    process = ServerProcess(Command([*words, *flags.split()], os.environ), folder / f"{port}.log")
+    process = ServerProcess(Command([*words, *flags.split()]), folder / f"{port}.log")
     try:
-        client = Client(Transport(url := f"http://127.0.0.1:{port}", 5))
+        client = Client(Transport(url := f"http://127.0.0.1:{port}", 5), [LlamaServer()])
         while not client.healthy():
             assert process.alive, process.root_cause()
             time.sleep(0.1)

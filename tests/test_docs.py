@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import ROOT
 from tools.write_docs import PAGES, cases_by_requirement
-from tqconf.catalog import requirements
+from tqconf.spec.catalog import requirements
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

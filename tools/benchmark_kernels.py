@@ -21,13 +21,14 @@ from reference_kernels import oracle
 from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
 from reference_kernels.formats import PRESETS
 from reference_kernels.store import store
-from tqconf.checks.attention import deviation, expect
-from tqconf.checks.stored import assert_stored
-from tqconf.drivers.timing import copy_rate
-from tqconf.outcomes import HarnessError, Violation
+from tqconf.attention.checks.output import deviation, expect
+from tqconf.attention.checks.slots import assert_stored
+from tqconf.attention.device import copy_rate
+from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.gpus import choose_gpus
+from tqconf.spec.attention import Layer
+from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
-from tqconf.subjects.api import Layer
-from tqconf.target import Target, choose_cards
 
 GPU, ROUNDS, DRAFTS = torch.device("cuda"), 25, 3
 BF16, OURS, VERIFY, VLLM = "bf16", "reference", f"reference, K={DRAFTS}", "vLLM"
@@ -191,12 +192,12 @@ def draw(rows: list[Row], path: Path) -> None:
 
 
 def benchmark(presets: list[str], plot: Path | None) -> None:
-    if not (cards := choose_cards("auto", None)):
+    if not (gpus := choose_gpus("auto", None)):
         raise HarnessError("the benchmark needs a GPU")
-    build = load_subject(Target("vllm", cards[0].arch, cards[0])).describe()
+    build = load_subject(Target("vllm", gpus[0].arch, gpus[0])).describe()
     torch.manual_seed(0)
     copy, decodes, stores = copy_rate(GPU), [], []
-    print(f"{cards[0].name}, vLLM {build['version']}, torch {torch.__version__}; copy rate {copy / 1e9:.0f} GB/s\n")
+    print(f"{gpus[0].name}, vLLM {build['version']}, torch {torch.__version__}; copy rate {copy / 1e9:.0f} GB/s\n")
     for preset in presets:
         for shape in LONG + SHORT:
             problem = Problem(preset, shape)

@@ -9,47 +9,44 @@ from pathlib import Path
 from statistics import median
 
 from reference_backend import SWITCH
-from tqconf.canaries import CANARIES
-from tqconf.outcomes import HarnessError, Violation
-from tqconf.recipes.vllm import VllmRecipe
-from tqconf.serving.launching import Launcher
-from tqconf.serving.pool import DEFAULT_SECONDS, ServerPool
-from tqconf.serving.served import Served
-from tqconf.serving.setups import DRAFTS, Setup
-from tqconf.serving.timing import WARM_UPS, checked_run, decode_rate
-from tqconf.target import choose_cards
+from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.gpus import choose_gpus, lock_gpu
+from tqconf.e2e.built_in import canary_server
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.timing import WARM_UPS, checked_run, decode_rate
+from tqconf.servers.launcher import Launcher
+from tqconf.servers.pool import DEFAULT_SECONDS, ServerPool
+from tqconf.servers.server_spec import ServerSpec
 
 PROMPT, ANSWER, RUNS = 32768, 256, 7
-MTP = "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})
 WORKAROUND = "--compilation-config", json.dumps({"cudagraph_mode": "PIECEWISE"}), "--no-async-scheduling"
 
 
-def setup(name: str, backend: bool, *flags: str) -> Setup:
-    recipe = VllmRecipe(name, CANARIES["hybrid"]).with_flags(
-        "--kv-cache-dtype=turboquant_4bit_nc", "--max-model-len=34000", "--max-num-batched-tokens=8192", *flags
-    )
-    return Setup.of(replace(recipe.on_canary(), environment=((SWITCH, str(int(backend))),)), name)
+def server(name: str, *flags: str, backend: bool, speculation: str | None = None) -> ServerSpec:
+    recipe = canary_server("hybrid", "4bit_nc", 34000, speculation).recipe.with_flags(*flags)
+    return ServerSpec.of(replace(recipe, name=name, environment=((SWITCH, "1" if backend else "0"),)), name)
 
 
 def benchmark(logs: Path) -> None:
-    if not (cards := choose_cards("auto", None)):
+    if not (gpus := choose_gpus("auto", None)):
         raise HarnessError("serving with vLLM needs a GPU")
-    setups = [
-        setup("stock", False),
-        setup("stock+mtp+piecewise+no-async", False, *MTP, *WORKAROUND),
-        setup("backend", True),
-        setup("backend+mtp", True, *MTP),
+    specs = [
+        server("stock", backend=False),
+        server("stock+mtp+piecewise+no-async", *WORKAROUND, backend=False, speculation="mtp"),
+        server("backend", backend=True),
+        server("backend+mtp", backend=True, speculation="mtp"),
     ]
-    pool = ServerPool(Launcher(cards[0]), setups, logs, DEFAULT_SECONDS, lambda line: print(line, file=sys.stderr))
-    with closing(pool), cards[0].turn(alone=True):
+    pool = ServerPool(Launcher(gpus[0]), specs, logs, DEFAULT_SECONDS, lambda line: print(line, file=sys.stderr))
+    with closing(pool), lock_gpu(gpus[0], exclusive=True):
         rounds = [
-            [checked_run(Served(pool, one), PROMPT, ANSWER, [run])[0] for one in setups]
+            [checked_run(ServerUnderTest(pool, spec), PROMPT, ANSWER, [run])[0] for spec in specs]
             for run in range(WARM_UPS + RUNS)
         ]
-    print(f"{cards[0].name}, a prompt of {PROMPT} tokens\n\n| Server | Tokens/s | First token, ms |\n|---|---|---|")
-    for one, replies in zip(setups, zip(*rounds[WARM_UPS:], strict=True), strict=True):
-        speed, first = median(decode_rate([reply]) for reply in replies), median(r.first_seconds for r in replies)
-        print(f"| {one.name} | {speed:.0f} | {1e3 * first:.0f} |")
+    print(f"{gpus[0].name}, a prompt of {PROMPT} tokens\n\n| Server | Tokens/s | First token, ms |\n|---|---|---|")
+    for spec, replies in zip(specs, zip(*rounds[WARM_UPS:], strict=True), strict=True):
+        speed = median(decode_rate([reply]) for reply in replies)
+        first = median(reply.first_seconds for reply in replies)
+        print(f"| {spec.name} | {speed:.0f} | {1e3 * first:.0f} |")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from tools.planting import Build, Edit, StaleEdit
+from tools.planting import Edit, EditedBuild, StaleEdit
 
 Results = dict[str, dict[str, Any]]  # by case id
 
@@ -32,7 +32,7 @@ class Mutant:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Catch:
     as_expected: bool
     text: str
 
@@ -49,51 +49,51 @@ def load_mutants() -> list[Mutant]:
     return mutants
 
 
-def _results(build: Build, *arguments: str) -> Results:
+def _results(build: EditedBuild, *arguments: str) -> Results:
     return {result["id"]: result for result in build.run(*arguments)["results"]}
 
 
 @cache
 def _unchanged_results(subject: str, selection: tuple[str, ...]) -> Results:
-    return _results(Build(subject), *selection)
+    return _results(EditedBuild(subject), *selection)
 
 
 def _selection(mutant: Mutant, device: str) -> tuple[str, ...]:
     return "-m", f"{mutant.arch} and {mutant.layer}" if device == "cpu" else mutant.layer, f"--tq-device={device}"
 
 
-def _compare(before: Results, after: Results) -> Finding:
+def _compare(before: Results, after: Results) -> Catch:
     changed = [
         case
         for case in before | after
         if any(before.get(case, {}).get(key) != after.get(case, {}).get(key) for key in ("outcome", "fault"))
     ]
-    return Finding(False, f"FALSE ALARM in `{changed[0]}`") if changed else Finding(True, "no outcome changed")
+    return Catch(False, f"FALSE ALARM in `{changed[0]}`") if changed else Catch(True, "no outcome changed")
 
 
-def hunt(mutant: Mutant, device: str = "cpu", excused: tuple[str, ...] = ()) -> Finding:
+def hunt(mutant: Mutant, device: str = "cpu", excused: tuple[str, ...] = ()) -> Catch:
     """Only a failure counts, and not one of the `excused` cases, which fail without the change."""
-    build = Build(mutant.subject, [mutant.edit])
+    build = EditedBuild(mutant.subject, [mutant.edit])
     arguments = [*_selection(mutant, device), "-x", *(f"--deselect={case}" for case in excused)]
     for narrowed in ([["-k", mutant.suspect]] if mutant.suspect else []) + [[]]:
         for result in _results(build, *arguments, *narrowed).values():
             if result["outcome"] == "failed":
                 case = result["id"].partition("::")[2].partition("[")[0]
-                return Finding(True, f"{result['requirement']} `{case}`")
+                return Catch(True, f"{result['requirement']} `{case}`")
             if result["outcome"] == "error":
-                return Finding(False, f"ERROR: {result['message']}")
-    return Finding(False, "SURVIVED")
+                return Catch(False, f"ERROR: {result['message']}")
+    return Catch(False, "SURVIVED")
 
 
-def judge(mutant: Mutant, device: str) -> Finding:
+def judge(mutant: Mutant, device: str) -> Catch:
     selection = _selection(mutant, device)
     before = _unchanged_results(mutant.subject, selection)
     try:
         if mutant.harmless:
-            return _compare(before, _results(Build(mutant.subject, [mutant.edit]), *selection))
+            return _compare(before, _results(EditedBuild(mutant.subject, [mutant.edit]), *selection))
         return hunt(mutant, device, tuple(case for case, result in before.items() if result["outcome"] == "failed"))
     except StaleEdit as error:
-        return Finding(False, f"STALE: {error}")
+        return Catch(False, f"STALE: {error}")
 
 
 def main() -> int:

@@ -8,9 +8,9 @@ from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
 
-from tqconf.builds import link_copy, locate
+from tqconf.cli.builds import link_copy, locate
 from tqconf.cli.run import run_cases
-from tqconf.paths import ROOT
+from tqconf.core.paths import ROOT
 
 PACKAGES = {"reference": "reference_kernels", "vllm": "vllm"}
 
@@ -36,7 +36,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Build:
+class EditedBuild:
     """A subject as this Python finds it, with edits."""
 
     subject: str
@@ -54,7 +54,7 @@ class Build:
             (copy / edit.file).write_text(text, encoding="utf-8")
 
     def run(self, *arguments: str) -> dict[str, Any]:
-        """The report of `tqconf run` with these arguments."""
+        """Return the report of `tqconf run` with these arguments."""
         with tempfile.TemporaryDirectory(prefix="tqconf-build-") as name:
             folder = Path(name)
             if self.edits:

@@ -3,9 +3,9 @@
 import ast
 from collections import defaultdict
 
-from tqconf.catalog import faults, requirements
-from tqconf.paths import ROOT, SUITES
+from tqconf.core.paths import ROOT, SUITES
 from tqconf.report.markdown import table
+from tqconf.spec.catalog import faults, requirements
 
 LAYERS = {"KER": "Kernels", "ENG": "Engine", "E2E": "End to end"}
 

@@ -6,147 +6,147 @@ import pytest
 
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
-from tqconf.catalog import requirement
-from tqconf.checks.copying import all_right, assert_copies, assert_copies_together, joining, one_by_one
-from tqconf.checks.limits import assert_at_least, assert_within, note
-from tqconf.outcomes import Refused, Violation
-from tqconf.serving.served import Served
+from tqconf.core.errors import Refused, Violation
+from tqconf.core.measurements import assert_at_least, assert_within, note
+from tqconf.e2e.copying import all_right, assert_copies, assert_copies_together, joining, one_by_one
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.needs import MinContext, Need
 
-needs = pytest.mark.needs
-pytestmark = needs("canary")
+pytestmark = needs(Need.CANARY)
 
 LADDER = [
     200,
-    pytest.param(2000, marks=needs("2400")),
-    pytest.param(12_000, marks=[needs("13000"), needs("consent")]),
-    pytest.param("limit", marks=[needs("server"), needs("consent")]),
+    pytest.param(2000, marks=needs(MinContext(2400))),
+    pytest.param(12_000, marks=needs(Need.MAY_CRASH, MinContext(13000))),
+    pytest.param("limit", marks=needs(Need.HTTP_SERVER, Need.MAY_CRASH)),
 ]
 MOST_POISON_PROMPTS = 24
 
 
 @requirement("E2E-1")
-@needs("control")
-def test_control_copies(served: Served, seed: int) -> None:
-    assert served.setup.control
-    control = Served(served.servers, served.setup.control, is_control=True)
+@needs(Need.CONTROL)
+def test_control_copies(served: ServerUnderTest, seed: int) -> None:
+    assert served.spec.control
+    control = ServerUnderTest(served.source, served.spec.control, is_control=True)
 
-    assert_copies(control, hop_task(min(2000, longest_prompt(control.context)), seed))
+    assert_copies(control, hop_task(min(2000, longest_prompt(control.context_length())), seed))
 
 
 @requirement("E2E-2")
 @pytest.mark.parametrize("context", LADDER)
-def test_copies(served: Served, seed: int, context: int | str) -> None:
+def test_copies(served: ServerUnderTest, seed: int, context: int | str) -> None:
     """The answer reads a slot in every page."""
-    longest = longest_prompt(served.context)
+    longest = longest_prompt(served.context_length())
 
     assert_copies(served, hop_task(min(context, longest) if isinstance(context, int) else longest, seed))
 
 
 @requirement("E2E-3")
-@needs("speculation")
-def test_drafts_are_both_accepted_and_rejected(served: Served, seed: int) -> None:
+@needs(Need.SPECULATION)
+def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: int) -> None:
     """Each run ends in a wrong n-gram draft, unless a step ends there, which it cannot at both run lengths."""
-    before, blocks = served.client.counters(), min(10, served.context // 70)
+    before = served.http_client().counters()
+    blocks = min(10, served.context_length() // 70)
 
     assert_copies(served, *(hop_task(32 * blocks + 4, (seed, run), stride=32, run=run) for run in (28, 29)))
 
-    after = served.client.counters()
+    after = served.http_client().counters()
     drafted, accepted = after.drafted - before.drafted, after.accepted - before.accepted
     note("drafts accepted", f"{accepted} of {drafted}")
     assert_at_least("drafted tokens", drafted, 1, "no-speculation")
     assert_at_least("share of drafts accepted", accepted / drafted, 0.05, "wrong-acceptance")
     assert_at_least("rejected drafts", drafted - accepted, blocks // 2, "wrong-acceptance")
-    if served.setup.speculation == "mtp":  # five standard errors, over 200 steps
-        right, drafts = 1 - 1 / WRONG_DRAFT_EVERY, served.setup.drafts
+    if served.settings.speculation == "mtp":  # five standard errors, over 200 steps
+        right = 1 - 1 / WRONG_DRAFT_EVERY
+        drafts = served.settings.drafts
         expected = sum(right**k for k in range(1, drafts + 1)) / drafts
         assert_within("share of drafts accepted", accepted / drafted, expected, 0.15, "wrong-acceptance")
 
 
 @requirement("E2E-6")
-def test_first_and_last_token_are_read(served: Served, seed: int) -> None:
-    assert served.setup.canary
-    edges = [edge_task(served.setup.canary, length, seed) for length in (12, min(1000, served.context // 2))]
+def test_first_and_last_token_are_read(served: ServerUnderTest, seed: int) -> None:
+    edges = [edge_task(served.canary, length, seed) for length in (12, min(1000, served.context_length() // 2))]
 
     assert_copies(served, copy_task(12, 9, seed), *edges)
 
 
 @requirement("E2E-6")
-def test_prompts_as_short_as_a_verify_step(served: Served, seed: int) -> None:
+def test_prompts_as_short_as_a_verify_step(served: ServerUnderTest, seed: int) -> None:
     """A runner may take a prompt of K+1 tokens for a verify step, and replay that graph."""
-    assert_copies(served, *(short_task(length, seed) for length in range(1, max(served.setup.drafts, 3) + 4)))
+    assert_copies(served, *(short_task(length, seed) for length in range(1, max(served.settings.drafts, 3) + 4)))
 
 
 @requirement("E2E-6")
-@needs("server")
-@needs("consent")
-def test_prompts_around_the_chunk_size(served: Served, seed: int) -> None:
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_prompts_around_the_chunk_size(served: ServerUnderTest, seed: int) -> None:
     """The last chunk is as short as a decode or a verify step, and asks for something in the first."""
-    chunk, drafts = min(served.setup.chunk, served.context - 64), served.setup.drafts
+    chunk = min(served.settings.chunk, served.context_length() - 64)
+    drafts = served.settings.drafts
     extras = sorted({-1, 0, 1, 2, drafts, drafts + 1, drafts + 2})
 
     assert_copies(served, *(copy_task(chunk + extra, 16, seed) for extra in extras))
 
 
 @requirement("E2E-7")
-@needs("server")
-@needs("consent")
-def test_stale_slots_are_not_read(served: Served, seed: int) -> None:
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_stale_slots_are_not_read(served: ServerUnderTest, seed: int) -> None:
     """The cache is first filled with a token whose key outbids every other."""
-    length = min(served.context - 8, 16_000)
-    capacity = served.server.facts.capacity or served.context
-    prompts = min(-(-capacity // length) + (capacity > served.context), MOST_POISON_PROMPTS)
+    length = min(served.context_length() - 8, 16_000)
+    capacity = served.connect().info().capacity or served.context_length()
+    prompts = min(-(-capacity // length) + (capacity > served.context_length()), MOST_POISON_PROMPTS)
     note("poisoned", f"{prompts * length} tokens, in a cache of {capacity}")
     for index in range(prompts):
-        served.server.generate(poison_prompt(length, (seed, index)), 1)
+        served.connect().generate(poison_prompt(length, (seed, index)), 1)
 
     assert_copies(
-        served, *(hop_task(min(length, longest_prompt(served.context)), (seed, "stale")) for length in (70, 200))
+        served,
+        *(hop_task(min(length, longest_prompt(served.context_length())), (seed, "stale")) for length in (70, 200)),
     )
 
 
 @requirement("E2E-8")
-@needs("server")
-@needs("consent")
-def test_requests_side_by_side(served: Served, seed: int) -> None:
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_requests_side_by_side(served: ServerUnderTest, seed: int) -> None:
     """The first is the longest, and outlasts the others. Each of those may meet it after a rejected draft."""
-    unit = min(served.context // 16, 128)
+    unit = min(served.context_length() // 16, 128)
     others = [copy_task(unit - i, min(unit // 4, 16), seed) for i in range(12)]
 
     assert_copies_together(served, copy_task(4 * unit, 4 * unit - 3, seed), *others)
 
 
 @requirement("E2E-8")
-@needs("server")
-@needs("consent")
-def test_long_prompt_joins_a_running_request(served: Served, seed: int) -> None:
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int) -> None:
     """For one step, the batch's longest request has no context while another has."""
-    unit = min(served.context // 8, 256)
+    unit = min(served.context_length() // 8, 256)
     running, prompt = copy_task(unit + 3, unit, seed), copy_task(3 * unit, 8, seed)
 
     try:
         assert_copies_together(served, running, prompt)
     except Violation as violation:
         beside_short = [running, copy_task(16, 8, seed)]
-        if violation.symptom != "wrong-in-a-batch" or not all_right(beside_short, joining(beside_short)(served.server)):
+        if violation.symptom != "wrong-in-a-batch" or not all_right(
+            beside_short, joining(beside_short)(served.connect())
+        ):
             raise
         message = f"{violation.message}, and beside a shorter prompt"
         raise replace(violation, symptom="batch-drops-context", message=message) from None
 
 
 @requirement("E2E-9")
-@needs("server")
-@needs("consent")
-def test_prefix_cache_cold_warm_and_after_another(served: Served, seed: int) -> None:
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed: int) -> None:
     """A, A, B, A. B shares the first half of A, and asks for something in it."""
-    a = copy_task(min(12_000, served.context * 3 // 4), 64, (seed, "a"))
+    a = copy_task(min(12_000, served.context_length() * 3 // 4), 64, (seed, "a"))
     other = copy_task(len(a.prompt), 64, (seed, "b"))
     half = len(a.prompt) // 2
     b = Task([*a.prompt[:half], *other.prompt[half:-1], a.answer[7]], a.answer[8:])
-    before = served.client.counters().cached
+    before = served.http_client().counters().cached
 
-    assert_copies(served, a, a, b, a, play=one_by_one([a, a, b, a], cached=True))
+    assert_copies(served, a, a, b, a, send=one_by_one([a, a, b, a], cached=True))
 
-    hits = served.client.counters().cached - before
+    hits = served.http_client().counters().cached - before
     note("tokens found in the prefix cache", hits)
     if hits < half // 2:
         raise Refused("the server's prefix cache had no hit, so nothing about it was shown")

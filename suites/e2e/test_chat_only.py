@@ -1,18 +1,17 @@
 """For a server that has only chat. It gives no log-probabilities, so a wrong answer counts only against a control."""
 
-import pytest
-
-from tqconf.catalog import requirement
-from tqconf.checks.text import TooWeak, assert_repeats
-from tqconf.outcomes import HarnessError
-from tqconf.serving import prose
-from tqconf.serving.served import Served
+from tqconf.core.errors import HarnessError
+from tqconf.e2e import text_prompts
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.text import TooWeak, assert_repeats
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.needs import Need
 
 
 @requirement("E2E-13")
-@pytest.mark.needs("chat-only")
-def test_repeats_sentences(served: Served) -> None:
+@needs(Need.CHAT_ONLY)
+def test_repeats_sentences(served: ServerUnderTest) -> None:
     try:
-        assert_repeats(served, prose.SENTENCES)
+        assert_repeats(served, text_prompts.SENTENCES)
     except TooWeak as excuse:
         raise HarnessError(f"the server cannot repeat one sentence: {excuse}") from None

@@ -1,22 +1,21 @@
 """Speculation that silently stops only shows as a slower server."""
 
-import pytest
-
 from tqconf.canaries.tasks import circle_task
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_least, note
-from tqconf.outcomes import Refused
-from tqconf.serving import prose
-from tqconf.serving.served import Served
+from tqconf.core.errors import Refused
+from tqconf.core.measurements import assert_at_least, note
+from tqconf.e2e import text_prompts
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.needs import Need
 
 
 @requirement("E2E-20")
-@pytest.mark.needs("llama")
-@pytest.mark.needs("speculation")
-def test_every_repeat_of_a_request_drafts(served: Served, seed: int) -> None:
+@needs(Need.SLOTS, Need.SPECULATION)
+def test_every_repeat_of_a_request_drafts(served: ServerUnderTest, seed: int) -> None:
     """The repeats hit the prompt cache, which spares the model its prefill and may leave the drafter without one."""
-    client, drafted = served.client, []
-    prompt = circle_task(64, 0, seed).prompt if served.setup.canary else f"{prose.SENTENCES[0]}\n" * 3
+    client = served.http_client()
+    drafted = []
+    prompt = circle_task(64, 0, seed).prompt if served.spec.canary else f"{text_prompts.SENTENCES[0]}\n" * 3
     for _ in range(4):
         before = client.counters().drafted
         client.generate(prompt, 32, cached=True)

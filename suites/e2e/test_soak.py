@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_most, note, note_series
-from tqconf.checks.steadiness import decay
-from tqconf.outcomes import Violation
-from tqconf.serving.served import Served
-from tqconf.serving.timing import Workload, checked_run, decode_rate
+from tqconf.core.errors import Violation
+from tqconf.core.measurements import assert_at_most, note, note_series
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.steadiness import decay
+from tqconf.e2e.timing import Workload, checked_run, decode_rate
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.needs import Need
 
 ROUNDS, TURNS = 40, 4
 MOST_GROWTH_MIB = 200  # over the second half, once kernels are compiled and pools are full
@@ -18,19 +19,19 @@ MOST_GROWTH_MIB = 200  # over the second half, once kernels are compiled and poo
 @requirement("E2E-18")
 @pytest.mark.slow
 @pytest.mark.throughput
-@pytest.mark.needs("server")
-@pytest.mark.needs("consent")
-@pytest.mark.needs("timing")
-def test_output_speed_and_memory_hold(served: Served, seed: int) -> None:
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH, Need.TIMING)
+def test_output_speed_and_memory_hold(served: ServerUnderTest, seed: int) -> None:
     """Each round has turns of random length and company, then the same request as every other round."""
-    generator, (shortest, count) = random.Random(seed), Workload("shallow", 1).sizes(served.context)
-    longest, rates, memory = max(min(served.context // 2, 4000) - count, shortest), [], []
+    generator = random.Random(seed)
+    shortest, count = Workload("shallow", 1).sizes(served.context_length())
+    longest = max(min(served.context_length() // 2, 4000) - count, shortest)
+    rates, memory = [], []
     for round in range(ROUNDS):
         for turn in range(TURNS):
             seeds = [(seed, round, turn, request) for request in range(generator.randint(1, 2))]
             checked_run(served, generator.randint(shortest, longest), count, seeds)
         rates.append(decode_rate(checked_run(served, shortest, count, [seed])))
-        memory.append(served.servers.memory(served.setup))
+        memory.append(served.source.memory(served.spec))
 
     note_series("tested", rates)
     if share := decay(rates):

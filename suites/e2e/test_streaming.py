@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from tqconf.catalog import requirement
-from tqconf.checks.copying import NOT_TURBOQUANT
-from tqconf.outcomes import Refused, Violation
-from tqconf.serving import prose
-from tqconf.serving.client import Client, Message
-from tqconf.serving.served import Served
-from tqconf.serving.transport import Rejected
+from tqconf.core.blame import blame_by_control
+from tqconf.core.errors import Refused, Violation
+from tqconf.e2e import text_prompts
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.plugin.markers import needs, requirement
+from tqconf.servers.client import Client, Message
+from tqconf.servers.transport import Rejected
+from tqconf.spec.needs import Need
 
-pytestmark = pytest.mark.needs("text")
+pytestmark = needs(Need.REAL_MODEL)
 
 ROOM = 1024  # tokens, of which a reasoning model spends most on thought
 QUESTION = "What is the weather in Paris, in celsius?"
@@ -32,24 +32,27 @@ TOOL = {
 }
 
 
-def judge(served: Served, check: Callable[[Client], None]) -> None:
-    """A failure is the build's either way, but the control says whether TurboQuant has a part in it."""
+def judge(served: ServerUnderTest, check: Callable[[Client], None]) -> None:
+    """Run a check. A failure is the build's either way, but the control says whether TurboQuant has a part in it."""
+
+    def passes(client: Client) -> bool:
+        try:
+            check(client)
+        except Violation:
+            return False
+        return True
+
     try:
-        check(served.client)
+        check(served.http_client())
     except Rejected as rejection:
         raise Refused(str(rejection)) from None
     except Violation as violation:
-        if violation.symptom not in ("crash", "hang") and (control := served.control):
-            try:
-                check(control.client)
-            except Violation:
-                symptom, hint = NOT_TURBOQUANT
-                raise replace(violation, symptom=symptom, message=f"{violation.message}; {hint}") from None
-        raise
+        control = None if violation.symptom in ("crash", "hang") else served.boot_control()
+        raise blame_by_control(violation, control_passes=passes(control.http_client()) if control else None) from None
 
 
 def finished(client: Client, *, stream: bool, **options: Any) -> Message:
-    message = client.chat(QUESTION, min(ROOM, (client.facts.context or 4 * ROOM) // 4), stream=stream, **options)
+    message = client.chat(QUESTION, min(ROOM, (client.info().context or 4 * ROOM) // 4), stream=stream, **options)
     if message.finish == "length":
         raise Refused("the model did not finish its answer")
     return message
@@ -65,10 +68,10 @@ def assert_fits_schema(text: str, symptom: str, what: str) -> None:
 
 
 @requirement("E2E-15")
-def test_streamed_answer_equals_the_whole_one(served: Served) -> None:
+def test_streamed_answer_equals_the_whole_one(served: ServerUnderTest) -> None:
     def check(client: Client) -> None:
         def answer(*, stream: bool) -> str:
-            message = client.chat(f"Repeat this sentence: {prose.SENTENCES[0]}", 32, stream=stream)
+            message = client.chat(f"Repeat this sentence: {text_prompts.SENTENCES[0]}", 32, stream=stream)
             return f"{message.reasoning.strip()} {message.text.strip()}".strip()
 
         whole, streamed = answer(stream=False), answer(stream=True)
@@ -82,7 +85,7 @@ def test_streamed_answer_equals_the_whole_one(served: Served) -> None:
 
 @requirement("E2E-16")
 @pytest.mark.parametrize("stream", [False, True])
-def test_tool_call_has_all_its_arguments(served: Served, stream: bool) -> None:
+def test_tool_call_has_all_its_arguments(served: ServerUnderTest, stream: bool) -> None:
     """With `required`, the server holds the model to the schema."""
 
     def check(client: Client) -> None:
@@ -99,7 +102,7 @@ def test_tool_call_has_all_its_arguments(served: Served, stream: bool) -> None:
 
 @requirement("E2E-17")
 @pytest.mark.parametrize("stream", [False, True])
-def test_answer_fits_its_json_schema(served: Served, stream: bool) -> None:
+def test_answer_fits_its_json_schema(served: ServerUnderTest, stream: bool) -> None:
     def check(client: Client) -> None:
         wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA, "strict": True}}
         assert_fits_schema(finished(client, stream=stream, response_format=wanted).text, "invalid-json", "the answer")

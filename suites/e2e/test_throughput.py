@@ -9,24 +9,35 @@ from statistics import median
 
 import pytest
 
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_least, note, note_series, note_speed
-from tqconf.checks.steadiness import SLOW, unsteadiness
-from tqconf.floors import Floors
-from tqconf.outcomes import HarnessError, Violation
-from tqconf.serving.served import Served
-from tqconf.serving.timing import RUNS, Timing, Workload
+from tqconf.core.blame import blame_by_control
+from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.measurements import assert_at_least, note, note_series, note_speed
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.steadiness import unsteadiness
+from tqconf.e2e.timing import RUNS, Timing, Workload
+from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.state import Run
+from tqconf.servers.server_spec import GIVEN
+from tqconf.spec.floors import SLOWER
+from tqconf.spec.needs import Need
 
-needs = pytest.mark.needs
-pytestmark = [pytest.mark.throughput, needs("server"), needs("timing")]
-consent = needs("consent")
+pytestmark = [pytest.mark.throughput, needs(Need.HTTP_SERVER, Need.TIMING)]
+HEAVY = [("deep", 1), ("shallow", 2), ("shallow", 4)]
 
 
 @cache
-def timed(served: Served, workload: Workload, seed: int) -> Timing:
+def timed(served: ServerUnderTest, workload: Workload, seed: int) -> Timing:
     timing = Timing(served, workload, seed)
     timing.add_series()
     return timing
+
+
+def floor_name(served: ServerUnderTest) -> str:
+    """Return the name that the server's floors are kept under."""
+    source = served.spec.source
+    if isinstance(source, str):
+        return served.connect().info().model
+    return f"{source.name}+canary" if source.canary and served.spec.name == GIVEN else source.name
 
 
 def confirmed(timing: Timing, check: Callable[[], None]) -> None:
@@ -40,19 +51,23 @@ def confirmed(timing: Timing, check: Callable[[], None]) -> None:
 @requirement("E2E-4")
 @pytest.mark.parametrize(
     ("depth", "concurrency"),
-    [("shallow", 1), *(pytest.param(*row, marks=consent) for row in [("deep", 1), ("shallow", 2), ("shallow", 4)])],
+    [("shallow", 1), *(pytest.param(*row, marks=needs(Need.MAY_CRASH)) for row in HEAVY)],
 )
 def test_decode_speed(
-    served: Served, floors: Floors, card: str, earlier_speeds: dict[str, float], seed: int, depth: str, concurrency: int
+    served: ServerUnderTest, run: Run, request: pytest.FixtureRequest, seed: int, depth: str, concurrency: int
 ) -> None:
     workload = Workload(depth, concurrency)
-    timing, recipe = timed(served, workload, seed), served.label
-    if median(timing.tested.rates) < SLOW * earlier_speeds.get("tokens/s", 0):
+    timing = timed(served, workload, seed)
+    recipe = floor_name(served)
+    floors = run.floors
+    card = run.target.gpu.name if run.target.gpu else "unknown"  # nothing tells which GPU a running server has
+    earlier_speeds = run.baseline.speeds.get(request.node.nodeid, {}) if run.baseline else {}
+    if median(timing.tested.rates) < SLOWER * earlier_speeds.get("tokens/s", 0):
         timing.add_series()
     floor = floors.speed(card, recipe, str(workload))
     for name, value in {"card": card, "recipe": recipe, "workload": workload}.items():
         note(name, value)
-    note("prompt tokens", workload.sizes(served.context)[0])
+    note("prompt tokens", workload.sizes(served.context_length())[0])
     by_floor = f"its floor is {floor.tokens_per_second:g}" if floor else f"no floor is known for this card ({card})"
     compared = (
         "compared with the control" if timing.control.rates else "no control" if floor else "not judged: no control"
@@ -75,14 +90,13 @@ def test_decode_speed(
 
 
 @requirement("E2E-12")
-def test_speed_is_steady(served: Served, seed: int) -> None:
+def test_speed_is_steady(served: ServerUnderTest, seed: int) -> None:
     timing = timed(served, Workload("shallow", 1), seed)
 
     def check() -> None:
         note("tokens/s in each run", " ".join(f"{rate:.0f}" for rate in timing.tested.rates))
         if found := unsteadiness(timing.tested.rates):
-            if len(timing.control.rates) > RUNS and unsteadiness(timing.control.rates):
-                raise HarnessError(f"{found[1]}; unquantized too, so look at the machine: it is not TurboQuant's fault")
-            raise Violation(*found)
+            steady = not unsteadiness(timing.control.rates) if len(timing.control.rates) > RUNS else None
+            raise blame_by_control(Violation(*found), control_passes=steady, if_shared=HarnessError)
 
     confirmed(timing, check)

@@ -4,10 +4,11 @@ from typing import Any
 
 import pytest
 
-from tqconf.catalog import requirement
-from tqconf.checks.steps import assert_matches_oracle
-from tqconf.drivers.lab import Lab
-from tqconf.subjects.api import Deployment, Layer
+from tqconf.attention.checks.steps import assert_matches_oracle
+from tqconf.attention.drivers import Drivers
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.attention import EngineConfig, Layer
+from tqconf.spec.needs import Need
 
 MODES = ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 PROPOSERS = [("dense", "ngram"), ("hybrid", "ngram"), ("hybrid", "mtp")]
@@ -20,15 +21,17 @@ def grouped(preset: str = "4bit_nc") -> Layer:
 
 @requirement("ENG-3")
 @pytest.mark.parametrize(("model", "speculation"), [("dense", None), ("dense", "ngram"), ("hybrid", "mtp")])
-def test_capture_reads_nothing_back_to_the_host(lab: Lab, model: Any, speculation: Any) -> None:
+def test_capture_reads_nothing_back_to_the_host(drivers: Drivers, model: Any, speculation: Any) -> None:
     """The capture itself raises the violation, on either device."""
-    lab.engine(Deployment(grouped(), model, speculation)).capture(requests=[2])
+    drivers.engine(EngineConfig(grouped(), model, speculation)).capture(requests=[2])
 
 
 @requirement("ENG-4")
 @pytest.mark.parametrize(("preset", "model", "speculation"), [("4bit_nc", "dense", "ngram"), ("k8v4", "hybrid", "mtp")])
-def test_replayed_verify_step_reads_the_cached_context(lab: Lab, preset: str, model: Any, speculation: Any) -> None:
-    engine = lab.engine(Deployment(grouped(preset), model, speculation))
+def test_replayed_verify_step_reads_the_cached_context(
+    drivers: Drivers, preset: str, model: Any, speculation: Any
+) -> None:
+    engine = drivers.engine(EngineConfig(grouped(preset), model, speculation))
     engine.capture(requests=[2])
     engine.prefill(lengths=[24, 17])
 
@@ -48,19 +51,19 @@ def graph_matrix() -> list[Any]:
     ]
     plain = [(mode, model, None, 0) for mode in MODES for model in ("dense", "hybrid")]
     speculative = [(mode, *proposer, drafts) for mode in MODES for proposer in PROPOSERS for drafts in range(1, 6)]
-    return [*quick, *(pytest.param(*row, marks=pytest.mark.gpu) for row in [*plain, *speculative] if row not in quick)]
+    return [*quick, *(pytest.param(*row, marks=needs(Need.GPU)) for row in [*plain, *speculative] if row not in quick)]
 
 
 @requirement("ENG-8")
 @pytest.mark.parametrize(("graphs", "model", "speculation", "drafts"), graph_matrix())
 def test_replay_follows_lengths_pages_and_batch_size(
-    lab: Lab, graphs: str, model: Any, speculation: Any, drafts: int
+    drivers: Drivers, graphs: str, model: Any, speculation: Any, drafts: int
 ) -> None:
     layer = grouped() if speculation == "mtp" else Layer(query_heads=1, kv_heads=1)
-    engine = lab.engine(Deployment(layer, model, speculation, drafts, graphs, max_requests=3))
+    engine = drivers.engine(EngineConfig(layer, model, speculation, drafts, graphs, max_requests=3))
     engine.capture(requests=[3, 1])
     engine.prefill(lengths=[15, 2, 6])
-    new = engine.deployment.decode_len
+    new = engine.config.decode_len
 
     assert_matches_oracle(engine.step(new_tokens=[new, new, new]))
     engine.reject(2, drafts)

@@ -4,23 +4,24 @@ import pytest
 import torch
 
 from reference_kernels.formats import PRESETS
-from tqconf.cards import GIB
-from tqconf.catalog import requirement
-from tqconf.checks.limits import note
-from tqconf.checks.steps import assert_matches_oracle
-from tqconf.drivers.cache import Placement
-from tqconf.drivers.engine import Engine
-from tqconf.drivers.lab import Lab
-from tqconf.subjects.api import Deployment, Layer
+from tqconf.attention.cache import Placement
+from tqconf.attention.checks.steps import assert_matches_oracle
+from tqconf.attention.drivers import Drivers
+from tqconf.attention.engine_driver import EngineDriver
+from tqconf.core.gpus import GIB
+from tqconf.core.measurements import note
+from tqconf.plugin.markers import needs, requirement, with_presets
+from tqconf.spec.attention import EngineConfig, Layer
+from tqconf.spec.needs import Need
 
 FP16, BF16 = torch.float16, torch.bfloat16
-gpu = pytest.mark.gpu
+gpu = needs(Need.GPU)
 
 
 @requirement("ENG-1")
 @pytest.mark.parametrize("preset", PRESETS)
-def test_hybrid_model_is_accepted(lab: Lab, preset: str) -> None:
-    engine = lab.engine(Deployment(Layer(preset), model="hybrid", speculation="mtp"))
+def test_hybrid_model_is_accepted(drivers: Drivers, preset: str) -> None:
+    engine = drivers.engine(EngineConfig(Layer(preset), model="hybrid", speculation="mtp"))
     engine.prefill(lengths=[0])
 
     assert_matches_oracle(engine.step(new_tokens=[3]))
@@ -41,18 +42,18 @@ def test_hybrid_model_is_accepted(lab: Lab, preset: str) -> None:
         pytest.param("k3v4_nc", BF16, 256, 300, 200, marks=gpu),
     ],
 )
-def test_one_request(lab: Lab, preset: str, dtype: torch.dtype, head_size: int, cached: int, new: int) -> None:
+def test_one_request(drivers: Drivers, preset: str, dtype: torch.dtype, head_size: int, cached: int, new: int) -> None:
     """vLLM takes another path above 128 new tokens. The scale is not the default, which a path may fall back on."""
-    engine = lab.engine(Deployment(Layer(preset, head_size, dtype=dtype, scale=0.05)))
+    engine = drivers.engine(EngineConfig(Layer(preset, head_size, dtype=dtype, scale=0.05)))
     engine.prefill(lengths=[cached])
 
     assert_matches_oracle(engine.step(new_tokens=[new]))
 
 
 @requirement("ENG-2")
-def test_request_from_first_chunk_to_decode(lab: Lab) -> None:
+def test_request_from_first_chunk_to_decode(drivers: Drivers) -> None:
     """All of its context is the subject's own work, and buffers kept from one step meet the next step's lengths."""
-    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1, page_size=32)))
+    engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1, page_size=32)))
     engine.prefill(lengths=[0])
 
     for new in (5, 2, 140, 129, 2, 1):
@@ -60,8 +61,8 @@ def test_request_from_first_chunk_to_decode(lab: Lab) -> None:
 
 
 @requirement("ENG-2")
-def test_verify_steps_with_every_number_of_rejections(lab: Lab) -> None:
-    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
+def test_verify_steps_with_every_number_of_rejections(drivers: Drivers) -> None:
+    engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
     engine.prefill(lengths=[9])
 
     for rejected in (3, 3, 2, 1, 0, 0):
@@ -69,7 +70,7 @@ def test_verify_steps_with_every_number_of_rejections(lab: Lab) -> None:
         engine.reject(0, rejected)
 
 
-def assert_serves_each_path(engine: Engine) -> None:
+def assert_serves_each_path(engine: EngineDriver) -> None:
     """A first chunk, a long and a short continuation and a decode can each have a kernel of their own."""
     engine.prefill(lengths=[0])
     for new in (20, 129, 2, 1):
@@ -77,8 +78,10 @@ def assert_serves_each_path(engine: Engine) -> None:
 
 
 @requirement("ENG-2")
-def test_cache_beyond_4_gib_on_each_path(lab: Lab) -> None:
-    assert_serves_each_path(lab.engine(Deployment(Layer(query_heads=1, kv_heads=1)), Placement(offset_bytes=4 * GIB)))
+def test_cache_beyond_4_gib_on_each_path(drivers: Drivers) -> None:
+    assert_serves_each_path(
+        drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1)), Placement(offset_bytes=4 * GIB))
+    )
 
 
 @requirement("ENG-6")
@@ -94,8 +97,8 @@ def test_cache_beyond_4_gib_on_each_path(lab: Lab) -> None:
         ((20, 6, 33), (129, 1, 131)),
     ],
 )
-def test_batch(lab: Lab, cached: tuple[int, ...], new: tuple[int, ...]) -> None:
-    engine = lab.engine(Deployment(Layer(query_heads=2, kv_heads=1), max_requests=6))
+def test_batch(drivers: Drivers, cached: tuple[int, ...], new: tuple[int, ...]) -> None:
+    engine = drivers.engine(EngineConfig(Layer(query_heads=2, kv_heads=1), max_requests=6))
     engine.prefill(lengths=cached)
 
     assert_matches_oracle(engine.step(new_tokens=new))
@@ -103,16 +106,16 @@ def test_batch(lab: Lab, cached: tuple[int, ...], new: tuple[int, ...]) -> None:
 
 @requirement("ENG-5")
 @pytest.mark.parametrize("new", [(4, 4), (1, 1), (4, 1)])
-def test_overestimated_host_lengths_change_nothing(lab: Lab, new: tuple[int, ...]) -> None:
-    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
+def test_overestimated_host_lengths_change_nothing(drivers: Drivers, new: tuple[int, ...]) -> None:
+    engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
     engine.prefill(lengths=[24, 11])
 
     assert_matches_oracle(engine.step(new_tokens=new, host_slack=2))
 
 
 @requirement("ENG-5")
-def test_overestimated_host_lengths_beside_a_prompt(lab: Lab) -> None:
-    engine = lab.engine(Deployment(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
+def test_overestimated_host_lengths_beside_a_prompt(drivers: Drivers) -> None:
+    engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
     engine.prefill(lengths=[11, 0])
 
     assert_matches_oracle(engine.step(new_tokens=[4, 12], host_slack=2))
@@ -120,12 +123,13 @@ def test_overestimated_host_lengths_beside_a_prompt(lab: Lab) -> None:
 
 @requirement("ENG-12")
 @pytest.mark.parametrize("head_size", [pytest.param(96, marks=pytest.mark.slow), 512])
-def test_unusual_head_size_on_each_path(lab: Lab, head_size: int) -> None:
+@with_presets("k8v4")
+def test_unusual_head_size_on_each_path(drivers: Drivers, preset: str, head_size: int) -> None:
     """Keys are 8-bit floats, the one format that is defined for every head size."""
     note("head size", head_size)
-    assert_serves_each_path(lab.engine(Deployment(Layer("k8v4", head_size, query_heads=2, kv_heads=2))))
+    assert_serves_each_path(drivers.engine(EngineConfig(Layer(preset, head_size, query_heads=2, kv_heads=2))))
 
 
 @requirement("ENG-12")
-def test_pages_with_gaps_on_each_path(lab: Lab) -> None:
-    assert_serves_each_path(lab.engine(Deployment(Layer(query_heads=1, kv_heads=1)), Placement(gap_bytes=512)))
+def test_pages_with_gaps_on_each_path(drivers: Drivers) -> None:
+    assert_serves_each_path(drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1)), Placement(gap_bytes=512)))

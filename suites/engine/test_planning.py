@@ -1,36 +1,47 @@
 """Start-up as far as an allocated cache, from configs with no weights: the build's own planner, model and runner."""
 
+from operator import methodcaller
+
 import pytest
 
 from reference_kernels.formats import PRESETS
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_least, assert_at_most, note
-from tqconf.checks.plans import assert_capacity, assert_layers, assert_pages_hold_slots
-from tqconf.child import Child
-from tqconf.models import attention_heads, layer_types
-from tqconf.outcomes import Refused, UnknownModel, Violation
-from tqconf.subjects.plans import CachePlan, PlanRequest, plan_cache
+from tqconf.core.errors import Refused, UnknownModel, Violation
+from tqconf.core.measurements import assert_at_least, assert_at_most, note
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.models import attention_heads, layer_types
+from tqconf.spec.needs import Need
+from tqconf.spec.planning import CachePlan, PlanRequest
+from tqconf.subjects.process import SubjectProcess
 
-pytestmark = pytest.mark.needs("planner")
+from .plan_checks import assert_capacity, assert_layers, assert_pages_hold_slots
+
+pytestmark = needs(Need.PLANNER)
 MODELS = ["qwen3-8b", "qwen3.6-27b", "qwen3.5-122b", "qwen3-next", "nemotron-h"]
 
 
-def supported_plan(child: Child, request: PlanRequest) -> CachePlan:
-    """These facts give the case its cell in the report's support table."""
+def plan_cache(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
+    plan: CachePlan = subject_process.call(methodcaller("plan_cache", request))
+    return plan
+
+
+def supported_plan(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
+    """Plan the cache, and note the facts that give the case its cell in the report's support table."""
     note("model", request.model)
     note("preset", request.preset)
-    note("head size", attention_heads(request.model)[2])
-    return child.call(plan_cache, request)
+    note("head size", attention_heads(request.model).head_dim)
+    return plan_cache(subject_process, request)
 
 
 @requirement("ENG-13")
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("model", MODELS)
-def test_cache_is_planned_and_allocated(child: Child, model: str, preset: str, tensor_parallel: int) -> None:
+def test_cache_is_planned_and_allocated(
+    subject_process: SubjectProcess, model: str, preset: str, tensor_parallel: int
+) -> None:
     request = PlanRequest(model, preset, tensor_parallel)
 
-    plan = supported_plan(child, request)
+    plan = supported_plan(subject_process, request)
 
     assert_layers(plan, request)
     assert_pages_hold_slots(plan, request)
@@ -39,11 +50,11 @@ def test_cache_is_planned_and_allocated(child: Child, model: str, preset: str, t
 
 @requirement("ENG-14")
 @pytest.mark.parametrize(("model", "preset"), [("qwen3-8b", "3bit_nc"), ("qwen3.6-27b", "k8v4")])
-def test_layer_left_unquantized(child: Child, model: str, preset: str) -> None:
+def test_layer_left_unquantized(subject_process: SubjectProcess, model: str, preset: str) -> None:
     """In the hybrid, that makes three kinds of page."""
     request = PlanRequest(model, preset, unquantized_layers=(3,))
 
-    plan = child.call(plan_cache, request)
+    plan = plan_cache(subject_process, request)
 
     assert_layers(plan, request)
     assert_pages_hold_slots(plan, request)
@@ -53,8 +64,8 @@ def test_layer_left_unquantized(child: Child, model: str, preset: str) -> None:
 @requirement("ENG-15")
 @pytest.mark.parametrize("drafts", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("model", ["qwen3-8b", "qwen3.6-27b"])
-def test_decode_graphs_hold_whole_verify_steps(child: Child, model: str, drafts: int) -> None:
-    plan = child.call(plan_cache, PlanRequest(model, "4bit_nc", drafts=drafts))
+def test_decode_graphs_hold_whole_verify_steps(subject_process: SubjectProcess, model: str, drafts: int) -> None:
+    plan = plan_cache(subject_process, PlanRequest(model, "4bit_nc", drafts=drafts))
 
     note("graph mode", plan.graph_mode)
     ragged = [tokens for tokens in plan.decode_graph_tokens if tokens % (drafts + 1)]
@@ -63,10 +74,10 @@ def test_decode_graphs_hold_whole_verify_steps(child: Child, model: str, drafts:
 
 @requirement("ENG-16")
 @pytest.mark.parametrize("preset", ["k8v4", "3bit_nc"])
-def test_block_larger_than_the_batch_budget(child: Child, preset: str) -> None:
+def test_block_larger_than_the_batch_budget(subject_process: SubjectProcess, preset: str) -> None:
     """With prefix caching, a hybrid's chunks end on block edges. A clear refusal names the setting to raise."""
     try:
-        plan = child.call(plan_cache, PlanRequest("qwen3.6-27b", preset, batch_tokens=2048, prefix_caching=True))
+        plan = plan_cache(subject_process, PlanRequest("qwen3.6-27b", preset, batch_tokens=2048, prefix_caching=True))
     except Violation as violation:
         if "max_num_batched_tokens" in violation.message.replace("-", "_"):
             raise Refused(violation.message) from violation
@@ -77,12 +88,12 @@ def test_block_larger_than_the_batch_budget(child: Child, preset: str) -> None:
 
 @requirement("ENG-17")
 @pytest.mark.parametrize("preset", PRESETS)
-def test_model_with_sliding_and_global_layers(child: Child, preset: str) -> None:
+def test_model_with_sliding_and_global_layers(subject_process: SubjectProcess, preset: str) -> None:
     """The sliding layers stay unquantized, since TurboQuant need not have a window."""
     sliding = tuple(index for index, kind in layer_types("gemma-4").items() if kind == "sliding")
     request = PlanRequest("gemma-4", preset, unquantized_layers=sliding)
     try:
-        plan = supported_plan(child, request)
+        plan = supported_plan(subject_process, request)
     except UnknownModel as unknown:
         raise Refused(str(unknown)) from unknown
 

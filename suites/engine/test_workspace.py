@@ -4,30 +4,31 @@ from typing import Any
 
 import pytest
 
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_most, note
-from tqconf.checks.steps import assert_matches_oracle
-from tqconf.drivers.engine import Engine
-from tqconf.drivers.lab import Lab
-from tqconf.subjects.api import Deployment, Layer
+from tqconf.attention.checks.steps import assert_matches_oracle
+from tqconf.attention.drivers import Drivers
+from tqconf.attention.engine_driver import EngineDriver
+from tqconf.core.measurements import assert_at_most, note
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.attention import EngineConfig, Layer
+from tqconf.spec.needs import Need
 
 LAYER = Layer(query_heads=2, kv_heads=1)
 LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
-gpu = pytest.mark.gpu
+gpu = needs(Need.GPU)
 
 
-def boot(lab: Lab, deployment: Deployment) -> Engine:
+def boot(drivers: Drivers, config: EngineConfig) -> EngineDriver:
     """Graphs for one request only: a server's largest graph is often smaller than its largest batch."""
-    engine = lab.engine(deployment)
+    engine = drivers.engine(config)
     engine.capture(requests=[1])
     engine.lock_workspace()
     return engine
 
 
 @requirement("ENG-7")
-def test_first_decode_after_the_lock(lab: Lab) -> None:
+def test_first_decode_after_the_lock(drivers: Drivers) -> None:
     """In the build's own graph mode. One that captures no verify step has run no decode before the lock."""
-    engine = boot(lab, Deployment(Layer(query_heads=8, kv_heads=2), "hybrid", "mtp"))
+    engine = boot(drivers, EngineConfig(Layer(query_heads=8, kv_heads=2), "hybrid", "mtp"))
     engine.prefill(lengths=[5, 9])
 
     assert_matches_oracle(engine.step(new_tokens=[1, 4]))
@@ -44,12 +45,12 @@ def test_first_decode_after_the_lock(lab: Lab) -> None:
         pytest.param("FULL_AND_PIECEWISE", "ngram", True, marks=gpu),
     ],
 )
-def test_largest_batch_after_the_lock(lab: Lab, graphs: str, speculation: Any, chunked_prefill: bool) -> None:
-    engine = boot(lab, Deployment(LAYER, "dense", speculation, 1, graphs, chunked_prefill, max_requests=8))
+def test_largest_batch_after_the_lock(drivers: Drivers, graphs: str, speculation: Any, chunked_prefill: bool) -> None:
+    engine = boot(drivers, EngineConfig(LAYER, "dense", speculation, 1, graphs, chunked_prefill, max_requests=8))
     engine.prefill(lengths=[3] * 8)
 
     assert_matches_oracle(engine.step(new_tokens=[1] * 8))
-    assert_matches_oracle(engine.step(new_tokens=[engine.deployment.decode_len] * 8))
+    assert_matches_oracle(engine.step(new_tokens=[engine.config.decode_len] * 8))
 
 
 @requirement("ENG-7")
@@ -66,22 +67,22 @@ def test_largest_batch_after_the_lock(lab: Lab, graphs: str, speculation: Any, c
         ),
     ],
 )
-def test_longest_context_after_the_lock(lab: Lab, graphs: str, model: Any, chunked_prefill: bool) -> None:
+def test_longest_context_after_the_lock(drivers: Drivers, graphs: str, model: Any, chunked_prefill: bool) -> None:
     """Without chunked prefill, a dense model's prefix-cache hit still gives a long chunk on a cached context.
 
     Speculation is on because it makes some releases pick the runner that locks.
     """
-    deployment = Deployment(LAYER, model, "ngram", graphs=graphs, chunked_prefill=chunked_prefill)
-    engine = boot(lab, deployment)
-    engine.prefill(lengths=[deployment.max_context - LONG_CHUNK])
+    config = EngineConfig(LAYER, model, "ngram", graphs=graphs, chunked_prefill=chunked_prefill)
+    engine = boot(drivers, config)
+    engine.prefill(lengths=[config.max_context - LONG_CHUNK])
 
     assert_matches_oracle(engine.step(new_tokens=[LONG_CHUNK]))
 
 
 @requirement("ENG-9")
-def test_workspace_stays_where_graphs_captured_it(lab: Lab) -> None:
+def test_workspace_stays_where_graphs_captured_it(drivers: Drivers) -> None:
     """Between the first capture and the lock, or with no lock, growth would leave a graph pointing at freed memory."""
-    engine = lab.engine(Deployment(LAYER, max_context=320))
+    engine = drivers.engine(EngineConfig(LAYER, max_context=320))
     engine.capture()
     captured = engine.workspace()  # held, so that no new workspace can land on the same address
     engine.prefill(lengths=[160, 3, 3, 3])
@@ -93,9 +94,9 @@ def test_workspace_stays_where_graphs_captured_it(lab: Lab) -> None:
 
 
 @requirement("ENG-10")
-def test_memory_that_grows_with_the_context(lab: Lab) -> None:
+def test_memory_that_grows_with_the_context(drivers: Drivers) -> None:
     """A server sizes its cache after profiling a step with no context, so what context adds comes out of the margin."""
-    engine = lab.engine(Deployment(LAYER, max_context=1024))
+    engine = drivers.engine(EngineConfig(LAYER, max_context=1024))
     short, long = 256, 512
     engine.prefill(lengths=[16, short, long])
     # What is allocated once, at the first long chunk, would hide the growth.

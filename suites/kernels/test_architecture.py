@@ -1,22 +1,20 @@
 """The subject's own kernels, compiled for the target whether or not such a card is present."""
 
-import pytest
 import torch
 
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_most, note
-from tqconf.child import Child
-from tqconf.drivers.compiling import compile_kernels
-from tqconf.subjects.api import Layer
-from tqconf.target import Target
-
-# For one block, with the opt-in. Every target card has 99 KB; only the data-centre cards have more.
-SHARED_KB = {80: 163, 90: 227, 100: 227}
+from tqconf.attention.compiling import compile_kernels
+from tqconf.core.measurements import assert_at_most, note
+from tqconf.plugin.markers import by_preset, needs, requirement
+from tqconf.plugin.state import Run
+from tqconf.spec.architectures import architecture
+from tqconf.spec.attention import Layer
+from tqconf.spec.needs import Need
+from tqconf.subjects.process import SubjectProcess
 
 
 @requirement("KER-15")
-@pytest.mark.needs("triton")
-@pytest.mark.parametrize(
+@needs(Need.TRITON)
+@by_preset(
     ("preset", "head_size", "dtype"),
     [
         ("k8v4", 128, torch.float16),
@@ -26,10 +24,15 @@ SHARED_KB = {80: 163, 90: 227, 100: 227}
         ("3bit_nc", 128, torch.bfloat16),
     ],
 )
-def test_kernels_compile_and_fit(child: Child, target: Target, preset: str, head_size: int, dtype: torch.dtype) -> None:
-    kernels = child.call(compile_kernels, Layer(preset, head_size, query_heads=24, kv_heads=4, dtype=dtype, splits=32))
+def test_kernels_compile_and_fit(
+    subject_process: SubjectProcess, run: Run, preset: str, head_size: int, dtype: torch.dtype
+) -> None:
+    kernels = subject_process.call(
+        compile_kernels, Layer(preset, head_size, query_heads=24, kv_heads=4, dtype=dtype, splits=32)
+    )
 
     for k in kernels:
         note(k.kernel, f"{k.registers} registers, {k.spilled_bytes} B spilled, {k.shared_bytes} B shared")
+    limit = 1024 * architecture(run.target.arch).shared_kb
     for k in kernels:
-        assert_at_most(f"shared memory of {k.kernel}", k.shared_bytes, 1024 * SHARED_KB.get(target.arch, 99), "too-big")
+        assert_at_most(f"shared memory of {k.kernel}", k.shared_bytes, limit, "too-big")

@@ -7,18 +7,19 @@ cover pairs of factors, not their product.
 import pytest
 import torch
 
-from tqconf.catalog import requirement
-from tqconf.drivers.cache import Placement
-from tqconf.drivers.lab import Lab
-from tqconf.models import attention_heads
-from tqconf.subjects.api import Layer
+from tqconf.attention.cache import Placement
+from tqconf.attention.drivers import Drivers
+from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
+from tqconf.spec.attention import Layer
+from tqconf.spec.models import attention_heads
+from tqconf.spec.needs import Need
 
 FP16, BF16 = torch.float16, torch.bfloat16
-gpu = pytest.mark.gpu
+gpu = needs(Need.GPU)
 
 
 @requirement("KER-7")
-@pytest.mark.parametrize(
+@by_preset(
     ("preset", "head_size", "kv_heads", "group", "page_size", "dtype", "splits"),
     [
         ("k8v4", 64, 3, 1, 16, FP16, 3),
@@ -36,42 +37,50 @@ gpu = pytest.mark.gpu
     ],
 )
 def test_ragged_batch(
-    lab: Lab, preset: str, head_size: int, kv_heads: int, group: int, page_size: int, dtype: torch.dtype, splits: int
+    drivers: Drivers,
+    preset: str,
+    head_size: int,
+    kv_heads: int,
+    group: int,
+    page_size: int,
+    dtype: torch.dtype,
+    splits: int,
 ) -> None:
-    bench = lab.bench(Layer(preset, head_size, kv_heads * group, kv_heads, page_size, dtype, splits))
+    driver = drivers.kernels(Layer(preset, head_size, kv_heads * group, kv_heads, page_size, dtype, splits))
 
-    bench.assert_decodes(bench.contexts([page_size + 3, 2, page_size - 1]))
+    driver.assert_decodes(driver.contexts([page_size + 3, 2, page_size - 1]))
 
 
 @requirement("KER-7")
-@pytest.mark.parametrize(("preset", "splits"), [("k8v4", 1), ("4bit_nc", 4), ("3bit_nc", 32)])
-def test_lengths_around_page_tile_and_split_edges(lab: Lab, preset: str, splits: int) -> None:
-    bench = lab.bench(Layer(preset, query_heads=2, kv_heads=1, splits=splits))
+@by_preset(("preset", "splits"), [("k8v4", 1), ("4bit_nc", 4), ("3bit_nc", 32)])
+def test_lengths_around_page_tile_and_split_edges(drivers: Drivers, preset: str, splits: int) -> None:
+    driver = drivers.kernels(Layer(preset, query_heads=2, kv_heads=1, splits=splits))
     edges = [4, 16, 32, 64, 128] if splits < 32 else [32, 64]
 
-    bench.assert_decodes(bench.contexts([1, *(edge + step for edge in edges for step in (-1, 0, 1))]))
+    driver.assert_decodes(driver.contexts([1, *(edge + step for edge in edges for step in (-1, 0, 1))]))
 
 
 @requirement("KER-7")
-@pytest.mark.parametrize("preset", ["k8v4", "4bit_nc"])
-def test_last_request_fills_its_block_table(lab: Lab, preset: str) -> None:
+@by_preset("preset", ["k8v4", "4bit_nc"])
+def test_last_request_fills_its_block_table(drivers: Drivers, preset: str) -> None:
     """Looking one token ahead, even with no weight, then reads past the table. Only the interpreter checks bounds."""
-    bench = lab.bench(Layer(preset, query_heads=2, kv_heads=1))
+    driver = drivers.kernels(Layer(preset, query_heads=2, kv_heads=1))
 
-    bench.assert_decodes(bench.contexts([5, 3 * bench.layer.page_size]))
+    driver.assert_decodes(driver.contexts([5, 3 * driver.layer.page_size]))
 
 
 @requirement("KER-7")
-def test_flat_softmax_in_many_heads(lab: Lab) -> None:
+@with_presets("k8v4")
+def test_flat_softmax_in_many_heads(drivers: Drivers, preset: str) -> None:
     """The tightest limit of all, since chance averages out: it sees weights or values kept in too few bits."""
-    bench = lab.bench(Layer("k8v4", 64, query_heads=128, kv_heads=8, splits=1))
-    queries = (bench.inputs.normal(1, 128, 64) / 4).to(bench.layer.dtype)
+    driver = drivers.kernels(Layer(preset, 64, query_heads=128, kv_heads=8, splits=1))
+    queries = (driver.inputs.normal(1, 128, 64) / 4).to(driver.layer.dtype)
 
-    bench.assert_decodes(bench.contexts([24]), queries)
+    driver.assert_decodes(driver.contexts([24]), queries)
 
 
 @requirement("KER-7")
-@pytest.mark.parametrize(
+@by_preset(
     ("preset", "page_size", "length"),
     [
         ("k8v4", 2080, 2083),
@@ -80,37 +89,37 @@ def test_flat_softmax_in_many_heads(lab: Lab) -> None:
         pytest.param("4bit_nc", 2080, 2 * 2080, marks=gpu),
     ],
 )
-def test_long_context(lab: Lab, preset: str, page_size: int, length: int) -> None:
+def test_long_context(drivers: Drivers, preset: str, page_size: int, length: int) -> None:
     """One head, whose softmax is flat enough to weigh every token."""
-    bench = lab.bench(Layer(preset, 64, query_heads=1, kv_heads=1, page_size=page_size, splits=7))
+    driver = drivers.kernels(Layer(preset, 64, query_heads=1, kv_heads=1, page_size=page_size, splits=7))
 
-    bench.assert_decodes(bench.contexts([length]), bench.inputs.queries(1) / 8)
+    driver.assert_decodes(driver.contexts([length]), driver.inputs.queries(1) / 8)
 
 
 @requirement("KER-7")
-@pytest.mark.parametrize(("preset", "scale"), [("k8v4", 1.0), ("4bit_nc", 0.02)])
-def test_softmax_scale_strided_inputs_and_wide_block_table(lab: Lab, preset: str, scale: float) -> None:
-    bench = lab.bench(Layer(preset, scale=scale), Placement(table_dtype=torch.int64, strided=True))
+@by_preset(("preset", "scale"), [("k8v4", 1.0), ("4bit_nc", 0.02)])
+def test_softmax_scale_strided_inputs_and_wide_block_table(drivers: Drivers, preset: str, scale: float) -> None:
+    driver = drivers.kernels(Layer(preset, scale=scale), Placement(table_dtype=torch.int64, strided=True))
 
-    bench.assert_decodes(bench.contexts([35, 18, 7]))
+    driver.assert_decodes(driver.contexts([35, 18, 7]))
 
 
 @requirement("KER-7")
 @gpu
-@pytest.mark.parametrize(
+@by_preset(
     ("model", "preset", "dtype"),
     [("qwen3.6-27b", "4bit_nc", FP16), ("qwen3.5-122b", "k8v4", BF16), ("nemotron-h", "3bit_nc", BF16)],
 )
-def test_real_model_shapes(lab: Lab, model: str, preset: str, dtype: torch.dtype) -> None:
+def test_real_model_shapes(drivers: Drivers, model: str, preset: str, dtype: torch.dtype) -> None:
     query_heads, kv_heads, head_size = attention_heads(model)
-    bench = lab.bench(Layer(preset, head_size, query_heads, kv_heads, page_size=32, dtype=dtype, splits=32))
+    driver = drivers.kernels(Layer(preset, head_size, query_heads, kv_heads, page_size=32, dtype=dtype, splits=32))
 
-    bench.assert_decodes(bench.contexts([8193, 1, 2080, 700]))
+    driver.assert_decodes(driver.contexts([8193, 1, 2080, 700]))
 
 
 @requirement("KER-7")
 @gpu
-def test_context_beyond_16_bit_positions(lab: Lab) -> None:
-    bench = lab.bench(Layer(query_heads=2, kv_heads=1, splits=32))
+def test_context_beyond_16_bit_positions(drivers: Drivers, preset: str) -> None:
+    driver = drivers.kernels(Layer(preset, query_heads=2, kv_heads=1, splits=32))
 
-    bench.assert_decodes(bench.contexts([70_000]))
+    driver.assert_decodes(driver.contexts([70_000]))

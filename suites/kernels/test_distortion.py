@@ -6,45 +6,47 @@ bit widths do not overlap, so passing them all shows that the error falls as bit
 
 import math
 
-import pytest
 import torch
 
 from reference_kernels.formats import PRESETS
-from tqconf.catalog import requirement
-from tqconf.checks.distortion import key_distortion
-from tqconf.checks.limits import assert_within
-from tqconf.drivers.lab import Lab
-from tqconf.subjects.api import Layer
+from tqconf.attention.checks.distortion import key_distortion
+from tqconf.attention.drivers import Drivers
+from tqconf.core.measurements import assert_within
+from tqconf.plugin.markers import by_preset, needs, requirement
+from tqconf.spec.attention import Layer
+from tqconf.spec.needs import Need
 
 TOKENS = 64
 
 
 @requirement("KER-5")
-@pytest.mark.parametrize("preset", PRESETS)
-def test_distortion_of_gaussian_vectors(lab: Lab, preset: str) -> None:
+@by_preset("preset", PRESETS)
+def test_distortion_of_gaussian_vectors(drivers: Drivers, preset: str) -> None:
     """Keys have deviations from 1/4 to 64, as different models' have."""
-    bench = lab.bench(Layer(preset))
-    sizes = torch.tensor([0.25, 1, 4, 16, 64], device=lab.device)[torch.arange(TOKENS) % 5, None, None]
-    keys, values = (bench.inputs.vectors(TOKENS) * sizes).to(bench.layer.dtype), bench.inputs.vectors(TOKENS)
+    driver = drivers.kernels(Layer(preset))
+    sizes = torch.tensor([0.25, 1, 4, 16, 64], device=drivers.device)[torch.arange(TOKENS) % 5, None, None]
+    keys, values = (driver.inputs.vectors(TOKENS) * sizes).to(driver.layer.dtype), driver.inputs.vectors(TOKENS)
 
-    bench.assert_distortion(bench.store(keys, values), keys, values)
+    slots = driver.store(keys, values)
+
+    driver.format.assert_distortion(slots, keys, values)
 
 
 @requirement("KER-6")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize("preset", ["k8v4", "4bit_nc", "3bit_nc"])
-def test_inner_product_bias(lab: Lab, preset: str) -> None:
+@needs(Need.VLLM_SLOTS)
+@by_preset("preset", ["k8v4", "4bit_nc", "3bit_nc"])
+def test_inner_product_bias(drivers: Drivers, preset: str) -> None:
     """Each key is scored against itself, through the subject's store and decode."""
     count = 16
-    bench = lab.bench(Layer(preset))
-    layer, group = bench.layer, bench.layer.query_heads // bench.layer.kv_heads
-    keys = bench.inputs.vectors(count) / 4
+    driver = drivers.kernels(Layer(preset))
+    layer, group = driver.layer, driver.layer.query_heads // driver.layer.kv_heads
+    keys = driver.inputs.vectors(count) / 4
     own = keys.float() / keys.float().square().sum(-1, keepdim=True) * 4 / layer.scoring.scale  # each scores 4
     queries = own.view(-1, group, layer.kv_heads, layer.head_size).transpose(1, 2).flatten(1, 2).to(layer.dtype)
 
-    scores = bench.scores(queries, keys)
+    scores = driver.scores(queries, keys)
 
-    key_of_row = torch.arange(count, device=lab.device).view(-1, group).repeat(1, layer.kv_heads)
+    key_of_row = torch.arange(count, device=drivers.device).view(-1, group).repeat(1, layer.kv_heads)
     gain = float(scores.gather(-1, key_of_row[..., None]).mean()) / 4
     distortion = key_distortion(layer.format)
     if layer.format.fp8_keys:  # unbiased rounding; weighing each error by its element's square triples the variance

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from reference_kernels import oracle
 from reference_kernels.codebook import lloyd_max, rotation
 from reference_kernels.formats import PRESETS
-from tqconf.catalog import requirement
-from tqconf.checks.attention import unit_roundoff
-from tqconf.checks.limits import assert_at_most, assert_within, note
-from tqconf.checks.stored import LEVEL_TOLERANCE
-from tqconf.drivers.cache import Placement
-from tqconf.drivers.lab import Lab
-from tqconf.drivers.properties import check_property
-from tqconf.subjects.api import Layer
+from tqconf.attention.cache import Placement
+from tqconf.attention.checks.output import unit_roundoff
+from tqconf.attention.checks.slots import LEVEL_TOLERANCE
+from tqconf.attention.drivers import Drivers
+from tqconf.attention.properties import check_property
+from tqconf.core.measurements import assert_at_most, assert_within, note
+from tqconf.plugin.markers import by_preset, needs, requirement
+from tqconf.spec.attention import Layer
+from tqconf.spec.needs import Need
 
 SLOT_BYTES = {  # by head size
     "k8v4": {64: 100, 128: 196, 256: 388},
@@ -31,31 +32,33 @@ READOUT_ERROR = 4 * unit_roundoff(torch.float16)
 
 
 @requirement("KER-1")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize("preset", PRESETS)
-def test_slot_size(lab: Lab, preset: str) -> None:
+@needs(Need.VLLM_SLOTS)
+@by_preset("preset", PRESETS)
+def test_slot_size(drivers: Drivers, preset: str) -> None:
     for head_size, expected in SLOT_BYTES[preset].items():
-        slot_bytes = lab.bench(Layer(preset, head_size)).kernels.slot_bytes
+        slot_bytes = drivers.kernels(Layer(preset, head_size)).kernels.slot_bytes
 
         note(f"compression at head size {head_size}", f"{4 * head_size / slot_bytes:.2f}")
         assert_within(f"slot bytes at head size {head_size}", slot_bytes, expected, 0, "slot-size")
 
 
 @requirement("KER-2")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize("preset", ["4bit_nc", "3bit_nc"])
-def test_decode_uses_the_lloyd_max_levels(lab: Lab, preset: str) -> None:
+@needs(Need.VLLM_SLOTS)
+@by_preset("preset", ["4bit_nc", "3bit_nc"])
+def test_decode_uses_the_lloyd_max_levels(drivers: Drivers, preset: str) -> None:
     """Key j has code j in its first rotated coordinate and the top code elsewhere. The query picks out the first."""
-    bench = lab.bench(Layer(preset))
-    layer, size, levels = bench.layer, bench.layer.head_size, lloyd_max(bench.format.key_bits).to(lab.device)
-    values = bench.one_hot_values(len(levels) + 1)
-    fields = oracle.quantize(torch.ones_like(values), values, bench.format)
+    driver = drivers.kernels(Layer(preset))
+    layer, size = driver.layer, driver.layer.head_size
+    fmt = driver.observe_slot_format()
+    levels = lloyd_max(fmt.key_bits).to(drivers.device)
+    values = driver.one_hot_values(len(levels) + 1)
+    fields = oracle.quantize(torch.ones_like(values), values, fmt)
     codes, norms = torch.full_like(fields.key_codes, len(levels) - 1), torch.full_like(fields.key_norm, 32)
     codes[:-1, :, 0], norms[-1] = torch.arange(len(levels))[:, None], 0
-    context = oracle.write_fields(replace(fields, key_codes=codes, key_norm=norms), bench.format)
-    query = (16 * rotation(size)[0]).to(lab.device, layer.dtype)
+    context = oracle.write_fields(replace(fields, key_codes=codes, key_norm=norms), fmt)
+    query = (16 * rotation(size)[0]).to(drivers.device, layer.dtype)
 
-    scores = bench.read_scores(query.expand(1, layer.query_heads, size), context)[0, 0]
+    scores = driver.read_scores(query.expand(1, layer.query_heads, size), context)[0, 0]
 
     # Norm correction hides the levels' common factor, so it is fitted. KER-4 pins it through the thresholds.
     cosine = scores / (32 * query.double().norm() * layer.scoring.scale)
@@ -68,16 +71,16 @@ def test_decode_uses_the_lloyd_max_levels(lab: Lab, preset: str) -> None:
 
 
 @requirement("KER-3")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize("head_size", [64, 128, pytest.param(256, marks=pytest.mark.gpu)])
-def test_rotation_is_orthonormal(lab: Lab, head_size: int) -> None:
+@needs(Need.VLLM_SLOTS)
+@pytest.mark.parametrize("head_size", [64, 128, pytest.param(256, marks=needs(Need.GPU))])
+def test_rotation_is_orthonormal(drivers: Drivers, head_size: int) -> None:
     """A rotated basis vector has equal coordinates, so it is stored without error, and must score as q_i does."""
-    bench = lab.bench(Layer(head_size=head_size))
-    layer = bench.layer
-    keys = (8 * torch.eye(head_size, dtype=layer.dtype, device=lab.device)).view(-1, layer.kv_heads, head_size)
-    queries = (bench.inputs.normal(1, layer.query_heads, head_size) / (8 * layer.scoring.scale)).to(layer.dtype)
+    driver = drivers.kernels(Layer(head_size=head_size))
+    layer = driver.layer
+    keys = (8 * torch.eye(head_size, dtype=layer.dtype, device=drivers.device)).view(-1, layer.kv_heads, head_size)
+    queries = (driver.inputs.normal(1, layer.query_heads, head_size) / (8 * layer.scoring.scale)).to(layer.dtype)
 
-    scores = bench.scores(queries, keys)
+    scores = driver.scores(queries, keys)
 
     exact = torch.einsum("qhd,khd->qhk", queries.double(), oracle.per_query_head(keys, layer.query_heads))
     error = (scores - exact * layer.scoring.scale).square().mean().sqrt()
@@ -85,7 +88,7 @@ def test_rotation_is_orthonormal(lab: Lab, head_size: int) -> None:
 
 
 @requirement("KER-4")
-@pytest.mark.parametrize(
+@by_preset(
     ("preset", "head_size", "kv_heads", "page_size", "dtype", "strided"),
     [
         ("k8v4", 64, 3, 32, torch.bfloat16, True),
@@ -99,33 +102,35 @@ def test_rotation_is_orthonormal(lab: Lab, head_size: int) -> None:
     ],
 )
 def test_stored_fields(
-    lab: Lab, preset: str, head_size: int, kv_heads: int, page_size: int, dtype: torch.dtype, strided: bool
+    drivers: Drivers, preset: str, head_size: int, kv_heads: int, page_size: int, dtype: torch.dtype, strided: bool
 ) -> None:
     layer = Layer(preset, head_size, kv_heads, kv_heads, page_size, dtype)
-    bench = lab.bench(layer, Placement(strided=strided, slots_dtype=torch.int32 if strided else torch.int64))
-    keys, values = bench.inputs.vectors(67), bench.inputs.vectors(67)
+    driver = drivers.kernels(layer, Placement(strided=strided, slots_dtype=torch.int32 if strided else torch.int64))
+    keys, values = driver.inputs.vectors(67), driver.inputs.vectors(67)
 
-    bench.assert_stored(bench.store(keys, values), keys, values)
+    driver.assert_stores(keys, values)
 
 
 @requirement("KER-4")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize("preset", ["4bit_nc", "3bit_nc"])
-def test_any_codes_survive_packing_and_unpacking(lab: Lab, preset: str) -> None:
-    bench = lab.bench(Layer(preset))
-    layer, fmt, top = bench.layer, bench.format, 2**bench.format.value_bits - 1
-    queries, other = bench.inputs.queries(1), bench.contexts([1])[0]
+@needs(Need.VLLM_SLOTS)
+@by_preset("preset", ["4bit_nc", "3bit_nc"])
+def test_any_codes_survive_packing_and_unpacking(drivers: Drivers, preset: str) -> None:
+    driver = drivers.kernels(Layer(preset))
+    layer, fmt = driver.layer, driver.observe_slot_format()
+    top = 2**fmt.value_bits - 1
+    queries, other = driver.inputs.queries(1), driver.contexts([1])[0]
 
     @given(st.lists(st.integers(0, top), min_size=1, max_size=24))
     def round_trip(pattern: list[int]) -> None:
         codes = torch.tensor(pattern * layer.head_size)[: layer.head_size]
         codes[-2:] = torch.tensor([0, top])
         direction = lloyd_max(fmt.key_bits)[codes] @ rotation(layer.head_size)
-        key, value = (x.to(lab.device, layer.dtype).expand(1, layer.kv_heads, -1) for x in (direction, codes / math.e))
+        key, value = (
+            x.to(drivers.device, layer.dtype).expand(1, layer.kv_heads, -1) for x in (direction, codes / math.e)
+        )
 
-        slots = bench.store(key, value)
+        slots = driver.assert_stores(key, value)
 
-        bench.assert_stored(slots, key, value)
-        bench.assert_decodes([torch.cat([slots, other])], queries)
+        driver.assert_decodes([torch.cat([slots, other])], queries)
 
-    check_property(round_trip, examples=8, seed=lab.seed)
+    check_property(round_trip, examples=8, seed=drivers.seed)

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from reference_kernels import oracle
-from tqconf.catalog import requirement
-from tqconf.checks.attention import deviation
-from tqconf.checks.distortion import key_distortion, value_distortion
-from tqconf.checks.limits import assert_at_most
-from tqconf.drivers.lab import Lab
-from tqconf.models import attention_heads
-from tqconf.subjects.api import Layer
+from tqconf.attention.checks.distortion import key_distortion, value_distortion
+from tqconf.attention.checks.output import deviation
+from tqconf.attention.drivers import Drivers
+from tqconf.core.measurements import assert_at_most
+from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
+from tqconf.spec.attention import Layer
+from tqconf.spec.models import attention_heads
+from tqconf.spec.needs import Need
 
 OPTIONS: dict[str, Any] = {
     "soft_cap": 2.0,
@@ -25,20 +26,18 @@ OPTIONS: dict[str, Any] = {
 
 
 @requirement("KER-13")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize(
-    ("preset", "head_size"), [("k8v4", 80), ("k8v4", 96), ("4bit_nc", 96), ("3bit_nc", 80), ("4bit_nc", 512)]
-)
-def test_unusual_head_size(lab: Lab, preset: str, head_size: int) -> None:
+@needs(Need.VLLM_SLOTS)
+@by_preset(("preset", "head_size"), [("k8v4", 80), ("k8v4", 96), ("4bit_nc", 96), ("3bit_nc", 80), ("4bit_nc", 512)])
+def test_unusual_head_size(drivers: Drivers, preset: str, head_size: int) -> None:
     """The format fixes no rotation for 80 or 96, so these are judged by a round trip, whatever their layout."""
-    bench = lab.bench(Layer(preset, head_size))
-    layer, count = bench.layer, 24
-    keys, values = bench.inputs.vectors(count) / 4, bench.inputs.vectors(4).abs() + 1
+    driver = drivers.kernels(Layer(preset, head_size))
+    layer, count = driver.layer, 24
+    keys, values = driver.inputs.vectors(count) / 4, driver.inputs.vectors(4).abs() + 1
     values[::2] *= -1  # all of one sign, so that a masked lane's zero would be the minimum or the maximum
-    queries = (4 * bench.inputs.normal(2, layer.query_heads, head_size)).to(layer.dtype)
+    queries = (4 * driver.inputs.normal(2, layer.query_heads, head_size)).to(layer.dtype)
 
-    scores = bench.scores(queries, keys)
-    output = bench.decode(bench.inputs.queries(4), bench.store(keys[:4], values).split(1))
+    scores = driver.scores(queries, keys)
+    output = driver.decode(driver.inputs.queries(4), driver.store(keys[:4], values).split(1))
 
     # Scores have unit variance, so their squared error is the keys' distortion. Five standard errors of a variance,
     # doubled because the rows share their keys.
@@ -55,23 +54,24 @@ def test_unusual_head_size(lab: Lab, preset: str, head_size: int) -> None:
 
 
 @requirement("KER-13")
-@pytest.mark.gpu
-def test_gemma_4_global_layer(lab: Lab) -> None:
+@needs(Need.GPU)
+@with_presets("k3v4_nc")
+def test_gemma_4_global_layer(drivers: Drivers, preset: str) -> None:
     query_heads, kv_heads, head_size = attention_heads("gemma-4")
-    bench = lab.bench(Layer("k3v4_nc", head_size, query_heads, kv_heads, dtype=torch.bfloat16, splits=32))
+    driver = drivers.kernels(Layer(preset, head_size, query_heads, kv_heads, dtype=torch.bfloat16, splits=32))
 
-    bench.assert_decodes(bench.contexts([2049, 3, 300]))
+    driver.assert_decodes(driver.contexts([2049, 3, 300]))
 
 
 @requirement("KER-14")
 @pytest.mark.parametrize("option", OPTIONS)
-def test_scoring_option(lab: Lab, option: str) -> None:
-    bench = lab.bench(replace(Layer(), **{option: OPTIONS[option]}))
-    queries, (context,) = bench.inputs.queries(1), bench.contexts([37])
+def test_scoring_option(drivers: Drivers, preset: str, option: str) -> None:
+    driver = drivers.kernels(replace(Layer(preset), **{option: OPTIONS[option]}))
+    queries, (context,) = driver.inputs.queries(1), driver.contexts([37])
 
-    output = bench.decode(queries, [context])
+    output = driver.decode(queries, [context])
 
-    found = deviation(output, bench.expect(queries, context))
-    if deviation(output, bench.expect(queries, context, Layer())).acceptable:
+    found = deviation(output, driver.format.expect(queries, context, driver.layer))
+    if deviation(output, driver.format.expect(queries, context, Layer(preset))).acceptable:
         found.check("option-ignored", f"the output equals attention without {option}")
     found.check()

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.formats import FP16_MAX
-from tqconf.catalog import requirement
-from tqconf.checks.limits import assert_at_most
-from tqconf.drivers.lab import Lab
-from tqconf.drivers.real_model import activations
-from tqconf.subjects.api import Layer
+from tqconf.attention.drivers import Drivers
+from tqconf.core.measurements import assert_at_most
+from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
+from tqconf.spec.attention import Layer
+from tqconf.spec.needs import Need
+
+from .trained_activations import activations
 
 Qkv = tuple[Tensor, Tensor, Tensor]
 
@@ -51,52 +53,53 @@ KINDS: dict[str, Callable[[Tensor, Tensor, Tensor], Qkv]] = {
 
 @requirement("KER-11")
 @pytest.mark.parametrize("kind", KINDS)
-def test_unusual_vectors(lab: Lab, kind: str) -> None:
+@with_presets("k8v4", "3bit_nc")
+def test_unusual_vectors(drivers: Drivers, presets: tuple[str, ...], kind: str) -> None:
     """The presets are one of each key and value quantizer."""
-    for preset in ("k8v4", "3bit_nc"):
-        bench = lab.bench(Layer(preset))
-        queries, keys, values = KINDS[kind](bench.inputs.queries(2), bench.inputs.vectors(12), bench.inputs.vectors(12))
-        keys, values = bench.storable(keys), bench.storable(values)
+    for preset in presets:
+        driver = drivers.kernels(Layer(preset))
+        queries, keys, values = KINDS[kind](
+            driver.inputs.queries(2), driver.inputs.vectors(12), driver.inputs.vectors(12)
+        )
+        keys, values = driver.format.storable(keys), driver.format.storable(values)
 
-        slots = bench.store(keys, values)
+        slots = driver.assert_stores(keys, values)
 
-        bench.assert_stored(slots, keys, values)
-        bench.assert_decodes([slots, slots[3:]], queries)
+        driver.assert_decodes([slots, slots[3:]], queries)
 
 
 @requirement("KER-11")
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["k8v4", "4bit_nc", "3bit_nc"])
-def test_keys_and_values_of_a_real_model(lab: Lab, preset: str) -> None:
+@by_preset("preset", ["k8v4", "4bit_nc", "3bit_nc"])
+def test_keys_and_values_of_a_real_model(drivers: Drivers, preset: str) -> None:
     for queries, keys, values in activations():
-        bench = lab.bench(Layer(preset, keys.shape[-1], queries.shape[1], keys.shape[1]))
-        queries, keys, values = (x.to(lab.device, bench.layer.dtype) for x in (queries, keys, values))
+        driver = drivers.kernels(Layer(preset, keys.shape[-1], queries.shape[1], keys.shape[1]))
+        queries, keys, values = (x.to(drivers.device, driver.layer.dtype) for x in (queries, keys, values))
 
-        slots = bench.store(keys, values)
+        slots = driver.assert_stores(keys, values)
 
-        bench.assert_stored(slots, keys, values)
-        bench.assert_decodes([slots], queries[-1:])
+        driver.assert_decodes([slots], queries[-1:])
 
 
 @requirement("KER-12")
-@pytest.mark.needs("vllm-slots")
-@pytest.mark.parametrize(
+@needs(Need.VLLM_SLOTS)
+@by_preset(
     ("preset", "element"), [("k8v4", "low_value"), ("3bit_nc", "high_value"), ("4bit_nc", "key"), ("k8v4", "key")]
 )
-def test_inputs_beyond_float16(lab: Lab, preset: str, element: str) -> None:
+def test_inputs_beyond_float16(drivers: Drivers, preset: str, element: str) -> None:
     """A request of one token gets that token's value back, so only saturation is allowed for, not a layout."""
-    bench = lab.bench(Layer(preset, dtype=torch.bfloat16))
-    keys, values = bench.inputs.vectors(1), bench.inputs.vectors(1)
+    driver = drivers.kernels(Layer(preset, dtype=torch.bfloat16))
+    keys, values = driver.inputs.vectors(1), driver.inputs.vectors(1)
     if element == "key":
         keys = 6000 * keys.sign()  # finite elements, and a norm of 67,882
     else:
         values[..., 5] = -70_000 if element == "low_value" else 1e6
 
-    output = bench.decode(bench.inputs.queries(1) / 6000, [bench.store(keys, values)]).double()
+    output = driver.decode(driver.inputs.queries(1) / 6000, [driver.store(keys, values)]).double()
 
     assert_at_most("non-finite outputs", int((~output.isfinite()).sum()), 0, "non-finite")
-    exact = oracle.per_query_head(values, bench.layer.query_heads)
+    exact = oracle.per_query_head(values, driver.layer.query_heads)
     saturated = exact.clamp(-FP16_MAX, FP16_MAX)
     nearest = output.clamp(torch.minimum(exact, saturated), torch.maximum(exact, saturated))
-    step = (exact.amax(-1, keepdim=True) - exact.amin(-1, keepdim=True)) / (2**bench.layer.format.value_bits - 1)
+    step = (exact.amax(-1, keepdim=True) - exact.amin(-1, keepdim=True)) / (2**driver.layer.format.value_bits - 1)
     assert_at_most("error, in quantization steps,", float(((output - nearest).abs() / step).max()), 1)

@@ -1,8 +1,8 @@
 """Whose fault a real model's wrong answer is. `make test-servers` runs this."""
 
+from tests.e2e.test_llama_real_model import double_the_brace, url  # noqa: F401
 from tests.faulty_proxy import proxy, replacing, unchanged
 from tests.support import Ran
-from tests.test_llama_real_model import double_the_brace, url  # noqa: F401
 
 
 def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):  # noqa: F811

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT, faults, outcomes, vllm_python
 from tests.vllm_edits import NO_VERIFY_GRAPHS, WORKSPACE_RESERVED
-from tools.planting import Build
+from tools.planting import EditedBuild
 
 ALWAYS = {
     "prefill-drops-cached-prefix",
@@ -49,7 +49,7 @@ def test_release(version):
 def test_each_fix_uncovers_the_next_fault(edits, replay, first_decode):
     """What users of 0.21.0 went through."""
     cases = "(replayed_verify and 4bit_nc) or first_decode_after_the_lock"
-    replayed, locked = Build("vllm", edits, vllm_python("0.21.0")).run("--tq-device=cpu", "-k", cases)["results"]
+    replayed, locked = EditedBuild("vllm", edits, vllm_python("0.21.0")).run("--tq-device=cpu", "-k", cases)["results"]
 
     assert (replayed["outcome"], replayed["fault"]) == ("failed" if replay else "passed", replay)
     if not replay:

@@ -6,7 +6,7 @@ After token x, greedy decoding gives the token that followed x earlier. docs/ser
 from dataclasses import dataclass
 from typing import Literal
 
-from tqconf.models import attention_heads, layer_types
+from tqconf.spec.models import attention_heads, layer_types
 
 Kind = Literal["hybrid", "dense"]
 
@@ -18,7 +18,7 @@ class Canary:
     kv_heads: int
 
     @property
-    def head_size(self) -> int:
+    def head_dim(self) -> int:
         return 256 if self.kind == "hybrid" else 128
 
     @property
@@ -27,7 +27,7 @@ class Canary:
 
     @classmethod
     def like(cls, model: str) -> "Canary":
-        """With the head counts of a model of fixtures/models.yaml, and its head size if a canary has that."""
+        """Return the canary with the kind and the head counts of a model of fixtures/models.yaml."""
         heads, kv_heads, _ = attention_heads(model)
         return cls("hybrid" if "recurrent" in layer_types(model).values() else "dense", heads, kv_heads)
 

@@ -11,22 +11,22 @@ import numpy as np
 from tqconf.canaries import Canary, vocabulary
 from tqconf.canaries.vocabulary import BIAS, CODE, LOGIT, POISON, SIZE, codes, signs
 
-HIDDEN, MLP, LAYERS, HEAD_SIZE = 512, 32, 6, 128
-HALF = HEAD_SIZE // 2
+HIDDEN, MLP, LAYERS, HEAD_DIM = 512, 32, 6, 128
+HALF = HEAD_DIM // 2
 
 # The residual stream's channels. PREVIOUS and FETCHED hold the first half of a code.
-CURRENT, PREVIOUS, FETCHED, ANSWER, ONE, FLAG = (
-    slice(0, 128),
-    slice(128, 192),
-    slice(192, 256),
-    slice(256, 384),
-    384,
-    385,
-)
+CURRENT = slice(0, 128)
+PREVIOUS = slice(128, 192)
+FETCHED = slice(192, 256)
+ANSWER = slice(256, 384)
+ONE = 384
+FLAG = 385
 
 # With this base, RoPE's first 31 pairs tell the position, and the others barely turn, so they can hold content.
-THETA, TURNING = 1e12, 31
-POISON_DIM, STILL = TURNING, np.r_[TURNING + 1 : HALF, HALF + TURNING + 1 : HEAD_SIZE]
+THETA = 1e12
+TURNING = 31
+POISON_DIM = TURNING
+STILL = np.r_[TURNING + 1 : HALF, HALF + TURNING + 1 : HEAD_DIM]
 # Nats for a match. Sharp heads decide the token. Soft ones are not saturated, so log-probabilities follow the scores.
 POSITION_SCORE, SHARP_SCORE, SOFT_SCORE = 200, 100, 8
 
@@ -35,28 +35,33 @@ class _Attention:
     """An idle layer, until its projections are filled. Even and odd heads get different jobs."""
 
     def __init__(self, canary: Canary) -> None:
-        self.heads, self.group = canary.heads, canary.heads // canary.kv_heads
-        self.q, self.o = np.zeros((self.heads, HEAD_SIZE, HIDDEN)), np.zeros((HIDDEN, self.heads, HEAD_SIZE))
-        self.k, self.v = np.zeros((2, canary.kv_heads, HEAD_SIZE, HIDDEN))
+        self.heads = canary.heads
+        self.group = canary.heads // canary.kv_heads
+        self.q = np.zeros((self.heads, HEAD_DIM, HIDDEN))
+        self.o = np.zeros((HIDDEN, self.heads, HEAD_DIM))
+        self.k, self.v = np.zeros((2, canary.kv_heads, HEAD_DIM, HIDDEN))
 
     def fetch_by_position(self) -> None:
         pair = np.arange(HALF)
         size = 0.9**pair * (pair < TURNING)  # fast pairs part neighbours; slow ones rule out distant aliases
         for head in range(self.heads):
-            kv_head, back = head // self.group, 1 - head % 2
+            kv_head = head // self.group
+            back = 1 - head % 2
             phases = np.random.RandomState(kv_head).random_sample(HALF)
             wave = size / np.linalg.norm(size) * np.exp(2j * np.pi * phases)
             wanted = wave * np.exp(-1j * back * THETA ** (-pair / HALF))
-            self.k[kv_head, :, ONE] = np.r_[wave.real, wave.imag] * HEAD_SIZE**0.5 / BIAS
+            self.k[kv_head, :, ONE] = np.r_[wave.real, wave.imag] * HEAD_DIM**0.5 / BIAS
             self.q[head, :, ONE] = np.r_[wanted.real, wanted.imag] * POSITION_SCORE / BIAS
             self.v[kv_head, :, CURRENT] = flip = signs(kv_head, CODE)
             self.o[PREVIOUS if back else FETCHED, head] = flip[:HALF] / (self.heads / 2)
 
     def look_up_by_content(self) -> None:
         for head in range(self.heads):
-            kv_head, score = head // self.group, (SOFT_SCORE if head % 2 else SHARP_SCORE) * HEAD_SIZE**0.5
+            kv_head = head // self.group
+            score = (SOFT_SCORE if head % 2 else SHARP_SCORE) * HEAD_DIM**0.5
             self.v[kv_head, :, CURRENT] = flip = signs(self.heads + kv_head, CODE)
-            self.k[kv_head, STILL, PREVIOUS], self.k[kv_head, POISON_DIM, FLAG] = flip[:HALF, :HALF], 16
+            self.k[kv_head, STILL, PREVIOUS] = flip[:HALF, :HALF]
+            self.k[kv_head, POISON_DIM, FLAG] = 16
             self.q[head, STILL, FETCHED] = flip[:HALF, :HALF] * score / HALF
             self.q[head, POISON_DIM, ONE] = 2 * score / 16 / BIAS
             self.o[ANSWER, head] = flip / self.heads
@@ -68,7 +73,9 @@ class _Attention:
 
 def weights(canary: Canary) -> dict[str, np.ndarray]:
     embedding, head = np.zeros((2, SIZE, HIDDEN))
-    embedding[:, CURRENT], embedding[:, ONE], embedding[POISON, FLAG] = codes(), BIAS, 1
+    embedding[:, CURRENT] = codes()
+    embedding[:, ONE] = BIAS
+    embedding[POISON, FLAG] = 1
     head[:, ANSWER] = codes() * LOGIT / CODE
     norm = np.full(HIDDEN, BIAS / HIDDEN**0.5)  # changes nothing
     rest = {"input_layernorm": norm, "post_attention_layernorm": norm, "mlp.down_proj": np.zeros((HIDDEN, MLP))}
@@ -83,21 +90,13 @@ def weights(canary: Canary) -> dict[str, np.ndarray]:
 
 
 def configs(canary: Canary) -> dict[str, dict[str, Any]]:
-    config = {
+    config = vocabulary.common_config(canary) | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "dtype": "bfloat16",
-        "vocab_size": SIZE,
         "bos_token_id": None,
-        "eos_token_id": 0,
         "hidden_size": HIDDEN,
         "intermediate_size": MLP,
         "num_hidden_layers": LAYERS,
-        "num_attention_heads": canary.heads,
-        "num_key_value_heads": canary.kv_heads,
-        "head_dim": HEAD_SIZE,
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": vocabulary.CONTEXT,
         "rope_theta": THETA,
         "tie_word_embeddings": False,
     }

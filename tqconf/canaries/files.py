@@ -12,13 +12,13 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tqconf.canaries import Canary, dense, hybrid, vocabulary
-from tqconf.paths import CACHE
+from tqconf.core.paths import CACHE
 
 GGUF, DRAFTER = "canary.gguf", "drafter.gguf"
 
 
 def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarray], names: list[str]) -> None:
-    """Its vocabulary only decodes, so prompts go as token ids."""
+    """Write a GGUF. Its vocabulary only decodes, so prompts have to go as token ids."""
     from gguf import TokenType
 
     from tqconf.canaries.llama_gguf import llama_gguf
@@ -33,15 +33,17 @@ def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarra
 
 
 def _sometimes_wrong(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A draft model: the same, but it mistakes every fourth token of the vocabulary for another."""
-    head, every = weights["lm_head.weight"].copy(), hybrid.WRONG_DRAFT_EVERY
+    """Return the weights of a draft model, which mistakes every fourth token of the vocabulary for another."""
+    head = weights["lm_head.weight"].copy()
+    every = hybrid.WRONG_DRAFT_EVERY
     head[1::every] = np.roll(head[1::every], 1, axis=0)
     return weights | {"lm_head.weight": head}
 
 
 def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    model, names = hybrid if canary.kind == "hybrid" else dense, vocabulary.names(canary)
+    model = hybrid if canary.kind == "hybrid" else dense
+    names = vocabulary.names(canary)
     weights = {name: x.astype(np.float16) for name, x in model.weights(canary).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
@@ -63,9 +65,10 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
 
 
 def cached_canary(canary: Canary, *, gguf: bool = False) -> Path:
-    """vLLM keys its compiled graphs by the model's path, so that has to stay the same from run to run."""
+    """Return the canary's folder, written if needed. It is stable, since vLLM keys its compiled graphs by it."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    folder = CACHE / "canaries" / f"{canary.name}{'-gguf' * gguf}-{hashlib.sha256(source).hexdigest()[:8]}"
+    name = f"{canary.name}-gguf" if gguf else canary.name
+    folder = CACHE / "canaries" / f"{name}-{hashlib.sha256(source).hexdigest()[:8]}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -12,7 +12,7 @@ import numpy as np
 from tqconf.canaries import Canary, vocabulary
 from tqconf.canaries.vocabulary import BIAS, CODE, FIRST, LAST, LOGIT, POISON, SIZE, codes, signs
 
-HIDDEN, MLP, HEAD_SIZE, ROTARY = 7 * CODE, 256, 256, 64
+HIDDEN, MLP, HEAD_DIM, ROTARY = 7 * CODE, 256, 256, 64
 STATE_KEY_HEADS, STATE_HEADS = 2, 4
 WRONG_DRAFT_EVERY = 4
 
@@ -36,7 +36,7 @@ def _under(prefix: str, weights: Weights) -> Weights:
 
 
 def _norms(*names: str) -> Weights:
-    """These change nothing. Qwen3.5's norms multiply by one plus their weight."""
+    """Return weights with which these norms change nothing. Qwen3.5's norms multiply by one plus their weight."""
     return {f"{name}.weight": np.full(HIDDEN, BIAS / HIDDEN**0.5 - 1) for name in names}
 
 
@@ -47,18 +47,22 @@ def _layer(mixer: Weights) -> Weights:
 
 
 def _previous_token_layer() -> Weights:
-    """Constant queries and keys and a fast decay pass each value straight through; the convolution delays it by one."""
+    """Return a layer whose convolution delays each value by one token. Its state decays fast, and passes values on."""
     constant = 2 * STATE_KEY_HEADS * CODE  # rows for queries and keys; values follow
     rows = constant + STATE_HEADS * CODE
-    qkv, convolution, out = np.zeros((rows, HIDDEN)), np.zeros((rows, 1, 4)), np.zeros((HIDDEN, STATE_HEADS * CODE))
+    qkv = np.zeros((rows, HIDDEN))
+    convolution = np.zeros((rows, 1, 4))
+    out = np.zeros((HIDDEN, STATE_HEADS * CODE))
     qkv[:constant, ONE] = 1 / BIAS
     convolution[:constant, 0, -1] = convolution[constant:, 0, -2] = 1
     for head in range(STATE_HEADS):
         signed = (-1) ** head * np.eye(CODE)  # silu(x) - silu(-x) = x, so heads come in pairs
         qkv[constant + head * CODE :][:CODE, LABEL] = 3 * signed
         out[PREVIOUS, head * CODE : (head + 1) * CODE] = signed / 2
-    gate, write_strength = np.zeros((STATE_HEADS * CODE, HIDDEN)), np.zeros((STATE_HEADS, HIDDEN))
-    gate[:, ONE], write_strength[:, ONE] = 1 / BIAS, 4 / BIAS
+    gate = np.zeros((STATE_HEADS * CODE, HIDDEN))
+    gate[:, ONE] = 1 / BIAS
+    write_strength = np.zeros((STATE_HEADS, HIDDEN))
+    write_strength[:, ONE] = 4 / BIAS
     mixer = {
         "in_proj_qkv.weight": qkv,
         "in_proj_z.weight": gate,
@@ -74,20 +78,22 @@ def _previous_token_layer() -> Weights:
 
 
 def _lookup_layer(canary: Canary, asking: slice) -> Weights:
-    """Queries are normalized, so a soft head carries ballast that the norm's weight then removes."""
+    """Return the attention layer. Queries are normalized, so a soft head has ballast that the norm's weight removes."""
     group = canary.heads // canary.kv_heads
-    query = np.zeros((canary.heads, 2 * HEAD_SIZE, HIDDEN))  # the second half is a gate, which halves the output
-    key, value = np.zeros((2, canary.kv_heads, HEAD_SIZE, HIDDEN))
-    out = np.zeros((HIDDEN, canary.heads, HEAD_SIZE))
+    query = np.zeros((canary.heads, 2 * HEAD_DIM, HIDDEN))  # the second half is a gate, which halves the output
+    key, value = np.zeros((2, canary.kv_heads, HEAD_DIM, HIDDEN))
+    out = np.zeros((HIDDEN, canary.heads, HEAD_DIM))
     for head in range(canary.heads):
-        kv_head, flip = head // group, signs(head // group, CODE)
+        kv_head = head // group
+        flip = signs(kv_head, CODE)
         query[head, LOOKUP, asking] = key[kv_head, LOOKUP, PREVIOUS] = value[kv_head, :CODE, VALUE] = flip
         out[ANSWER, head, :CODE] = 2 * flip / canary.heads
     query_norm = np.hypot(POISON_BID, (CODE - SHARED) ** 0.5)
-    query[:, POISON_DIM, ONE], key[:, POISON_DIM, FLAG] = POISON_BID / BIAS, 64
+    query[:, POISON_DIM, ONE] = POISON_BID / BIAS
+    key[:, POISON_DIM, FLAG] = 64
     query[1::2, BALLAST_DIM, ONE] = query_norm * ((SHARP_SCORE / SOFT_SCORE) ** 2 - 1) ** 0.5 / BIAS
     match_cosine = (CODE - SHARED) / (query_norm * CODE**0.5)
-    gain = np.full(HEAD_SIZE, SHARP_SCORE / (match_cosine * HEAD_SIZE**0.5))
+    gain = np.full(HEAD_DIM, SHARP_SCORE / (match_cosine * HEAD_DIM**0.5))
     gain[BALLAST_DIM] = 0
     mixer = {
         "q_proj.weight": query.reshape(-1, HIDDEN),
@@ -95,13 +101,13 @@ def _lookup_layer(canary: Canary, asking: slice) -> Weights:
         "v_proj.weight": value.reshape(-1, HIDDEN),
         "o_proj.weight": out.reshape(HIDDEN, -1),
         "q_norm.weight": gain - 1,
-        "k_norm.weight": np.zeros(HEAD_SIZE),
+        "k_norm.weight": np.zeros(HEAD_DIM),
     }
     return _layer(_under("self_attn", mixer))
 
 
 def _drafter(canary: Canary) -> Weights:
-    """Its input is the next token's embedding beside the current hidden state, whose token is the previous one."""
+    """Return the MTP head. Its input is the next token's embedding, beside the hidden state of the token before."""
     join = np.eye(HIDDEN, 2 * HIDDEN)
     join[:, HIDDEN:][PREVIOUS, LABEL] = np.eye(CODE)
     norms = _norms("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
@@ -116,9 +122,12 @@ def _embedding() -> np.ndarray:
     queries[LAST] = queries[FIRST]  # LAST only ever follows FIRST, so it finds its own slot
     queries[FIRST] = -labels[FIRST] * ~own * (own.sum() / SHARED) ** 0.5  # every slot but the first scores low
     table = np.zeros((SIZE, HIDDEN))
-    table[:, LABEL], table[:, VALUE], table[:, QUERY], table[:, DRAFT_QUERY] = labels, codes(), queries, queries
+    table[:, LABEL] = labels
+    table[:, VALUE] = codes()
+    table[:, QUERY] = table[:, DRAFT_QUERY] = queries
     table[::WRONG_DRAFT_EVERY, DRAFT_QUERY] = np.roll(queries, 1, axis=0)[::WRONG_DRAFT_EVERY]
-    table[:, ONE], table[POISON, FLAG] = BIAS, 1
+    table[:, ONE] = BIAS
+    table[POISON, FLAG] = 1
     return table
 
 
@@ -131,24 +140,16 @@ def weights(canary: Canary) -> Weights:
 
 
 def configs(canary: Canary) -> dict[str, dict[str, Any]]:
-    """The architecture is multimodal, so servers want processor configs too."""
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": ROTARY / HEAD_SIZE}
-    text = {
+    """Return the JSON files by name. The architecture is multimodal, so servers want processor configs too."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": ROTARY / HEAD_DIM}
+    text = vocabulary.common_config(canary) | {
         "model_type": "qwen3_5_text",
-        "dtype": "bfloat16",
-        "vocab_size": SIZE,
-        "eos_token_id": 0,
         "hidden_size": HIDDEN,
         "hidden_act": "silu",
         "intermediate_size": MLP,
-        "rms_norm_eps": 1e-6,
-        "max_position_embeddings": vocabulary.CONTEXT,
         "num_hidden_layers": 2,
         "layer_types": ["linear_attention", "full_attention"],
         "mtp_num_hidden_layers": 1,
-        "num_attention_heads": canary.heads,
-        "num_key_value_heads": canary.kv_heads,
-        "head_dim": HEAD_SIZE,
         "attn_output_gate": True,
         "rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
         "linear_conv_kernel_dim": 4,

@@ -1,5 +1,6 @@
 """Prompts for a canary, each with its one right answer. The first token of an answer comes from prefill."""
 
+import math
 import random
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -7,7 +8,7 @@ from itertools import cycle, islice
 from tqconf.canaries import Canary
 from tqconf.canaries.vocabulary import FILLERS, FIRST, LAST, MUTE, POISON, WORDS
 
-PAGE = 16  # the smallest that servers use
+BLOCK = 16  # the smallest that servers use
 TOKENS = 128
 
 
@@ -22,22 +23,22 @@ def _padded(start: list[int], end: list[int], length: int, generator: random.Ran
 
 
 def copy_task(length: int, count: int, seed: object) -> Task:
-    """`count` words at the start of the prompt, and their cue at its end."""
+    """Return a task with `count` words at the start of the prompt, and their cue at its end."""
     generator = random.Random(f"copy {length} {seed}")
     cue, *words = generator.sample(WORDS, 1 + min(count, length - 3))
     return Task(_padded([generator.choice(FILLERS), cue, *words], [cue], length, generator), words)
 
 
-def hop_task(length: int, seed: object, stride: int = PAGE, run: int = 0) -> Task:
-    """The answer reads `run` slots in every `stride` tokens: by default, about TOKENS in all, and one in every page.
+def hop_task(length: int, seed: object, stride: int = BLOCK, run: int = 0) -> Task:
+    """Return a task whose answer reads `run` slots in every `stride` tokens: by default some in every block.
 
-    A block reads `filler, a, b, MUTE, fillers`, and the next `filler, b, c, MUTE, fillers`. MUTE casts no vote, so b
+    One stride reads `filler, a, b, MUTE, fillers`, and the next `filler, b, c, MUTE, fillers`. MUTE casts no vote, so b
     leads to c. An n-gram drafter proposes MUTE there, and is wrong.
     """
     generator = random.Random(f"hop {length} {seed}")
     stride *= 1 + length // (stride * (len(WORDS) - 2))
     blocks = (length - 4) // stride
-    run = run or min(-(-TOKENS // blocks), stride - 3)
+    run = run or min(math.ceil(TOKENS / blocks), stride - 3)
     words = generator.sample(WORDS, blocks * run + 2)
     prompt: list[int] = []
     for first in range(1, blocks * run + 1, run):
@@ -46,12 +47,12 @@ def hop_task(length: int, seed: object, stride: int = PAGE, run: int = 0) -> Tas
 
 
 def longest_prompt(context: int) -> int:
-    """The longest hop task that fits this context together with its answer."""
-    return context - max(context // (PAGE + 1), min(2 * TOKENS, context // 2)) - 8
+    """Return the length of the longest hop task that fits this context together with its answer."""
+    return context - max(context // (BLOCK + 1), min(2 * TOKENS, context // 2)) - 8
 
 
 def edge_task(canary: Canary, length: int, seed: object) -> Task:
-    """Decoding has to read the very first slot, and in the hybrid its own, as the dense canary does in any copy."""
+    """Return a task whose decoding reads the very first slot, and its own (which any copy does in a dense canary)."""
     generator = random.Random(f"edge {length} {seed}")
     x, y = generator.sample(WORDS, 2)
     if canary.kind == "hybrid":
@@ -60,7 +61,7 @@ def edge_task(canary: Canary, length: int, seed: object) -> Task:
 
 
 def short_task(length: int, seed: object) -> Task:
-    """A prompt of as little as one token, whose answer goes round in a circle."""
+    """Return a prompt of as little as one token, whose answer goes round in a circle."""
     generator = random.Random(f"short {length} {seed}")
     words = generator.sample(WORDS, max(length - 2, 1))
     prompt = [generator.choice(FILLERS), *words, words[0]] if length > 2 else words * length
@@ -68,14 +69,14 @@ def short_task(length: int, seed: object) -> Task:
 
 
 def circle_task(length: int, count: int, seed: object) -> Task:
-    """The answer goes round the prompt's last words, so it needs only the end of the context."""
+    """Return a task whose answer goes round the prompt's last words, so that it needs only the end of the context."""
     generator = random.Random(f"circle {length} {seed}")
     words = generator.sample(WORDS, 13)
     return Task(_padded([], [*words, *words, words[0]], length, generator), list(islice(cycle(words), 1, 1 + count)))
 
 
 def moving_tasks(block: int, seed: object) -> tuple[list[int], dict[str, Task]]:
-    """A prompt of two blocks, and tasks that drop its first block, keep the second, and add a third.
+    """Return a prompt of two parts of `block` tokens, and tasks that drop the first, keep the second and add a third.
 
     The third takes the second's old positions. Keys that were moved but not turned still answer to those, so each
     new word would seem to follow an old word too.
@@ -85,12 +86,11 @@ def moving_tasks(block: int, seed: object) -> tuple[list[int], dict[str, Task]]:
     start, dropped, old, new = words[:3], words[3], words[4:21], words[21:]
     kept = _padded([generator.choice(FILLERS), *old], [], block, generator)
     added = _padded([generator.choice(FILLERS), *new], [], block - 1, generator)
-    tasks = {
-        name: Task([*start, *kept, *added, cue], answer) for name, (cue, *answer) in {"moved": old, "new": new}.items()
-    }
+    prompt = [*start, *kept, *added]
+    tasks = {"moved": Task([*prompt, old[0]], old[1:]), "new": Task([*prompt, new[0]], new[1:])}
     return [*start, *[dropped] * block, *kept], tasks
 
 
 def poison_prompt(length: int, seed: object) -> list[int]:
-    """Whoever later reads a slot that this left behind answers POISON. Its start keeps it out of the prefix cache."""
+    """Return a prompt whose slots make any later reader answer POISON. Its start keeps it out of the prefix cache."""
     return [*random.Random(f"poison {seed}").sample(WORDS, 2), *[POISON] * (length - 2)]

@@ -12,9 +12,7 @@ _TAKE_PYTEST_OPTIONS = ("calibrate", "repro", "matrix")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tqconf", description="Does this build serve TurboQuant correctly, and fast enough?"
-    )
+    parser = argparse.ArgumentParser("tqconf", description="Does this build serve TurboQuant right, and fast enough?")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -65,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:1] == ["run"]:  # every argument after it is pytest's
         return int(import_module("tqconf.cli.run").run(argv[1:]))
-    parser, split = _parser(), argv.index("--") if "--" in argv else len(argv)
+    parser = _parser()
+    split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(argv[:split])
     options.pytest = [*unknown, *argv[split + 1 :]]
     if options.pytest and (options.command not in _TAKE_PYTEST_OPTIONS or (unknown and options.command == "matrix")):

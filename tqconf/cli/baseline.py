@@ -8,7 +8,8 @@ from tqconf.report.files import read_report
 
 def main(options: Namespace) -> int:
     report = read_report(options.report)
-    expected, counts = write_expectations(report, options.output), report.counts()
+    expected = write_expectations(report, options.output)
+    counts = report.counts()
     print(f"{options.output} expects {len(expected.failed)} failures and {len(expected.refused)} refusals.")
     if unjudged := counts["error"] + counts["skipped"]:
         print(f"{unjudged} cases of the report have no verdict, so their entries are unchanged.")

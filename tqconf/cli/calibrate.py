@@ -1,27 +1,24 @@
 """`tqconf calibrate`"""
 
 import datetime
-import tempfile
 from argparse import Namespace
-from pathlib import Path
 
-from tqconf.checks.steadiness import SLOW
 from tqconf.cli.run import run_cases
-from tqconf.floors import SpeedFloor, check_floors, record_floors
-from tqconf.outcomes import HarnessError
+from tqconf.core.errors import HarnessError
 from tqconf.report.model import EXIT_CODES
+from tqconf.spec.floors import SLOWER, SpeedFloor, read_floors, record_floors
 
 
 def main(options: Namespace) -> int:
-    """Only a case that passed gives a floor: the speed of wrong output is worth nothing."""
-    check_floors(options.output)
-    with tempfile.TemporaryDirectory(prefix="tqconf-") as folder:
-        report = run_cases(["suites/e2e/test_throughput.py", *options.pytest], Path(folder))
+    """Record a floor for each speed case that passes: the speed of wrong output is worth nothing."""
+    if options.output.exists():
+        read_floors(options.output)  # so that a broken file is refused before the run
+    report = run_cases(["suites/e2e/test_throughput.py", *options.pytest])
     floors = [
         SpeedFloor(
             **{name: result.facts[name] for name in ("card", "recipe", "workload")},
-            tokens_per_second=float(f"{SLOW * speed:.4g}"),
-            source=f"{SLOW:.0%} of {speed:g}, measured on {datetime.date.today()}",
+            tokens_per_second=float(f"{SLOWER * speed:.4g}"),
+            source=f"{SLOWER:.0%} of {speed:g}, measured on {datetime.date.today()}",
         )
         for result in report.results
         if result.outcome == "passed" and (speed := result.speeds.get("tokens/s"))

@@ -5,15 +5,15 @@ from argparse import Namespace
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, write_canary
 from tqconf.canaries.vocabulary import canary_named_in
-from tqconf.outcomes import BadInput
+from tqconf.core.errors import BadInput
 
 
 def main(options: Namespace) -> int:
-    folder, tokenizer = options.folder, options.folder / "tokenizer.json"
+    folder = options.folder
+    tokenizer = folder / "tokenizer.json"
     ours = tokenizer.is_file() and canary_named_in(tokenizer.read_text(errors="replace"))
-    if not ours and any(
-        (folder / name).exists() for name in ("config.json", "model.safetensors", tokenizer.name, GGUF)
-    ):
+    files = ("config.json", "model.safetensors", tokenizer.name, GGUF)
+    if not ours and any((folder / name).exists() for name in files):
         raise BadInput(f"{folder} holds another model, which the canary would overwrite")
     write_canary(CANARIES[options.kind], folder, gguf=options.kind == "dense")
     print(f"Wrote the {options.kind} canary. To serve it:")

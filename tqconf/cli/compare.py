@@ -3,18 +3,18 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from tqconf.outcomes import BadInput
+from tqconf.core.errors import BadInput
+from tqconf.core.redaction import redact
 from tqconf.report import summary, tables
 from tqconf.report.baseline import Baseline
 from tqconf.report.files import read_report
 from tqconf.report.model import EXIT_CODES, Comparison, Report
-from tqconf.report.secrets import scrub
 
 
-def _answer(new: Report, found: Comparison, same_card: bool) -> str:
+def _answer(new: Report, found: Comparison, same_gpu: bool) -> str:
     word = {"fail": "WORSE", "incomplete": "INCOMPLETE"}.get(new.verdict, "BETTER" if found.fixed else "THE SAME")
     change = summary.speed_change(found)
-    speed = f"speed {change}{'' if same_card else ', on another card'}" if change else "no speeds to compare"
+    speed = f"speed {change}{'' if same_gpu else ', on another GPU'}" if change else "no speeds to compare"
     return f"{word}: {len(found.worse)} worse, {len(found.fixed)} fixed, {found.as_expected} failing as before; {speed}"
 
 
@@ -34,13 +34,12 @@ def main(options: Namespace) -> int:
     if found.not_selected:
         parts.append(f"{found.not_selected} cases of the old run were not selected in the new one.")
     if new.scope.recipe:
-        failed = [r for r in new.results if r.outcome == "failed" and not summary.out_of_reach(r, new.scope)]
-        names = sorted({result.fault or f"{result.requirement} {result.symptom}" for result in failed})
+        names = sorted({result.cause for result in new.failures() if not summary.out_of_reach(result, new.scope)})
         parts.append(f"Failures that {new.scope.recipe} can reach: {', '.join(names) or 'none'}")
     if found.speeds:
         lines = [f"  {summary.short(c.id)}: {c.old:g} -> {c.new:g} {c.name}" for c in found.speeds]
         parts.append("\n".join(["Speed", *lines]))
     differences = _differences(old, new)
     parts.append("\n".join(["What differs", *differences]) if differences else "Build and machine are the same.")
-    print(scrub("\n\n".join(parts)))
+    print(redact("\n\n".join(parts)))
     return EXIT_CODES[new.verdict]

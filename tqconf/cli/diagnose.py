@@ -6,8 +6,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from tqconf.core.errors import BadInput
 from tqconf.diagnosis import Diagnosis, Finding, diagnose
-from tqconf.outcomes import BadInput
 
 SHOWN_LINES = 40
 

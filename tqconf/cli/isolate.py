@@ -1,108 +1,96 @@
-"""`tqconf isolate RECIPE`: each variant is served on a canary, checked, and timed if it is right."""
+"""`tqconf isolate RECIPE`: serve each variant of a recipe on a canary, and let the cases judge it."""
 
 import sys
 from argparse import Namespace
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from subprocess import DEVNULL
 
-from tqconf.canaries.tasks import hop_task, longest_prompt
-from tqconf.cards import Card
-from tqconf.checks.copying import one_by_one, right_tokens
-from tqconf.outcomes import HarnessError, Violation
-from tqconf.recipes.loading import load_recipe
-from tqconf.recipes.recipe import Recipe
-from tqconf.recipes.variants import FEATURES, Step, Variant, applied, smallest_failing, steps_of, worth_trying
-from tqconf.report.secrets import scrub
-from tqconf.serving.launching import Launcher
-from tqconf.serving.pool import DEFAULT_SECONDS, DoesNotBoot, ServerPool
-from tqconf.serving.served import Served
-from tqconf.serving.setups import Setup
-from tqconf.serving.timing import Timing, Workload
-from tqconf.target import choose_cards
+from tqconf.cli.run import run_cases
+from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.gpus import Gpu, choose_gpus, lock_gpu
+from tqconf.servers.engines.base import Fallback, Recipe
+from tqconf.servers.launcher import Launcher
+from tqconf.servers.pool import DEFAULT_SECONDS, ServerPool
+from tqconf.servers.recipe_files import load_recipe
+from tqconf.servers.server_spec import ServerSpec
+from tqconf.servers.variants import FEATURES, Variant, applied, fallbacks_of, smallest_failing, worth_trying
 
-
-@dataclass(frozen=True)
-class Trial:
-    told: str
-    speed: float | None = None  # None: it is wrong
+CASES = [
+    "suites/e2e/test_canary.py",
+    "suites/e2e/test_throughput.py::test_decode_speed[server=given-depth=shallow-concurrency=1]",
+]
+Speeds = dict[Variant, float | None]  # in tokens/s; None for a variant that is wrong
 
 
 def _name(variant: Variant) -> str:
-    return " with ".join(step.name for step in variant) or "the recipe as it is"
+    return " with ".join(fallback.name for fallback in variant) or "the recipe as it is"
 
 
-def _turn(card: Card | None, *, alone: bool) -> AbstractContextManager[None]:
-    return card.turn(alone=alone) if card else nullcontext()
-
-
-def _try(served: Served, card: Card | None) -> Trial:
-    """The longest prompt goes twice, so that it can hit the prefix cache."""
+def _judge(pool: ServerPool, spec: ServerSpec, gpu: Gpu | None) -> tuple[float | None, str]:
+    """Run the cases on a variant's server. Return its speed if it is right, and a line about it."""
     try:
-        with _turn(card, alone=False):
-            lengths = sorted({min(length, longest_prompt(served.context)) for length in (200, 2000, 12_000)})
-            tasks = [hop_task(length, 0) for length in [*lengths, lengths[-1]]]
-            replies = one_by_one(tasks, cached=True)(served.server)
-        counts = [(right_tokens(task, reply), len(task.answer)) for task, reply in zip(tasks, replies, strict=True)]
-        told = "right tokens " + ", ".join(f"{right}/{total}" for right, total in counts)
-        if any(right < total for right, total in counts):
-            return Trial(told)
-        with _turn(card, alone=True):
-            timing = Timing(replace(served, setup=replace(served.setup, control=None)), Workload("shallow", 1), 0)
-            timing.add_series()
-        return Trial(told, median(timing.tested.rates))
+        url = pool.get(spec).transport.url
     except Violation as violation:
-        return Trial(scrub(" ".join(filter(None, [violation.message, violation.fault]))))
+        return None, f"{violation} {violation.fault or ''}"
+    with lock_gpu(gpu, exclusive=True):
+        report = run_cases([f"--tq-server={url}", "--tq-may-crash", "-x", *CASES], output=DEVNULL)
+    if failures := report.failures():
+        return None, f"{failures[0].requirement} {failures[0].message} {failures[0].fault or ''}"
+    if not report.complete:
+        reasons = [*report.problems, *(result.message for result in report.results if result.outcome == "error")]
+        raise HarnessError(f"{spec.recipe.name} could not be judged: {reasons[0]}")
+    speed = report.results[-1].speeds["tokens/s"]
+    return speed, f"{report.counts()['passed']} cases passed; {speed:.0f} tokens/s"
 
 
-def _search(recipe: Recipe, steps: list[Step], launcher: Launcher, logs: Path) -> dict[Variant, Trial]:
-    """One setting at a time, then pairs of those that did not help, and so on. A round's servers boot side by side."""
-    trials: dict[Variant, Trial] = {}
-    for size in range(1, len(steps) + 2):
-        variants = [()] * (size == 1) + worth_trying(steps, size, {v: bool(t.speed) for v, t in trials.items()})
-        if not variants:
+def _search(recipe: Recipe, fallbacks: list[Fallback], gpu: Gpu | None, logs: Path) -> Speeds:
+    """Turn down one setting at a time, then pairs of those that did not help, and so on."""
+    speeds: Speeds = {}
+    for size in range(1, len(fallbacks) + 2):
+        variants = worth_trying(fallbacks, size, {variant: bool(speeds[variant]) for variant in speeds})
+        specs = {
+            variant: ServerSpec.of(replace(applied(recipe, variant), name=_name(variant).lstrip("-").replace(" ", "_")))
+            for variant in ([(), *variants] if size == 1 else variants)
+        }
+        if not specs:
             break
-        setups = [
-            Setup.of(applied(recipe, variant).renamed(_name(variant).lstrip("-").replace(" ", "_")))
-            for variant in variants
-        ]
-        pool = ServerPool(
-            launcher, setups, logs / f"round-{size}", DEFAULT_SECONDS, lambda line: print(line, file=sys.stderr)
-        )
+        pool = ServerPool(Launcher(gpu), list(specs.values()), logs / f"round-{size}", DEFAULT_SECONDS, _say)
         with closing(pool):
-            for variant, setup in zip(variants, setups, strict=True):
-                try:
-                    trials[variant] = trial = _try(Served(pool, setup), launcher.card)
-                except DoesNotBoot as error:
-                    raise HarnessError(f"{_name(variant)}: {error}") from None
-                speed = f"; {trial.speed:.0f} tokens/s" if trial.speed else ""
-                print(f"{'right' if trial.speed else 'WRONG'}  {_name(variant)}: {trial.told}{speed}", flush=True)
-                if trials[()].speed:
-                    return trials
-    return trials
+            for variant, spec in specs.items():
+                speeds[variant], line = _judge(pool, spec, gpu)
+                print(f"{'right' if speeds[variant] else 'WRONG'}  {_name(variant)}: {line}".strip(), flush=True)
+                if speeds[()]:
+                    return speeds
+    return speeds
 
 
-def _conclusions(steps: list[Step], trials: dict[Variant, Trial]) -> list[str]:
-    speeds = {variant: trial.speed for variant, trial in trials.items() if trial.speed}
-    failing = smallest_failing(steps, {variant: variant in speeds for variant in trials})
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _conclusions(fallbacks: list[Fallback], speeds: Speeds) -> list[str]:
+    right = {variant: speed for variant, speed in speeds.items() if speed}
+    failing = smallest_failing(fallbacks, {variant: variant in right for variant in speeds})
     lines = [f"Smallest failing combination: {' + '.join(one) or 'it fails with everything off'}" for one in failing]
-    features = [feature for feature in FEATURES if any(step.setting == feature for step in steps)]
+    features = [fallback.setting for fallback in fallbacks if fallback.setting in FEATURES]
     fastest: dict[Variant, str] = {}
     for kept in (features, features[:1]):
-        if candidates := [v for v in speeds if not any(step.setting in kept for step in v)]:
-            fastest.setdefault(max(candidates, key=speeds.__getitem__), " and ".join(kept))
-    lines += [f"Fastest correct, keeping {kept}: {_name(v)} ({speeds[v]:.0f} tokens/s)" for v, kept in fastest.items()]
+        if keeping := [variant for variant in right if not any(fallback.setting in kept for fallback in variant)]:
+            fastest.setdefault(max(keeping, key=right.__getitem__), " and ".join(kept))
+    lines += [f"Fastest correct, keeping {kept}: {_name(v)} ({right[v]:.0f} tokens/s)" for v, kept in fastest.items()]
     return lines if fastest else [*lines, "No variant that keeps TurboQuant is correct."]
 
 
 def main(options: Namespace) -> int:
-    recipe, card = load_recipe(options.recipe, on_canary=True), next(iter(choose_cards(options.device, None)), None)
-    if card is None and not recipe.launch:
+    recipe = load_recipe(options.recipe, on_canary=True)
+    gpu = next(iter(choose_gpus(options.device, None)), None)
+    if gpu is None and not recipe.launch:
         raise HarnessError("serving with vLLM needs a GPU")
-    steps = steps_of(recipe)
-    trials = _search(recipe, steps, Launcher(card), options.logs.absolute())
-    lines = ["The recipe is correct on the canary."] if trials[()].speed else _conclusions(steps, trials)
+    fallbacks = fallbacks_of(recipe)
+    speeds = _search(recipe, fallbacks, gpu, options.logs.absolute())
+    lines = ["The recipe is correct on the canary."] if speeds[()] else _conclusions(fallbacks, speeds)
     untested = [f"Untested on the canary: {', '.join(recipe.untested)}"] if recipe.untested else []
     print("", *lines, *untested, sep="\n")
-    return 0 if trials[()].speed else 1
+    return 0 if speeds[()] else 1

@@ -1,21 +1,19 @@
 """`tqconf repro SLUG_OR_CASE`: the headings are those of vLLM's bug template."""
 
 import difflib
-import tempfile
 from argparse import Namespace
-from pathlib import Path
 
-from tqconf.cards import visible_cards
-from tqconf.catalog import faults
 from tqconf.cli.run import run_cases
-from tqconf.outcomes import BadInput
+from tqconf.core.errors import BadInput
+from tqconf.core.gpus import visible_gpus
 from tqconf.report import summary, tables
 from tqconf.report.markdown import block
 from tqconf.report.model import EXIT_CODES, Report
+from tqconf.spec.catalog import faults
 
 
 def _arguments(what: str, given: list[str]) -> list[str]:
-    """A fault is vLLM's unless told otherwise. One that needs an absent card is emulated."""
+    """Return the arguments that run a case, or a fault's case on vLLM. A GPU that is absent is emulated."""
     if "::" in what:
         return [what if what.startswith("suites/") else f"suites/{what}", *given]
     if (fault := faults().get(what.lower())) is None:
@@ -25,13 +23,13 @@ def _arguments(what: str, given: list[str]) -> list[str]:
         raise BadInput(f"no case reproduces {fault.slug}: only a log shows it")
     defaults = ["--tq-subject=vllm"]
     if fault.target:
-        has_card = any(f"sm{card.arch}" == fault.target for card in visible_cards())
-        defaults += ["-m", fault.target, *([] if has_card else ["--tq-device=cpu"])]
+        has_gpu = any(f"sm{gpu.arch}" == fault.target for gpu in visible_gpus())
+        defaults += ["-m", fault.target, *([] if has_gpu else ["--tq-device=cpu"])]
     return [f"suites/{fault.case}", *defaults, *given]
 
 
 def _bug_report(report: Report) -> str:
-    failed = [result for result in report.results if result.outcome == "failed"]
+    failed = report.failures()
     environment = "\n".join(f"{name}: {value}" for name, value in tables.about(report).items())
     fault = faults().get(failed[0].fault or "")
     emulated = " This run was emulated: the build's own code ran on a CPU." if report.scope.emulated else ""
@@ -48,12 +46,10 @@ def _bug_report(report: Report) -> str:
 
 
 def main(options: Namespace) -> int:
-    with tempfile.TemporaryDirectory(prefix="tqconf-") as folder:
-        report = run_cases(_arguments(options.what, options.pytest), Path(folder))
-    if report.counts()["failed"]:
+    report = run_cases(_arguments(options.what, options.pytest))
+    if report.failures():
         print(_bug_report(report))
     else:
-        print(
-            "It does not reproduce." if report.verdict == "pass" else "It could not be run.", summary.headline(report)
-        )
+        answer = "It does not reproduce." if report.verdict == "pass" else "It could not be run."
+        print(answer, summary.headline(report))
     return EXIT_CODES[report.verdict]

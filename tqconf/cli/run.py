@@ -4,17 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import pytest
 
-from tqconf.outcomes import BadInput, HarnessError
-from tqconf.paths import CACHE, ROOT
+from tqconf.core.errors import BadInput, HarnessError
+from tqconf.core.paths import CACHE, ROOT
+from tqconf.core.redaction import redact
 from tqconf.report.files import read_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report
-from tqconf.report.secrets import scrub
 
 
 def run(arguments: list[str]) -> int:
@@ -28,41 +29,43 @@ def run(arguments: list[str]) -> int:
 
 def run_cases(
     arguments: Sequence[str],
-    folder: Path,
+    folder: Path | None = None,
     *,
     python: str = sys.executable,
     search_path: Sequence[Path] = (),
     environment: Mapping[str, str] = os.environ,
     output: IO[Any] | int = 2,
 ) -> Report:
-    """The report of `tqconf run` in a process of its own, which talks on standard error."""
+    """Start `tqconf run` in a process of its own, which talks on standard error, and return its report."""
     inherited = [os.path.abspath(entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     variables = {**environment, "PYTHONPATH": os.pathsep.join([*map(str, search_path), *inherited])}
     # With -m, a checkout of vLLM in the current folder would come before the build under test.
     program = "import sys; del sys.path[0]; from tqconf.cli import main; sys.exit(main())"
-    (folder / "report.json").unlink(missing_ok=True)
-    command = [python, "-c", program, "run", *arguments, f"--tq-report={folder}"]
-    with subprocess.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT) as process:
-        try:
-            process.wait()
-        except KeyboardInterrupt:
-            process.terminate()
-            raise
-    if process.returncode == BAD_USAGE:
-        raise BadInput("`tqconf run` did not accept its arguments")
-    if not (folder / "report.json").exists():
-        raise HarnessError(f"`tqconf run` ended with status {process.returncode}, and wrote no report")
-    return read_report(folder)
+    with tempfile.TemporaryDirectory(prefix="tqconf-") as scratch:
+        report = (folder or Path(scratch)) / "report.json"
+        report.unlink(missing_ok=True)
+        command = [python, "-c", program, "run", *arguments, f"--tq-report={report.parent}"]
+        with subprocess.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT) as process:
+            try:
+                process.wait()
+            except KeyboardInterrupt:
+                process.terminate()
+                raise
+        if process.returncode == BAD_USAGE:
+            raise BadInput("`tqconf run` did not accept its arguments")
+        if not report.exists():
+            raise HarnessError(f"`tqconf run` ended with status {process.returncode}, and wrote no report")
+        return read_report(report)
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
-    """Trouble gets one line, and the exit code that it has in a run."""
+    """Run a command, and return its exit code. Trouble gets one line, and the exit code that it has in a run."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return command()
     except BrokenPipeError:  # as under `| head`
         sys.stdout = None
         return 128 + signal.SIGPIPE
-    except (BadInput, pytest.UsageError, HarnessError, KeyboardInterrupt, OSError) as error:
-        print(scrub(f"ERROR: {str(error) or 'interrupted'}"), file=sys.stderr)
+    except (BadInput, HarnessError, KeyboardInterrupt, OSError) as error:
+        print(redact(f"ERROR: {str(error) or 'interrupted'}"), file=sys.stderr)
         return EXIT_CODES["incomplete"] if isinstance(error, (HarnessError, KeyboardInterrupt)) else BAD_USAGE

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import BinaryIO
 
-from tqconf.catalog import Fault, faults
+from tqconf.core.redaction import redact
 from tqconf.diagnosis.reading import Line, Piece, pieces, squeeze
-from tqconf.report.secrets import scrub
+from tqconf.spec.catalog import Fault, faults
 
 TRACEBACK = b"Traceback(mostrecentcalllast)"
 MOST_TRIES = 200  # of one phrase from each end of a piece, which bounds the time for a log that repeats it without end
@@ -31,7 +31,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Failure:
+class FirstError:
     """The first traceback that is not part of a warning, or else the first line that reports a fatal error."""
 
     line: int
@@ -42,7 +42,7 @@ class Failure:
 @dataclass
 class Diagnosis:
     findings: list[Finding] = field(default_factory=list)  # in the log's order
-    failure: Failure | None = None
+    failure: FirstError | None = None
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.fault.kind == kind]
@@ -54,7 +54,8 @@ class Diagnosis:
 
 
 def _offsets(piece: Piece, phrase: bytes, start: int = 0) -> Iterator[int]:
-    at, end = max(start, piece.fresh.start) - 1, piece.fresh.stop + len(phrase) - 1
+    at = max(start, piece.fresh.start) - 1
+    end = piece.fresh.stop + len(phrase) - 1
     for _ in range(MOST_TRIES):
         if (at := piece.squeezed.find(phrase, at + 1, end)) < 0:
             return
@@ -66,18 +67,18 @@ def _offsets(piece: Piece, phrase: bytes, start: int = 0) -> Iterator[int]:
 
 
 def _surroundings(piece: Piece, at: int) -> bytes:
-    """From the start of the traceback, if this may lie in one, to a little past it."""
+    """Return the text from the start of the traceback, if this may lie in one, to a little past it."""
     start = piece.squeezed.rfind(TRACEBACK, max(at - 2**15, 0), at)
     return piece.squeezed[start if start >= 0 else max(at - 2**10, 0) : at + 2**9]
 
 
 def _evidence(piece: Piece, at: int, phrase: bytes) -> Line:
-    """The line, joined with those that the phrase was wrapped onto."""
+    """Return the line at this offset, joined with those that the phrase was wrapped onto."""
     first, *others = islice(piece.lines_from(at), 4)
     text = first.text
     while others and phrase not in squeeze(text.encode()):
         text += " " + others.pop(0).text.strip()
-    return Line(first.number, scrub(text.strip())[:600], first.level)
+    return Line(first.number, redact(text.strip())[:600], first.level)
 
 
 def _find(piece: Piece, fault: Fault) -> Finding | None:
@@ -94,36 +95,35 @@ def _find(piece: Piece, fault: Fault) -> Finding | None:
 
 
 def _is_vaguer(finding: Finding, earlier: Finding) -> bool:
-    """Of two faults that match one message, which may be wrapped, the first in fixtures/faults.yaml is meant."""
-    return earlier.fault.kind != "benign" and 0 <= earlier.line - finding.line <= (
-        0 if finding.fault.kind == "echo" else 3
-    )
+    """Tell whether a fault that comes earlier in fixtures/faults.yaml matched the same, perhaps wrapped, message."""
+    wrapped_lines = 0 if finding.fault.kind == "echo" else 3
+    return earlier.fault.kind != "benign" and 0 <= earlier.line - finding.line <= wrapped_lines
 
 
-def _traceback(piece: Piece, ready: int) -> Failure | None:
-    """vLLM prints a traceback from `_has_module` for an optional package that it goes on without."""
+def _traceback(piece: Piece, ready: int) -> FirstError | None:
+    """Return the first traceback that matters. vLLM prints a harmless one from `_has_module`, for optional packages."""
     for at in _offsets(piece, TRACEBACK):
         first = next(following := piece.lines_from(at))
         harmless = (first.level is None and at < ready) or b"in_has_module" in piece.squeezed[at : at + 2**9]
         if first.level not in _QUIET and not harmless:
             rest = [line for line in islice(following, 400) if line.level not in _QUIET]
             end = next((i for i, line in enumerate(rest) if _EXCEPTION.match(line.text)), min(len(rest), 40) - 1)
-            lines = [scrub(line.text)[:600] for line in [first, *rest[: end + 1]]]
+            lines = [redact(line.text)[:600] for line in [first, *rest[: end + 1]]]
             if not lines[-1].startswith(_ON_SHUTDOWN):
-                return Failure(first.number, lines, first.level)
+                return FirstError(first.number, lines, first.level)
     return None
 
 
-def _fatal_line(piece: Piece, ready: int) -> Failure | None:
+def _fatal_line(piece: Piece, ready: int) -> FirstError | None:
     for at in sorted(at for phrase in _FATAL for at in _offsets(piece, phrase, ready)):
         line = next(piece.lines_from(at))
         if line.level not in _QUIET and _FATAL_LINE.search(line.text) and TRACEBACK not in _surroundings(piece, at):
-            return Failure(line.number, [scrub(line.text)[:600]], line.level)
+            return FirstError(line.number, [redact(line.text)[:600]], line.level)
     return None
 
 
 def diagnose(log: BinaryIO) -> Diagnosis:
-    """Libraries print errors that they recover from. Unless logged as errors, those before "ready" do not count."""
+    """Find a log's known faults and first error. What a library printed before "ready" is taken as recovered from."""
     found: list[Finding] = []
     wanted = {slug: fault for slug, fault in faults().items() if fault.log}
     traceback = fatal = None
@@ -137,7 +137,8 @@ def diagnose(log: BinaryIO) -> Diagnosis:
                 del wanted[slug]
         ready = max(piece.squeezed.rfind(phrase, piece.fresh.start) for phrase in _READY)
         if ready >= 0:
-            traceback, fatal = traceback if traceback and traceback.level else None, None
+            traceback = traceback if traceback and traceback.level else None
+            fatal = None
         traceback = traceback or _traceback(piece, ready)
         fatal = fatal or (None if traceback else _fatal_line(piece, ready))
     return Diagnosis(sorted(found, key=lambda finding: finding.line), traceback or fatal)

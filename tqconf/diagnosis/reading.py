@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import BinaryIO
 
-from tqconf.userfiles import encoding_of
+from tqconf.core.user_files import encoding_of
 
 PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
 BLOCK_BYTES, LONGEST_LINE = 2**11, 2**15
@@ -29,7 +29,7 @@ _LOGGER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ (?:\[
 
 
 def squeeze(text: bytes) -> bytes:
-    """Without white space, a phrase is the same however its line was wrapped."""
+    """Remove white space, so that a phrase is the same however its line was wrapped."""
     return text.translate(None, b" \t\r\n")
 
 
@@ -57,40 +57,37 @@ class Piece:
         return [0, *accumulate(len(squeeze(b)) for b in blocks)], [0, *accumulate(b.count(b"\n") for b in blocks)]
 
     def lines_from(self, offset: int) -> Iterator[Line]:
-        """From the line that holds this offset of `squeezed`."""
-        (sizes, newlines), text = self._blocks, self.text
+        """Yield the lines from the one that holds this offset of `squeezed`."""
+        sizes, newlines = self._blocks
+        text = self.text
         block = bisect_right(sizes, offset) - 1
-        base, ends = block * BLOCK_BYTES, range(block * BLOCK_BYTES + 1, (block + 1) * BLOCK_BYTES + 1)
+        base = block * BLOCK_BYTES
+        ends = range(base + 1, base + BLOCK_BYTES + 1)
         at = base + bisect_right(ends, offset - sizes[block], key=lambda end: len(squeeze(text[base:end])))
-        number, start = (
-            self.first_line + newlines[block] + text.count(b"\n", base, at) - 1,
-            text.rfind(b"\n", 0, at) + 1,
-        )
-        start = max(start, at - LONGEST_LINE // 2)
+        number = self.first_line + newlines[block] + text.count(b"\n", base, at) - 1
+        start = max(text.rfind(b"\n", 0, at) + 1, at - LONGEST_LINE // 2)
         while 0 < start < len(text):
             end = text.find(b"\n", start)
-            line = (
-                text[start : end if 0 <= end < start + LONGEST_LINE else start + LONGEST_LINE]
-                .decode(errors="replace")
-                .rstrip()
-            )
+            shown_end = end if 0 <= end < start + LONGEST_LINE else start + LONGEST_LINE
+            line = text[start:shown_end].decode(errors="replace").rstrip()
             logger = _LOGGER.search(line, 0, 200)
             yield Line(number, line[logger.end() :] if logger else line, logger[1] if logger else None)
-            number, start = number + 1, end + 1
+            number += 1
+            start = end + 1
 
 
 def _utf8(log: BinaryIO) -> Iterator[bytes]:
     data = log.read(PIECE_BYTES)
-    encoding = encoding_of(data[:256])
-    decoder = None if encoding == "utf-8-sig" else codecs.getincrementaldecoder(encoding)(errors="replace")
-    data = data if decoder else data.removeprefix(codecs.BOM_UTF8)
+    decoder = codecs.getincrementaldecoder(encoding_of(data[:256]))(errors="replace")
+    while data:
+        yield decoder.decode(data).encode().removeprefix(codecs.BOM_UTF8)
     while data:
         yield decoder.decode(data).encode() if decoder else data
         data = log.read(PIECE_BYTES)
 
 
 def _cleaned(log: BinaryIO) -> Iterator[bytes]:
-    """Whole lines, each after its newline, unless one is longer than a piece."""
+    """Yield runs of whole lines, each after its newline, unless one is longer than a piece."""
 
     def clean(text: bytes) -> bytes:
         if b'\n{"log":"' in text:
@@ -109,10 +106,12 @@ def _cleaned(log: BinaryIO) -> Iterator[bytes]:
 
 
 def pieces(log: BinaryIO) -> Iterator[Piece]:
-    before, pending, lines = b"", b"", 0
+    before = pending = b""
+    lines = 0
 
     def piece(body: bytes, after: bytes) -> Piece:
-        start, text = len(squeeze(before)), before + body + after
+        start = len(squeeze(before))
+        text = before + body + after
         opened = text if text.startswith(b"\n") else b"\n" + text
         first_line = lines - before.count(b"\n") + text.startswith(b"\n")
         return Piece(opened, first_line, range(start, start + len(squeeze(body))))
@@ -122,5 +121,6 @@ def pieces(log: BinaryIO) -> Iterator[Piece]:
         if len(pending) > 2 * OVERLAP_BYTES:
             body, pending = pending[:-OVERLAP_BYTES], pending[-OVERLAP_BYTES:]
             yield piece(body, pending)
-            before, lines = body[-OVERLAP_BYTES:], lines + body.count(b"\n")
+            before = body[-OVERLAP_BYTES:]
+            lines += body.count(b"\n")
     yield piece(pending, b"")

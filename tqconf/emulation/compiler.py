@@ -1,4 +1,4 @@
-"""Compile kernels for a card that is not there. The subject's own launchers run, so the variants are its own."""
+"""Compile kernels for a GPU that is not there. The subject's own launchers run, so the variants are its own."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ class Resources:
     spilled_bytes: int
 
 
-class _AbsentCard:
+class _AbsentGpu:
     """As much of a Triton driver as compiling needs."""
 
     def __init__(self, target: Any) -> None:
@@ -34,17 +34,18 @@ class _AbsentCard:
 
 
 def _skip(function: Any, *args: Any, **kwargs: Any) -> None:
-    """A launch outside `compiling`."""
+    """Ignore a launch outside `compiling`."""
 
 
 def install(arch: int) -> None:
-    """From here on, launches in this process do nothing."""
+    """Make Triton target this architecture. From here on, launches in this process do nothing."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.autotuner import Autotuner
 
-    triton.runtime.driver.set_active(_AbsentCard(GPUTarget("cuda", arch, 32)))
-    triton.JITFunction.compile_or_run, triton.JITFunction.run = triton.JITFunction.run, _skip
+    triton.runtime.driver.set_active(_AbsentGpu(GPUTarget("cuda", arch, 32)))
+    triton.JITFunction.compile_or_run = triton.JITFunction.run
+    triton.JITFunction.run = _skip
     Autotuner._bench = lambda *args, **kwargs: [0.0]  # nothing can be timed, so the first configuration wins
 
 

@@ -1,28 +1,23 @@
 """FlashAttention 2's variable-length forward pass, for backends that call it in their prefill."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reference_kernels import oracle
+from reference_kernels.oracle import Scoring
+from tqconf.core.errors import HarnessError, Violation
 from tqconf.emulation.graph import launch
-from tqconf.outcomes import HarnessError, Violation
 
 _WITHOUT_EFFECT = ("fa_version", "num_splits", "deterministic", "scheduler_metadata")
 
 
 def _forward(
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    starts: tuple[Tensor, Tensor],
-    longest: int,
-    causal: bool,
-    scoring: oracle.Scoring,
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], longest: int, causal: bool, scoring: Scoring
 ) -> None:
-    """Lengths are read when the kernel runs. Its grid covers `longest` queries, in tiles of at least 64."""
+    """Attend as the kernel does: it reads the lengths when it runs, and covers `longest` queries in tiles of 64."""
     q_starts, k_starts = (x.tolist() for x in starts)
     if q_starts[-1] > len(q) or k_starts[-1] > len(k):
         raise Violation("out-of-bounds", "FlashAttention was given lengths beyond the end of its tensors")
@@ -35,7 +30,7 @@ def _forward(
         if len(rows) and len(k[context]):
             parts = [rows] if causal else rows.split(1)
             target[:] = torch.cat([oracle.attention(part, k[context], v[context], scoring) for part in parts])
-        out[queries][-(-longest // 64) * 64 :] = torch.nan
+        out[queries][math.ceil(longest / 64) * 64 :] = torch.nan
 
 
 def flash_attn_varlen_func(
@@ -55,22 +50,19 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
-    if unknown := [
-        name
-        for name, value in others.items()
-        if value is not None and value is not False and name not in _WITHOUT_EFFECT
-    ]:
-        raise HarnessError(f"FlashAttention's {unknown[0]} cannot be emulated: run this build on a GPU")
+    for name, value in others.items():
+        if value is not None and value is not False and name not in _WITHOUT_EFFECT:
+            raise HarnessError(f"FlashAttention's {name} cannot be emulated: run this build on a GPU")
     if q.shape[-1] > 256:
         raise Violation("crash", "FlashAttention forward only supports head dimension at most 256")
     if not q.dtype == k.dtype == v.dtype or q.dtype == torch.float32:
         raise Violation("crash", "FlashAttention needs query, key and value in one 16-bit type")
-    scoring = oracle.Scoring(
+    scoring = Scoring(
         scale=q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
         soft_cap=softcap,
         alibi_slopes=None if alibi_slopes is None else tuple(alibi_slopes.tolist()),
         window=window_size[0] + 1 if window_size and window_size[0] >= 0 else None,
     )
     out = q.new_empty(q.shape) if out is None else out
-    launch(_forward, out, q, k, v, (cu_seqlens_q, cu_seqlens_k), max_seqlen_q, causal, scoring)
+    launch(_forward, out, q, k, v, [cu_seqlens_q, cu_seqlens_k], max_seqlen_q, causal, scoring)
     return out

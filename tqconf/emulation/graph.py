@@ -1,5 +1,6 @@
 """A CUDA graph on the CPU: record device work with its host arguments frozen, then replay it on the same buffers."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tqconf.core.errors import Violation, describe_place
 from tqconf.emulation.operations import OperationObserver, address, tensors_in
-from tqconf.outcomes import Violation, calling_place
 
 aten = torch.ops.aten
 _READS_WITHOUT_DISPATCH = ("tolist", "numpy", "cpu")  # on a CPU tensor, so no observer sees them
@@ -20,7 +21,7 @@ _recording: "SimulatedGraph | None" = None
 
 @contextmanager
 def _recording_in(graph: "SimulatedGraph | None") -> Iterator["SimulatedGraph | None"]:
-    """Yields the graph that was being recorded before."""
+    """Record into this graph for a while, and yield the one that was being recorded before."""
     global _recording
     before, _recording = _recording, graph
     try:
@@ -38,7 +39,7 @@ def launch(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
 
 def _needs_values_on_host(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the result, or its shape, depends on what the inputs hold."""
+    """Tell whether the result, or its shape, depends on what the inputs hold."""
     if op is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
     sized_by_values = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
@@ -54,7 +55,7 @@ def _recompute(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: 
 
 
 class SimulatedGraph:
-    """Every tensor is on the CPU here, so "on the device" means given as such, or computed from one that is."""
+    """A graph of CPU tensors. One counts as on the device if it is given as such, or computed from one that is."""
 
     def __init__(self, device_tensors: Iterable[Tensor]) -> None:
         self._on_device = {address(tensor) for tensor in device_tensors}
@@ -78,7 +79,8 @@ class SimulatedGraph:
 
     def _forbid_read(self, name: str, tensors: list[Tensor]) -> None:
         if self._holds_device_data(tensors):
-            raise Violation("host-read", f"{name} reads a device tensor during graph capture{calling_place()}")
+            place = describe_place(traceback.extract_stack())
+            raise Violation("host-read", f"{name} reads a device tensor during graph capture{place}")
 
     def _watched(self, method: Callable[..., Any]) -> Any:
         def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

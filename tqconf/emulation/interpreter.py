@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
+from tqconf.core.errors import HarnessError, Violation
 from tqconf.emulation import graph
-from tqconf.emulation.memos import install_memos
 from tqconf.emulation.numerics import correct_numerics
 from tqconf.emulation.operations import tensors_in
-from tqconf.outcomes import HarnessError, Violation
+from tqconf.emulation.speedups import install_speedups
 
 _execute = GridExecutor.__call__
 _patch_language = interpreter._patch_lang
@@ -33,14 +33,14 @@ class _Launch:
         self.starts, self.ends = np.array(spans, dtype=np.uint64).T.copy()
 
     def check(self, verb: str, pointers: Any, mask: Any) -> None:
-        """A stray access would corrupt or kill this process, where a GPU might well let it pass."""
+        """Fail an access outside the kernel's tensors. It would corrupt this process, where a GPU might let it pass."""
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)]
         if (used >= self.ends[self.starts.searchsorted(used, "right") - 1]).any():
             raise Violation("out-of-bounds", f"kernel {self.name} {verb} memory outside the tensors that it was given")
 
 
 def _as_annotated(value: Any, annotation: Any) -> Any:
-    """The compiler widens an argument that is declared `tl.int64`. The interpreter would let it overflow 32 bits."""
+    """Widen an argument that is declared `tl.int64`, as the compiler does. The interpreter would let it overflow."""
     if type(value) is int and str(annotation).rpartition(".")[2] in ("int64", "i64"):
         return tl.tensor(interpreter.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
     return value
@@ -66,7 +66,7 @@ def _checked_store(builder: Any, pointers: Any, value: Any, mask: Any, *rest: An
 
 
 def _patch_language_once(function: Any) -> Any:
-    """The interpreter scans all of `triton.language` at every call of a helper, `tl.sum` included."""
+    """Patch `triton.language` once for each launch. The interpreter would do it at every call of a helper."""
     if id(function.__globals__) in _Launch.current.patched:
         return None
     _Launch.current.patched.add(id(function.__globals__))
@@ -86,7 +86,8 @@ def _probe(x: tl.tensor, narrow: tl.tensor, product: tl.tensor, N: tl.constexpr)
 
 def _self_check() -> None:
     x = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
-    narrow, product, brain = torch.empty_like(x), torch.empty_like(x), x.bfloat16()
+    narrow, product = torch.empty_like(x), torch.empty_like(x)
+    brain = x.bfloat16()
     _probe[(1,)](x, narrow, product, len(x))
     if not torch.equal(narrow, x.to(torch.float8_e4m3fn).float()):
         raise HarnessError(f"the interpreter of Triton {triton.__version__} casts to 8-bit floats wrongly")
@@ -96,9 +97,10 @@ def _self_check() -> None:
 
 def install() -> None:
     correct_numerics()
-    install_memos()
+    install_speedups()
     GridExecutor.__call__ = lambda executor, *args, **kwargs: graph.launch(_run, executor, *args, **kwargs)
-    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _checked_load, _checked_store
+    InterpreterBuilder.create_masked_load = _checked_load
+    InterpreterBuilder.create_masked_store = _checked_store
     interpreter._patch_lang = _patch_language_once
     # Overflow checks only fire in debug builds, but are computed for every integer operation.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)

@@ -15,7 +15,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
-from tqconf.outcomes import HarnessError
+from tqconf.core.errors import HarnessError
 
 _TORCH_TYPES = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _NARROW = {*_TORCH_TYPES, "fp8e4b15"}
@@ -31,7 +31,8 @@ def _is_narrow(value: Any) -> bool:
 
 
 def _widen(handle: TensorHandle) -> TensorHandle:
-    name, bits = handle.dtype.scalar.name, np.array(handle.data)
+    name = handle.dtype.scalar.name
+    bits = np.array(handle.data)
     if name == "fp8e4b15":  # float16 without its top exponent bit and its low mantissa
         bits = bits.astype(np.uint16)
         data = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16).astype(np.float32)
@@ -49,7 +50,8 @@ def _convert(data: np.ndarray, dtype: Any) -> TensorHandle:
         toward_zero = half.view(np.uint16) - (half > size)
         return TensorHandle(((toward_zero + 64) >> 7 | np.signbit(data) << 7).astype(storage), dtype)
     if dtype.name in _TORCH_TYPES:
-        x, narrow = torch.from_numpy(np.array(data, np.float32)), _TORCH_TYPES[dtype.name]
+        x = torch.from_numpy(np.array(data, np.float32))
+        narrow = _TORCH_TYPES[dtype.name]
         if narrow.itemsize == 1:
             x = x.clamp(-torch.finfo(narrow).max, torch.finfo(narrow).max)
         return TensorHandle(x.to(narrow).view(getattr(torch, storage.name)).numpy(), dtype)
@@ -89,7 +91,7 @@ def _sum_in_float32(plain_sum: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _libdevice_function(name: str) -> Callable[..., Any]:
-    """Under the interpreter these are stubs that return None, which would look like a fault of the kernel."""
+    """Return a working libdevice function. The interpreter's stub returns None, which looks like a kernel's fault."""
 
     def function(x: Any, *rest: Any) -> Any:
         if name not in _LIBDEVICE:

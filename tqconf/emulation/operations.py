@@ -15,7 +15,7 @@ def tensors_in(*trees: Any) -> list[Tensor]:
 
 
 def address(tensor: Tensor) -> int:
-    """The same for all views of one allocation."""
+    """Return an address that is the same for all views of one allocation."""
     return tensor.untyped_storage().data_ptr()
 
 
@@ -39,7 +39,7 @@ class OperationObserver(TorchDispatchMode):
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    """The most memory that tensors made by `work` hold at one time."""
+    """Return the most memory that tensors made by `work` hold at one time."""
     alive: dict[StorageWeakRef, int] = {}
     peak = 0
 

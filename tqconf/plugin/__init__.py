@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from tqconf.outcomes import BadInput, HarnessError
-from tqconf.paths import ROOT, SUITES
+from tqconf.core.errors import BadInput, HarnessError
+from tqconf.core.paths import ROOT, SUITES
+from tqconf.core.redaction import redact
 from tqconf.plugin.collecting import Collector
-from tqconf.plugin.options import Request, add_options
+from tqconf.plugin.markers import INTERNAL_MARKERS
+from tqconf.plugin.options import RunOptions, add_options
 from tqconf.plugin.recording import Recorder
 from tqconf.plugin.reporting import Reporter
+from tqconf.plugin.selection import MARKERS
 from tqconf.plugin.state import RUN, Run
 from tqconf.report.model import BAD_USAGE
-from tqconf.report.secrets import scrub
-from tqconf.selection import MARKERS
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,12 +29,12 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     try:
         return (yield)
     except pytest.UsageError as error:
-        print(*(scrub(f"ERROR: {message}") for message in error.args), sep="\n", file=sys.stderr)
+        print(*(redact(f"ERROR: {message}") for message in error.args), sep="\n", file=sys.stderr)
         return BAD_USAGE
 
 
 def _runs_suites(config: pytest.Config) -> bool:
-    """Also makes case ids, which start with `suites/`, work from any folder."""
+    """Tell whether the arguments name conformance cases, and make their ids work from any folder."""
     if config.args_source is not pytest.Config.ArgsSource.ARGS:
         config.args = ["suites"]
     config.args = [str(ROOT / arg) if Path(arg).parts[:1] == ("suites",) else arg for arg in config.args]
@@ -47,9 +48,9 @@ def _runs_suites(config: pytest.Config) -> bool:
 
 def _start(config: pytest.Config) -> Run:
     try:
-        request = Request(config)
-        reporter = Reporter(config, request)
-        run = request.prepare()
+        options = RunOptions(config)
+        reporter = Reporter(config, options)
+        run = options.prepare()
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
     except HarnessError as problem:
@@ -59,10 +60,8 @@ def _start(config: pytest.Config) -> Run:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for name, meaning in MARKERS.items():
+    for name, meaning in (MARKERS | INTERNAL_MARKERS).items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    config.addinivalue_line("markers", "requirement(id): the requirement that a case tests")
-    config.addinivalue_line("markers", "needs(feature): left out for a subject or server without it")
     if config.getoption("help") or config.getoption("markers") or not _runs_suites(config):
         return
 

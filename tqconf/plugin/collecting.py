@@ -1,14 +1,18 @@
-"""Which cases a run holds, and what they are called."""
+"""Decide which cases a run holds, and what they are called."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pytest
 
-from tqconf.plugin.state import Run, needs_of, requirement_of, setup_of
-from tqconf.selection import ARCHITECTURES
-from tqconf.subjects import cannot_run, own_presets
+from reference_kernels.formats import PRESETS
+from tqconf.plugin.markers import needs_of, presets_of, requirement_of, server_of
+from tqconf.plugin.state import Collected, Run
+from tqconf.spec.architectures import TARGETS
+from tqconf.spec.catalog import requirements
+from tqconf.spec.needs import OF_THE_SUBJECT, Need, unmet
+from tqconf.subjects import needs_met_by, own_presets
 
 
 def _spell(value: object) -> str:
@@ -17,20 +21,14 @@ def _spell(value: object) -> str:
     return str(value).removeprefix("torch.").lower()
 
 
-def _without_presets(mark: pytest.Mark) -> list[pytest.Mark]:
-    """A case's table without that column. Rows that differed only there become one."""
-    names = mark.args[0] if mark.name == "parametrize" else ()
-    names = [names] if isinstance(names, str) else names
-    if "preset" not in names:
-        return [mark]
-    if len(names) == 1:
-        return []
-    column, rows = names.index("preset"), {}
-    for row in mark.args[1]:
-        values = list(getattr(row, "values", row))
-        del values[column]
-        rows[repr(values)] = pytest.param(*values, marks=getattr(row, "marks", ()))
-    return [pytest.mark.parametrize([name for name in names if name != "preset"], list(rows.values())).mark]
+def _without_presets(names: Sequence[str], rows: list[Any]) -> tuple[list[str], list[Any]]:
+    """Return a table's other columns. Rows that differed only in their preset become one."""
+    kept = [column for column, name in enumerate(names) if name != "preset"]
+    shortened = {}
+    for row in rows:
+        values = [getattr(row, "values", row)[column] for column in kept]
+        shortened[repr(values)] = pytest.param(*values, marks=getattr(row, "marks", ()))
+    return [names[column] for column in kept], list(shortened.values())
 
 
 class Collector:
@@ -42,60 +40,79 @@ class Collector:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        """A kernel case runs with a subject's own presets, if it has any, in place of vLLM's.
-
-        A served case runs on each server that suits it. If none does, one stands in, to be listed as left out.
-        """
-        case, needs = metafunc.definition, needs_of(metafunc.definition)
-        if "kernels" in needs and "vllm-slots" not in needs and (presets := own_presets(self._run.target)):
-            case.own_markers[:] = [kept for mark in case.own_markers for kept in _without_presets(mark)]
+        """Give a kernel case its presets, and a served case each server that suits it."""
+        needs = needs_of(metafunc.definition)
+        table = metafunc.definition.get_closest_marker("by_preset")
+        if Need.KERNELS in needs and Need.VLLM_SLOTS not in needs and (presets := own_presets(self._run.target)):
             metafunc.parametrize("preset", presets)
+            if table and table.args[0] != "preset":
+                metafunc.parametrize(*_without_presets(*table.args))
+        elif table:
+            metafunc.parametrize(*table.args)
         if "served" in metafunc.fixturenames:
-            setups = self._run.setups
-            suited = [setup for setup in setups if not any(map(setup.cannot_meet, needs))] or setups[:1]
-            values = [pytest.param(s, id=f"server={s.name}", marks=[pytest.mark.slow] * s.slow) for s in suited]
-            metafunc.parametrize("served", values, indirect=True)
-
-    def _why_not(self, item: pytest.Item) -> str | None:
-        setup, needs = setup_of(item), needs_of(item)
-        reasons = [cannot_run(self._run.target, need) for need in needs]
-        return next(filter(None, [*reasons, *(setup.cannot_meet(need) for need in needs if setup)]), None)
-
-    def _place(self, item: pytest.Item) -> int:
-        """Each server's cases go together."""
-        return self._run.setups.index(setup) if (setup := setup_of(item)) else len(self._run.setups)
+            servers = self._run.servers
+            suited = [s for s in servers if not unmet(needs, {*OF_THE_SUBJECT, *s.meets}, s.settings.context)]
+            params = [
+                pytest.param(spec, id=f"server={spec.name}", marks=pytest.mark.slow if spec.slow else ())
+                for spec in suited or servers[:1]  # if none suits, one stands in, to be listed as left out
+            ]
+            metafunc.parametrize("served", params, indirect=True)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """A case's folder is its layer. Every case gates every architecture; the target decides how it runs."""
-        for marker in (item.path.parent.name, *ARCHITECTURES):
+        """Add the markers that `-m` selects by. Every case gates every architecture; the target decides how it runs."""
+        for marker in (item.path.parent.name, *TARGETS, *(["gpu"] if Need.GPU in needs_of(item) else [])):
             item.add_marker(marker)
+
+    def _why_left_out(self, item: pytest.Item) -> str | None:
+        server = server_of(item)
+        met = needs_met_by(self._run.target) | (server.meets if server else set())
+        missing = unmet(needs_of(item), met, server.settings.context if server else None)
+        return self._run.target.kind.reasons.get(missing[0], missing[0].reason) if missing else None
+
+    def _presets_left_out(self, reasons: dict[pytest.Item, str | None]) -> dict[str, dict[str, str]]:
+        """Say, for each requirement and preset that no case of the run has, why not. A case that runs has no reason."""
+        given = {preset for item in reasons if server_of(item) for preset in presets_of(item)}
+        presets = own_presets(self._run.target) or (PRESETS if self._run.target.kind.adapter else given)
+        left_out: dict[str, dict[str, str]] = {}
+        for id in requirements():
+            cases = {item: reason for item, reason in reasons.items() if requirement_of(item) == id}
+            for preset in presets:
+                why = [reason for item, reason in cases.items() if preset in presets_of(item)]
+                if not why:
+                    why = list(cases.values()) if all(cases.values()) else ["no case has this preset"]
+                if all(why):
+                    left_out.setdefault(id, {})[preset] = str(why[0]) if why else "not selected"
+        return left_out
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        collected = list(items)
-        yield  # -m, -k and --deselect
-        findings = self._run.findings
-        named = [arg.partition("::")[2] for arg in config.args]
-
-        def wanted(item: pytest.Item) -> bool:
-            asked = self._run.selection.slow or item.name in named or item.name.partition("[")[0] in named
-            return asked or not item.get_closest_marker("slow")
-
-        kept = set(items)
-        findings.deselected = sum(wanted(item) and item not in kept for item in collected)
-        findings.not_selected = [item.nodeid for item in collected if item not in kept or not wanted(item)]
-        items.sort(key=self._place)
-        for item in filter(wanted, items):
-            if reason := self._why_not(item):
-                findings.left_out[item.nodeid] = reason
+        everything = list(items)
+        yield  # to -m, -k and --deselect
+        selected = set(items)
+        named = [argument.partition("::")[2] for argument in config.args]
+        self._run.collected = collected = Collected()
+        reasons: dict[pytest.Item, str | None] = {}
+        for item in everything:
+            asked_for = self._run.slow or item.name in named or item.name.partition("[")[0] in named
+            if item.get_closest_marker("slow") and not asked_for:
+                reasons[item] = self._why_left_out(item) or "it runs only with -m slow"
+                collected.not_selected.append(item.nodeid)
+            elif item not in selected:
+                reasons[item] = "not selected"
+                collected.not_selected.append(item.nodeid)
+                collected.deselected += 1
+            elif reason := self._why_left_out(item):
+                reasons[item] = collected.left_out[item.nodeid] = reason
             else:
-                findings.cases[item.nodeid] = requirement_of(item)
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in findings.cases])
-        items[:] = [item for item in items if item.nodeid in findings.cases]
+                reasons[item] = None
+        collected.presets_left_out = self._presets_left_out(reasons)
+        config.hook.pytest_deselected(items=[item for item in items if reasons[item]])
+        order = [*self._run.servers, None]  # each server's cases go together
+        items[:] = sorted((item for item in items if not reasons[item]), key=lambda item: order.index(server_of(item)))
+        collected.cases = {item.nodeid: requirement_of(item) for item in items}
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        output: dict[str, Any] | None = getattr(session.config, "workeroutput", None)
-        if output is not None:
-            output["tqconf"] = asdict(self._run.findings)
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput["tqconf"] = asdict(self._run.collected)

@@ -1,7 +1,5 @@
 """The fixtures that cases take. Imports that pull in torch wait until a case runs, so a run can stop at once."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
@@ -10,20 +8,21 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from tqconf.child import Child
-from tqconf.floors import Floors
+from tqconf.core.gpus import lock_gpu
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.plugin.markers import needs_of, presets_of, server_of
 from tqconf.plugin.options import path_option
-from tqconf.plugin.state import RUN, Run, needs_of, setup_of
-from tqconf.serving.launching import Launcher
-from tqconf.serving.pool import ServerPool
-from tqconf.serving.running import RunningServers
-from tqconf.serving.served import Served, Servers
-from tqconf.subjects import load_subject, own_presets
-from tqconf.target import Target
+from tqconf.plugin.state import RUN, Run
+from tqconf.servers.launcher import Launcher
+from tqconf.servers.pool import ServerPool
+from tqconf.servers.remote import RemoteServers
+from tqconf.servers.server_spec import ServerSource
+from tqconf.spec.needs import Need
+from tqconf.subjects import load_subject, needs_met_by
+from tqconf.subjects.process import SubjectProcess
 
 if TYPE_CHECKING:
-    from tqconf.drivers.lab import Lab
-    from tqconf.subjects.api import Subject
+    from tqconf.attention.drivers import Drivers
 
 
 @pytest.fixture(scope="session")
@@ -32,103 +31,80 @@ def run(pytestconfig: pytest.Config) -> Run:
 
 
 @pytest.fixture(scope="session")
-def target(run: Run) -> Target:
-    return run.target
-
-
-@pytest.fixture(scope="session")
 def seed(pytestconfig: pytest.Config) -> int:
     return int(pytestconfig.getoption("tq_seed"))
 
 
-@pytest.fixture(scope="session")
-def subject(run: Run) -> Subject:
-    loaded = load_subject(run.target)
-    run.findings.subject = loaded.describe()
-    return loaded
-
-
 @pytest.fixture(scope="module")
-def child(run: Run) -> Iterator[Child]:
-    """One for each file, since planning leaves a process unfit for compiling."""
-    with closing(Child(run.target)) as process:
-        run.findings.subject = run.findings.subject or process.call(methodcaller("describe"))
+def subject_process(run: Run) -> Iterator[SubjectProcess]:
+    """Start the subject in a second process. Each file gets its own, since planning leaves one unfit for compiling."""
+    with closing(SubjectProcess(run.target)) as process:
+        run.collected.subject = run.collected.subject or process.call(methodcaller("describe"))
         yield process
 
 
 @pytest.fixture
-def preset() -> None:
-    """For a case that has no such parameter, unless the subject brings its own presets."""
+def preset(request: pytest.FixtureRequest) -> str:
+    return presets_of(request.node)[0]
 
 
 @pytest.fixture
-def lab(run: Run, subject: Subject, seed: int, preset: str | None) -> Iterator[Lab]:
-    from tqconf.drivers.lab import Lab
+def presets(request: pytest.FixtureRequest, preset: str) -> tuple[str, ...]:
+    return presets_of(request.node)
 
+
+@pytest.fixture
+def drivers(run: Run, seed: int, presets: tuple[str, ...]) -> Iterator["Drivers"]:
+    subject = load_subject(run.target)
+    from tqconf.attention.drivers import Drivers
+
+    run.collected.subject = run.collected.subject or subject.describe()
     if run.context_lost:
         pytest.skip("an earlier case killed this process's CUDA context")
-    lab = Lab(subject, run.target, seed, preset if own_presets(run.target) else None)
-    yield lab
-    run.context_lost = not lab.clean_up()
-
-
-@pytest.fixture(scope="session")
-def floors(run: Run) -> Floors:
-    return run.floors
-
-
-@pytest.fixture(scope="session")
-def card(target: Target) -> str:
-    """What floors are kept under. Nothing tells which card a running server has."""
-    return target.card.name if target.card else "unknown"
-
-
-@pytest.fixture
-def earlier_speeds(request: pytest.FixtureRequest, run: Run) -> dict[str, float]:
-    """What the baseline has for this case."""
-    return run.baseline.speeds.get(request.node.nodeid, {}) if run.baseline else {}
+    drivers = Drivers(subject, run.target, seed, presets)
+    yield drivers
+    run.context_lost = not drivers.clean_up()
 
 
 @pytest.fixture(scope="package")
-def servers(request: pytest.FixtureRequest, run: Run, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Servers]:
-    config, target = request.config, run.target
-    seconds, capture = config.getoption("tq_timeout"), config.pluginmanager.getplugin("capturemanager")
-    if target.subject == "reference":
-        request.getfixturevalue("subject")
-        from tqconf.subjects.reference_model import InProcessModels
+def servers(
+    request: pytest.FixtureRequest, run: Run, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[ServerSource]:
+    config = request.config
+    if Need.HTTP_SERVER not in needs_met_by(run.target):
+        load_subject(run.target)
+        from tqconf.e2e.reference_server import ReferenceServers
 
-        yield InProcessModels(target.device)
-    elif config.getoption("tq_server"):
-        yield RunningServers(seconds)
+        yield ReferenceServers(run.target.device)
+    elif config.option.tq_server:
+        yield RemoteServers(config.option.tq_timeout)
     else:
-        if target.subject == "vllm" and not run.findings.subject:
-            with closing(Child(target)) as child:  # which makes no CUDA context
-                run.findings.subject = child.call(methodcaller("describe"))
+        if run.target.kind.adapter and not run.collected.subject:
+            with closing(SubjectProcess(run.target)) as process:  # which makes no CUDA context
+                run.collected.subject = process.call(methodcaller("describe"))
 
-        def progress(line: str) -> None:
+        def say(line: str) -> None:
+            capture = config.pluginmanager.getplugin("capturemanager")
             with capture.global_and_fixture_disabled() if capture else nullcontext():
                 print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
 
         wanted = []
         for item in request.session.items:
-            if setup := setup_of(item):
-                compares = "control" in needs_of(item) or item.get_closest_marker("throughput")
-                wanted += [setup, *([setup.control] if setup.control and compares else [])]
+            if spec := server_of(item):
+                compares = Need.CONTROL in needs_of(item) or item.get_closest_marker("throughput")
+                wanted += [spec, spec.control] if spec.control and compares else [spec]
         logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
-        with closing(ServerPool(Launcher(target.card), wanted, logs, seconds, progress)) as pool:
+        with closing(ServerPool(Launcher(run.target.gpu), wanted, logs, config.option.tq_timeout, say)) as pool:
             yield pool
 
 
 @pytest.fixture
-def served(request: pytest.FixtureRequest, run: Run, servers: Servers) -> Iterator[Served]:
-    served = Served(servers, request.param)
-    yield served
-    if run.target.subject == "server" and not run.findings.subject:
-        run.findings.subject = servers.describe(served.setup)
+def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> Iterator[ServerUnderTest]:
+    yield ServerUnderTest(servers, request.param)
+    run.collected.subject = run.collected.subject or servers.describe(request.param)
 
 
 @pytest.fixture(autouse=True)
-def _turn_on_the_card(request: pytest.FixtureRequest, target: Target) -> Iterator[None]:
-    alone = request.node.get_closest_marker("throughput") is not None
-    with target.card.turn(alone=alone) if target.card else nullcontext():
+def _gpu_lock(request: pytest.FixtureRequest, run: Run) -> Iterator[None]:
+    with lock_gpu(run.target.gpu, exclusive=request.node.get_closest_marker("throughput") is not None):
         yield

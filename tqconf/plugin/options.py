@@ -1,25 +1,28 @@
 """The options, and what they come to: one subject, on one device, with the servers that it will be asked for."""
 
 import os
-from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tqconf.floors import Floors
-from tqconf.outcomes import BadInput, HarnessError
+from tqconf.core.errors import BadInput, HarnessError
+from tqconf.core.gpus import Gpu, choose_gpus, gpus_with_room
+from tqconf.e2e.built_in import built_in_servers
+from tqconf.plugin.selection import parse_selection
 from tqconf.plugin.state import Run
-from tqconf.recipes.loading import load_recipe
-from tqconf.recipes.recipe import Recipe
 from tqconf.report.baseline import Baseline
 from tqconf.report.expectations import load_baseline
 from tqconf.report.files import report_file
-from tqconf.selection import parse_selection
-from tqconf.serving import running
-from tqconf.serving.pool import DEFAULT_SECONDS
-from tqconf.serving.setups import Setup, built_in
-from tqconf.subjects.ggml import has_cuda
-from tqconf.target import DEFAULT_ARCH, Target, can_be_emulated, check_ready, choose_cards, choose_subject, is_ggml
+from tqconf.servers import remote
+from tqconf.servers.pool import DEFAULT_SECONDS
+from tqconf.servers.recipe_files import load_recipe
+from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.architectures import DEFAULT_ARCH
+from tqconf.spec.floors import Floors, read_floors
+from tqconf.spec.needs import Need
+from tqconf.spec.target import Target, kind_of
+from tqconf.subjects.ggml import is_cpu_build
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -35,13 +38,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-control", metavar="URL", help="a running server with the same model and an unquantized cache")
     add("--tq-may-crash", action="store_true", help="also run the cases that can crash a faulty running server")
     add("--tq-floors", metavar="FILE", help="this runner's own floors, from `tqconf calibrate`")
-    add(
-        "--tq-timeout",
-        type=float,
-        default=DEFAULT_SECONDS,
-        metavar="SECONDS",
-        help="a server that is silent for longer hangs",
-    )
+    add("--tq-timeout", type=float, default=DEFAULT_SECONDS, metavar="SECONDS", help="the longest silence of a server")
 
 
 def path_option(config: pytest.Config, name: str) -> Path | None:
@@ -49,29 +46,35 @@ def path_option(config: pytest.Config, name: str) -> Path | None:
     return config.invocation_params.dir / Path(option).expanduser() if option else None
 
 
-class Request:
-    """What the options ask for. Making one reads the user's files, and touches no card or server."""
+class RunOptions:
+    """What the options ask for. Making one reads the user's files, and touches no GPU or server."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, option = config, config.option
+        self._config = config
+        self._option = option = config.option
         self._check_combination()
-        self.selection = parse_selection(option.markexpr)
-        self.recipe: Recipe | None = (
-            load_recipe(option.tq_recipe, on_canary=option.tq_canary) if option.tq_recipe else None
-        )
-        self.floors = Floors.load(path_option(config, "tq_floors"), self.selection.arch)
-        self.baseline = self._baseline()
+        self.arch, self._slow = parse_selection(option.markexpr)
+        self.recipe = load_recipe(option.tq_recipe, on_canary=option.tq_canary) if option.tq_recipe else None
+        self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
+        self._baseline = self._load_baseline()
+        self.subject = self._choose_subject()
+        self.kind = kind_of(self.subject)
+        if self.arch and option.tq_device == "cpu" and not self.kind.uses_torch:
+            raise BadInput(f"{self.subject} cannot be emulated: drop either the architecture marker or --tq-device=cpu")
+        self._is_cpu_build = is_cpu_build(self.subject)
+
+    def _choose_subject(self) -> str:
+        option = self._option
         if option.tq_server or (self.recipe and self.recipe.launch):
-            self.subject = "server"
-        else:
-            self.subject = "vllm" if self.recipe else choose_subject(option.tq_subject, self.selection.arch)
-        if not can_be_emulated(self.subject) and self.selection.arch and option.tq_device == "cpu":
-            what = "ggml" if is_ggml(self.subject) else "a server"
-            raise BadInput(f"{what} cannot be emulated: drop either the architecture marker or --tq-device=cpu")
-        self._cpu_build = is_ggml(self.subject) and not has_cuda(self.subject)
+            return "server"
+        if option.tq_subject == "auto":  # a gate must not go green on the reference because vLLM is absent
+            return "vllm" if self.recipe or self.arch or find_spec("vllm") else "reference"
+        if not kind_of(option.tq_subject).adapter:
+            raise BadInput("name a server with --tq-server or --tq-recipe")
+        return str(option.tq_subject)
 
     def _check_combination(self) -> None:
-        option = self._config.option
+        option = self._option
         if option.tq_server and option.tq_recipe:
             raise BadInput("give either --tq-server or --tq-recipe")
         if (option.tq_server or option.tq_recipe) and option.tq_subject not in ("auto", "vllm"):
@@ -83,34 +86,46 @@ class Request:
         if not option.tq_timeout > 0:
             raise BadInput("--tq-timeout must be more than 0 seconds")
 
-    def _baseline(self) -> Baseline | None:
-        path, folder = path_option(self._config, "tq_baseline"), path_option(self._config, "tq_report")
+    def _load_baseline(self) -> Baseline | None:
+        path = path_option(self._config, "tq_baseline")
+        folder = path_option(self._config, "tq_report")
         if path and folder and report_file(path).resolve() == (folder / "report.json").resolve():
             raise BadInput(f"--tq-report would overwrite the baseline {path}: copy it elsewhere first")
         return load_baseline(path) if path else None
 
-    def prepare(self) -> Run:
-        """Find the card or the server. A HarnessError says why nothing can run."""
-        option, arch = self._config.option, self.selection.arch
-        if self._cpu_build and (arch or option.tq_device not in ("auto", "cpu")):
-            raise HarnessError("this build of ggml has no CUDA backend, so it cannot be tested on a card")
+    def _find_gpus(self) -> list[Gpu]:
+        option = self._option
+        if self._is_cpu_build and (self.arch or option.tq_device not in ("auto", "cpu")):
+            raise HarnessError("this build of ggml has no CUDA backend, so it cannot be tested on a GPU")
+        if self._is_cpu_build or option.tq_server:
+            return []
         try:
-            cards = [] if option.tq_server or self._cpu_build else choose_cards(option.tq_device, arch)
+            gpus = choose_gpus(option.tq_device, self.arch)
         except HarnessError:
-            if not option.collectonly:
-                raise
-            cards = []
-        target = Target(self.subject, arch or (cards[0].arch if cards else DEFAULT_ARCH), cards[0] if cards else None)
-        if not option.collectonly:
-            cards = check_ready(target, cards, processes=getattr(option, "numprocesses", None) or 1)
-            target = replace(target, card=cards[0] if cards else None)
+            if option.collectonly:  # listing the cases needs no GPU
+                return []
+            raise
+        return gpus if option.collectonly else gpus_with_room(gpus, getattr(option, "numprocesses", None) or 1)
+
+    def _find_servers(self) -> list[ServerSpec]:
+        option = self._option
         if option.tq_server:
-            setups = [
-                running.probe(option.tq_server, option.tq_control, option.tq_timeout, may_crash=option.tq_may_crash)
-            ]
-        else:
-            setups = [Setup.of(self.recipe)] if self.recipe else built_in(serving=self.subject == "vllm")
-        if self.recipe and self.subject == "vllm":  # so that all three layers test the build as the recipe sets it up
+            return [remote.probe(option.tq_server, option.tq_control, option.tq_timeout, may_crash=option.tq_may_crash)]
+        if self.recipe:
+            return [ServerSpec.of(self.recipe)]
+        return built_in_servers(real=Need.HTTP_SERVER in self.kind.meets_with_gpu)
+
+    def prepare(self) -> Run:
+        """Find the GPU or the server. Raise a HarnessError for what would make every case an error."""
+        gpus = self._find_gpus()
+        if self.kind.package and not find_spec(self.kind.package) and not self._option.collectonly:
+            raise HarnessError(
+                "vLLM is not installed in this environment.\n"
+                "Install the suite beside vLLM, or test the built-in kernels with --tq-subject=reference"
+            )
+        if self.recipe and not self.recipe.launch:  # so that all three layers test the build as the recipe sets it up
             os.environ.update({name: value for name, value in self.recipe.environment if "VISIBLE_DEVICES" not in name})
-        floors = replace(self.floors, arch=f"sm{target.arch}")
-        return Run(target, self.selection, cards, setups, floors, self.baseline)
+        arch = self.arch or (gpus[0].arch if gpus else DEFAULT_ARCH)
+        target = Target(self.subject, arch, gpus[0] if gpus else None)
+        floors = Floors.of(self._own_floors, arch)
+        return Run(target, self._slow, gpus, self._find_servers(), floors, self._baseline)

@@ -7,12 +7,13 @@ from typing import Any
 
 import pytest
 
-from tqconf.catalog import known_fault, requirements
-from tqconf.checks.limits import Notes, take_notes
-from tqconf.outcomes import HarnessError, Refused, Violation, describe
-from tqconf.plugin.state import Run, requirement_of
-from tqconf.report.model import Outcome, Result
-from tqconf.report.secrets import scrub
+from tqconf.core.errors import HarnessError, Refused, Violation, describe
+from tqconf.core.measurements import Notes, take_notes
+from tqconf.core.redaction import redact
+from tqconf.plugin.markers import requirement_of
+from tqconf.plugin.state import Run
+from tqconf.report.model import Result
+from tqconf.spec.catalog import known_fault, requirements
 
 
 def _finite(number: float | None) -> float | None:
@@ -20,37 +21,30 @@ def _finite(number: float | None) -> float | None:
 
 
 def result_of(case: str, requirement: str, error: BaseException | None, notes: Notes, seconds: float) -> Result:
-    """Only a Violation or a refusal counts against the subject. Any other exception is the harness's."""
-    outcome: Outcome
-    symptom, message, measured, limit = None, str(error or ""), notes.measured, notes.limit
+    """Return a case's result. Only a Violation or a refusal counts against the subject; other exceptions are ours."""
+    facts = {name: redact(value) for name, value in notes.facts.items()}
+    result = Result(case, requirement, "passed", facts=facts, speeds=notes.speeds, series=notes.series)
+    result.seconds = round(seconds, 2)
+    result.message = str(error or "")
+    result.measured, result.limit = _finite(notes.measured), _finite(notes.limit)
     match error:
-        case None:
-            outcome = "passed"
         case Violation():
-            outcome, symptom, measured, limit = "failed", error.symptom, error.measured, error.limit
+            result.outcome = "failed"
+            result.symptom = error.symptom
+            result.fault = error.fault
+            result.measured, result.limit = _finite(error.measured), _finite(error.limit)
         case Refused():
-            outcome, symptom = "unsupported" if requirements()[requirement].optional else "failed", "refused"
+            result.outcome = "unsupported" if requirements()[requirement].optional else "failed"
+            result.symptom = "refused"
         case pytest.skip.Exception():
-            outcome = "skipped"
-        case _:
-            outcome, message = "error", message if isinstance(error, HarnessError) else describe(error)
-    fault = known_fault(requirement, symptom, message) if outcome == "failed" and symptom else None
-    fault = getattr(error, "fault", None) or fault
-    facts = {name: scrub(value) for name, value in notes.facts.items()}
-    return Result(
-        case,
-        requirement,
-        outcome,
-        fault,
-        symptom,
-        scrub(message),
-        _finite(measured),
-        _finite(limit),
-        facts,
-        round(seconds, 2),
-        notes.speeds,
-        notes.series,
-    )
+            result.outcome = "skipped"
+        case BaseException():
+            result.outcome = "error"
+            result.message = str(error) if isinstance(error, HarnessError) else describe(error)
+    if result.outcome == "failed" and not result.fault:
+        result.fault = known_fault(requirement, str(result.symptom), result.message)
+    result.message = redact(result.message)
+    return result
 
 
 class Recorder:
@@ -68,8 +62,9 @@ class Recorder:
         error = call.excinfo.value if call.excinfo else None
         result = result_of(item.nodeid, requirement_of(item), error, take_notes(), call.duration)
         report.tqconf_result = asdict(result)  # xdist carries plain attributes to the controller
-        baseline, card = self._run.baseline, self._run.target.card
-        worse = baseline and baseline.how_worse(result, item.config.getoption("tq_seed"), card.name if card else "")
+        baseline = self._run.baseline
+        gpu = self._run.target.gpu
+        worse = baseline and baseline.how_worse(result, item.config.getoption("tq_seed"), gpu.name if gpu else "")
         if baseline and not worse and result.outcome == "failed":  # so that -x and JUnit follow the verdict
             report.outcome, report.wasxfail = "skipped", f"as {baseline.name} expects"
             report.longrepr = None
@@ -80,7 +75,7 @@ class Recorder:
         elif report.failed and item.config.getoption("tbstyle") in ("auto", "no"):
             report.longrepr = f"{result.requirement} {result.fault or result.symptom or 'error'}: {result.message}"
         elif report.failed:
-            report.longrepr = scrub(str(report.longrepr))
+            report.longrepr = redact(str(report.longrepr))
         return report
 
     @pytest.hookimpl(tryfirst=True)

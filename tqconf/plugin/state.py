@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tqconf.cards import Card
-from tqconf.floors import Floors
+from tqconf.core.gpus import Gpu
 from tqconf.report.baseline import Baseline
-from tqconf.selection import Selection
-from tqconf.serving.setups import Setup
-from tqconf.target import Target
+from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.floors import Floors
+from tqconf.spec.target import Target
 
 
 @dataclass
-class Findings:
+class Collected:
     """What only a process that collects and runs cases learns. Under xdist, workers send it to the controller."""
 
     cases: dict[str, str | None] = field(default_factory=dict)  # id: requirement
     left_out: dict[str, str] = field(default_factory=dict)  # id: reason
+    presets_left_out: dict[str, dict[str, str]] = field(default_factory=dict)
     deselected: int = 0
     not_selected: list[str] = field(default_factory=list)
     subject: dict[str, str] = field(default_factory=dict)
@@ -26,29 +26,13 @@ class Findings:
 @dataclass
 class Run:
     target: Target
-    selection: Selection
-    cards: list[Card]  # the target's and its like, for `-n` to spread over
-    setups: list[Setup]
+    slow: bool  # whether `-m` asks for the slow cases
+    gpus: list[Gpu]  # the target's and those of the same model, for `-n` to spread over
+    servers: list[ServerSpec]
     floors: Floors
     baseline: Baseline | None
-    findings: Findings = field(default_factory=Findings)
+    collected: Collected = field(default_factory=Collected)
     context_lost: bool = False  # a kernel's error leaves the CUDA context unusable for good
 
 
 RUN = pytest.StashKey[Run]()
-
-
-def requirement_of(item: pytest.Item) -> str:
-    (marker,) = item.iter_markers("requirement")
-    return str(marker.args[0])
-
-
-def setup_of(item: pytest.Item) -> Setup | None:
-    """The server that an end-to-end case runs on."""
-    setup: Setup | None = getattr(getattr(item, "callspec", None), "params", {}).get("served")
-    return setup
-
-
-def needs_of(node: pytest.Item) -> list[str]:
-    gpu = ["gpu"] if node.get_closest_marker("gpu") else []
-    return [node.path.parent.name, *(marker.args[0] for marker in reversed(list(node.iter_markers("needs")))), *gpu]

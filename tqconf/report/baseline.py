@@ -1,24 +1,24 @@
-"""What got worse, and what got better. Baselines and `tqconf compare` share this one comparison."""
+"""Find what got worse, and what got better. Baselines and `tqconf compare` share this one comparison."""
 
 import math
 import re
 from dataclasses import dataclass, field
 
-from tqconf.checks.steadiness import SLOW
 from tqconf.report.model import Change, Comparison, Report, Result, SpeedChange
+from tqconf.spec.floors import SLOWER
 
 # A failure's distance from its limit is the same in each run on one device, and moves by 1e-3 between devices.
 BY_MORE = 1.25
 
 
 @dataclass(frozen=True)
-class Failure:
+class ExpectedFailure:
     way: str
     measured: float | None = None
 
     @classmethod
-    def of(cls, result: Result) -> "Failure":
-        """A crash has no measurement, so the start of its message tells it from another, less what varies."""
+    def of(cls, result: Result) -> "ExpectedFailure":
+        """Say how a result fails. A crash has no measurement, so the start of its message tells it from another."""
         way = result.fault or result.symptom or "failed"
         if result.limit is not None:
             return cls(way, math.inf if result.measured is None else float(f"{result.measured:.4g}"))
@@ -28,12 +28,12 @@ class Failure:
 
 @dataclass
 class Baseline:
-    """A case that it does not list is expected to pass."""
+    """What an earlier run found. A case that it does not list is expected to pass."""
 
     name: str
     seed: int = 0
-    card: str = ""
-    failed: dict[str, Failure] = field(default_factory=dict)
+    gpu: str = ""
+    failed: dict[str, ExpectedFailure] = field(default_factory=dict)
     refused: set[str] = field(default_factory=set)
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)
     left_out: set[str] = field(default_factory=set)  # the reasons for which cases did not run
@@ -41,16 +41,15 @@ class Baseline:
 
     @classmethod
     def of(cls, report: Report, name: str) -> "Baseline":
-        results = report.results
         return cls(
             name,
-            report.scope.seed,
-            report.environment.get("gpu", ""),
-            {r.id: Failure.of(r) for r in results if r.outcome == "failed"},
-            {r.id for r in results if r.outcome == "unsupported"},
-            {r.id: r.speeds for r in results if r.speeds},
-            set(report.scope.left_out.values()),
-            {r.id for r in results if r.outcome == "passed"},
+            seed=report.scope.seed,
+            gpu=report.environment.get("gpu", ""),
+            failed={result.id: ExpectedFailure.of(result) for result in report.failures()},
+            refused={result.id for result in report.results if result.outcome == "unsupported"},
+            speeds={result.id: result.speeds for result in report.results if result.speeds},
+            left_out=set(report.scope.left_out.values()),
+            passed={result.id for result in report.results if result.outcome == "passed"},
         )
 
     def _expects_pass(self, case: str) -> bool:
@@ -60,10 +59,10 @@ class Baseline:
         old = self.speeds.get(result.id, {})
         return [SpeedChange(result.id, name, old[name], new) for name, new in result.speeds.items() if old.get(name)]
 
-    def how_worse(self, result: Result, seed: int, card: str) -> str | None:
-        """Sizes of errors compare only under one seed, and speeds only on one card."""
+    def how_worse(self, result: Result, seed: int, gpu: str) -> str | None:
+        """Say how a result is worse, if it is. Errors compare only under one seed, and speeds only on one GPU."""
         if result.outcome == "failed":
-            old, new = self.failed.get(result.id), Failure.of(result)
+            old, new = self.failed.get(result.id), ExpectedFailure.of(result)
             if old is None:
                 return "new failure"
             if old.way.lower() != new.way.lower():
@@ -74,14 +73,15 @@ class Baseline:
                     return f"fails by more: it was {old.measured:.4g}"
         if result.outcome == "unsupported" and self._expects_pass(result.id):
             return "passed, and is now refused"
-        slower = [c for c in self.speed_changes(result) if c.new < SLOW * c.old and card.lower() == self.card.lower()]
+        slower = [c for c in self.speed_changes(result) if c.new < SLOWER * c.old and gpu.lower() == self.gpu.lower()]
         return f"slower: {slower[0].new:g} {slower[0].name}, from {slower[0].old:g}" if slower else None
 
     def compare(self, report: Report) -> Comparison:
-        found, scope, card = Comparison(self.name), report.scope, report.environment.get("gpu", "")
+        found = Comparison(self.name)
+        scope = report.scope
         for result in report.results:
             found.speeds += self.speed_changes(result)
-            if how := self.how_worse(result, scope.seed, card):
+            if how := self.how_worse(result, scope.seed, report.environment.get("gpu", "")):
                 found.worse.append(Change(result.id, how))
             elif result.outcome == "failed":
                 found.as_expected += 1

@@ -7,11 +7,11 @@ from typing import Any
 import pydantic
 import tomlkit
 
-from tqconf.outcomes import BadInput
-from tqconf.report.baseline import Baseline, Failure
+from tqconf.core.errors import BadInput
+from tqconf.core.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
+from tqconf.report.baseline import Baseline, ExpectedFailure
 from tqconf.report.files import MOST_REPORT_MIB, parse_report, report_file
 from tqconf.report.model import Report
-from tqconf.userfiles import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 
 _NEW_FILE = f"""\
 # What is known to go wrong. Every other case must pass. `tqconf baseline REPORT` updates this, and keeps comments.
@@ -40,7 +40,7 @@ class _ExpectationsFile(Section):
 
 
 def load_baseline(path: Path) -> Baseline:
-    """From a report, its folder, or an expectations file."""
+    """Read a baseline from a report, its folder, or an expectations file."""
     path = report_file(path)
     text = read_text(path, MOST_REPORT_MIB)
     if text.lstrip().startswith("{"):
@@ -52,17 +52,17 @@ def load_baseline(path: Path) -> Baseline:
     cases = {case.lower(): entry for case, entry in file.cases.items()}
     return Baseline(
         path.name,
-        file.seed,
-        file.card,
-        {case: Failure(entry.fails, entry.measured) for case, entry in cases.items() if entry.fails},
-        {case for case, entry in cases.items() if entry.refused},
-        {case.lower(): speeds for case, speeds in file.speeds.items()},
-        set(file.left_out),
+        seed=file.seed,
+        gpu=file.card,
+        failed={case: ExpectedFailure(entry.fails, entry.measured) for case, entry in cases.items() if entry.fails},
+        refused={case for case, entry in cases.items() if entry.refused},
+        speeds={case.lower(): speeds for case, speeds in file.speeds.items()},
+        left_out=set(file.left_out),
     )
 
 
 def _update(document: Any, name: str, entries: Mapping[str, Mapping[str, object]], settled: set[str]) -> None:
-    """Of the `settled` cases, only those with an entry stay. A comment outlives its entry."""
+    """Put the entries into a table, and drop the other `settled` cases from it. A comment outlives its entry."""
     if not entries and spelled(document, name) not in document:
         return
     table = document.setdefault(spelled(document, name), tomlkit.table())
@@ -79,7 +79,7 @@ def _update(document: Any, name: str, entries: Mapping[str, Mapping[str, object]
 
 
 def write_expectations(report: Report, path: Path) -> Baseline:
-    """Entries for cases that this report did not judge stay as they are."""
+    """Write or update an expectations file. Entries for cases that the report did not judge stay as they are."""
     settled = {result.id for result in report.results if result.outcome not in ("error", "skipped")}
     if not settled:
         raise BadInput("the report has no results to expect")
@@ -87,7 +87,7 @@ def write_expectations(report: Report, path: Path) -> Baseline:
     old = validate(_ExpectationsFile, document.unwrap(), path)
     new = Baseline.of(report, path.name)
     reasons = new.left_out | set(old.left_out if report.scope.deselected or report.scope.paths else ())
-    for key, value in {"seed": new.seed, "card": new.card, "left_out": sorted(reasons)}.items():
+    for key, value in {"seed": new.seed, "card": new.gpu, "left_out": sorted(reasons)}.items():
         if value != getattr(old, key):
             document[spelled(document, key)] = value
     cases: dict[str, dict[str, object]] = {

@@ -1,33 +1,44 @@
-"""A report's files."""
+"""Write and read a report's files."""
 
 import json
 from pathlib import Path
 
-from tqconf.outcomes import BadInput
-from tqconf.report import html, markdown
+import jinja2
+
+from tqconf.core.errors import BadInput
+from tqconf.core.user_files import SCHEMA, read_text, replace_file, validate
+from tqconf.report import markdown, summary, tables
 from tqconf.report.model import Report
-from tqconf.userfiles import SCHEMA, read_text, replace_file, validate
+from tqconf.report.plots import plots
+from tqconf.spec.catalog import faults
 
 MOST_REPORT_MIB = 32
+
+
+def _html(report: Report) -> str:
+    """Render one page that needs no network and runs no script."""
+    source = Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
+    return template.render(report=report, summary=summary, tables=tables, plots=plots(report), faults=faults().values())
 
 
 def write_report(report: Report, folder: Path) -> None:
     contents = {
         "report.json": json.dumps({"schema": SCHEMA, **report.to_dict()}, indent=1, allow_nan=False) + "\n",
         "report.md": markdown.render(report),
-        "report.html": html.render(report),
+        "report.html": _html(report),
     }
     for name, content in contents.items():
         replace_file(folder / name, content)
 
 
 def report_file(path: Path) -> Path:
-    """A report can be named by its folder."""
+    """Return the path of report.json, which a user may also name by its folder."""
     return path / "report.json" if path.is_dir() else path
 
 
 def parse_report(text: str, path: Path) -> Report:
-    """Keys that a later release added under the same schema are passed over."""
+    """Parse a report.json. Keys that a later release added under the same schema are passed over."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:

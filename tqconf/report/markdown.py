@@ -12,23 +12,19 @@ def _ticks(text: str, at_least: int) -> str:
 
 
 def block(text: str) -> str:
-    """Text from a log or a model stays text, whatever it contains."""
+    """Return a code block, in which text from a log or a model stays text whatever it contains."""
     fence = _ticks(text, 3)
     return f"{fence}text\n{text}\n{fence}"
 
 
 def code(text: str) -> str:
-    """The same, inside a table cell."""
+    """Return inline code that is safe inside a table cell."""
     text = " ".join(text.split()).replace("|", "\\|")
     return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def about(report: Report) -> str:
-    return table(["", ""], ([code(name), code(value)] for name, value in tables.about(report).items()))
 
 
 def _observations(report: Report) -> str:
@@ -43,7 +39,8 @@ def _observations(report: Report) -> str:
 def render(report: Report) -> str:
     plain = {"Requirements": tables.by_requirement(report), "Support by model": tables.support(report)}
     sections = {title: table(rows[0], rows[1:]) for title, rows in plain.items() if rows}
-    sections |= {"Subject and machine": about(report), "Observations": _observations(report)}
+    about = [[code(name), code(value)] for name, value in tables.about(report).items()]
+    sections |= {"Subject and machine": table(["", ""], about), "Observations": _observations(report)}
     details = f"{summary.headline(report)}\n\n{summary.text(report)}".strip()
     parts = [f"# TurboQuant conformance: {report.verdict}", block(details)]
     parts += [f"## {title}\n\n{body}" for title, body in sections.items() if body]

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from tqconf.catalog import faults
+from tqconf.spec.catalog import faults
 
 Outcome = Literal["passed", "failed", "error", "unsupported", "skipped"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -13,7 +13,11 @@ EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 BAD_USAGE = 2
 
 
-@dataclass(frozen=True)
+def layer_of(case: str) -> str:
+    return case.removeprefix("suites/").partition("/")[0]
+
+
+@dataclass
 class Result:
     id: str
     requirement: str | None
@@ -27,6 +31,16 @@ class Result:
     seconds: float = 0.0
     speeds: dict[str, float] = field(default_factory=dict)  # higher is better
     series: dict[str, list[float]] = field(default_factory=dict)  # tokens/s in each run
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the case is of the end-to-end layer."""
+        return layer_of(self.id) == "e2e"
+
+    @property
+    def cause(self) -> str:
+        """The name of a failure's known fault, or else its requirement and symptom."""
+        return self.fault or f"{self.requirement} {self.symptom}"
 
 
 @dataclass
@@ -43,11 +57,10 @@ class Scope:
     recipe: str | None = None
     ruled_out: list[str] = field(default_factory=list)  # conditions of faults that the recipe does not meet
     untested: list[str] = field(default_factory=list)  # parts of the recipe that its canary run dropped
+    presets_left_out: dict[str, dict[str, str]] = field(default_factory=dict)  # requirement: preset: why no case ran
 
     def selects(self, case: str) -> bool:
-        named = not self.paths or any(
-            case == path or re.match(rf"{re.escape(path)}(/|::|\[)", case) for path in self.paths
-        )
+        named = not self.paths or any(re.match(rf"{re.escape(path)}(/|::|\[|$)", case) for path in self.paths)
         return named and case not in self.not_selected
 
 
@@ -87,6 +100,9 @@ class Report:
 
     def counts(self) -> Counter[Outcome]:
         return Counter(result.outcome for result in self.results)
+
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.outcome == "failed"]
 
     @property
     def complete(self) -> bool:

@@ -7,6 +7,7 @@ from statistics import median
 
 from tqconf.report.model import Report
 from tqconf.report.summary import short
+from tqconf.spec.catalog import requirements
 
 DECADES = 3  # shown on each side of the limit
 
@@ -29,24 +30,20 @@ class Plot:
 
 
 def _errors(report: Report) -> Plot | None:
-    """Cases whose measurement is an error, with an upper limit."""
-    judged = [
-        (result, math.inf if result.measured is None else result.measured / result.limit)
-        for result in report.results
-        if result.limit and not result.speeds and result.requirement and not result.requirement.startswith("E2E")
-    ]
-    judged = [(r, ratio) for r, ratio in judged if (ratio > 1) == (r.outcome == "failed") and 0 < ratio != 1]
-    columns = sorted({str(r.requirement) for r, _ in judged}, key=lambda id: (id[0] != "K", int(id.partition("-")[2])))
+    """Plot the cases whose measurement is an error with an upper limit."""
+    judged = []
+    for result in report.results:
+        if result.limit and not result.speeds and not result.is_served:
+            ratio = math.inf if result.measured is None else result.measured / result.limit
+            if 0 < ratio != 1 and (ratio > 1) == (result.outcome == "failed"):
+                judged.append((result, ratio))
+    columns = [id for id in requirements() if any(result.requirement == id for result, _ in judged)]
     x_ticks = {id: (index + 0.5) / len(columns) for index, id in enumerate(columns)}
-    dots = [
-        Point(
-            x_ticks[str(result.requirement)] + (index % 7 - 3) / (12 * len(columns)),
-            min(max(0.5 + math.log10(ratio) / (2 * DECADES), 0), 1),
-            f"{short(result.id)}: {ratio:.2g} of its limit",
-            result.outcome,
-        )
-        for index, (result, ratio) in enumerate(judged)
-    ]
+    dots = []
+    for index, (result, ratio) in enumerate(judged):
+        x = x_ticks[str(result.requirement)] + (index % 7 - 3) / (12 * len(columns))
+        y = min(max(0.5 + math.log10(ratio) / (2 * DECADES), 0), 1)
+        dots.append(Point(x, y, f"{short(result.id)}: {ratio:.2g} of its limit", result.outcome))
     y_ticks = {"0.001": 0, "0.01": 1 / 6, "0.1": 2 / 6, "limit": 0.5, "10": 4 / 6, "100": 5 / 6, "1000+": 1}
     return Plot("Error over its limit", x_ticks, y_ticks, dots=dots) if dots else None
 
@@ -58,15 +55,11 @@ def _speeds(title: str, lines: dict[str, dict[float, float]]) -> Plot:
     def across(x: float) -> float:
         return 0.03 + 0.94 * (x - xs[0]) / (xs[-1] - xs[0] or 1)
 
-    return Plot(
-        title,
-        {f"{x:g}": across(x) for x in xs[:: 1 + len(xs) // 12]},
-        {f"{top * share:.0f}": share for share in (0, 0.25, 0.5, 0.75, 1)},
-        {
-            name: [Point(across(x), y / top, f"{name}: {y:g}") for x, y in sorted(line.items())]
-            for name, line in lines.items()
-        },
-    )
+    x_ticks = {f"{x:g}": across(x) for x in xs[:: 1 + len(xs) // 12]}
+    plot = Plot(title, x_ticks, y_ticks={f"{top * share:.0f}": share for share in (0, 0.25, 0.5, 0.75, 1)})
+    for name, line in lines.items():
+        plot.lines[name] = [Point(across(x), y / top, f"{name}: {y:g}") for x, y in sorted(line.items())]
+    return plot
 
 
 def plots(report: Report) -> list[Plot]:

@@ -5,20 +5,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from tqconf.catalog import faults, requirements
-from tqconf.report.model import Change, Comparison, Report, Result, Scope
+from tqconf.report.model import Change, Comparison, Report, Result, Scope, layer_of
+from tqconf.spec.catalog import faults, requirements
+
+
+def what_and_where(report: Report) -> str:
+    subject = " ".join(filter(None, [report.subject["name"], report.subject.get("version")]))
+    if not report.scope.target:
+        return subject
+    if report.scope.emulated:
+        return f"{subject} for {report.scope.target}, emulated on the CPU"
+    gpu = report.environment.get("gpu")
+    return f"{subject} for {report.scope.target}" + (f", on {gpu}" if gpu else "")
 
 
 def headline(report: Report) -> str:
-    scope, counts = report.scope, report.counts()
-    subject = " ".join(filter(None, [report.subject["name"], report.subject.get("version")]))
-    card = report.environment.get("gpu")
-    where = "emulated on the CPU" if scope.emulated else f"on {card}" if card else ""
-    place = ", ".join(filter(None, [f" for {scope.target}", where])) if scope.target else ""
-    tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "nothing ran"
+    tally = ", ".join(f"{count} {outcome}" for outcome, count in report.counts().most_common()) or "nothing ran"
     if found := report.baseline:
         tally += f"; against {found.name}, {len(found.worse)} worse and {len(found.fixed)} fixed"
-    return f"{report.verdict.upper()}: {subject}{place}: {tally}"
+    return f"{report.verdict.upper()}: {what_and_where(report)}: {tally}"
 
 
 def short(case: str) -> str:
@@ -26,28 +31,28 @@ def short(case: str) -> str:
 
 
 def out_of_reach(result: Result, scope: Scope) -> bool:
-    """Whether the run's recipe cannot meet this failure. What its own server got wrong is within reach."""
-    if result.outcome != "failed" or result.id.startswith("suites/e2e/"):
+    """Tell whether the run's recipe cannot meet this failure. What its own server got wrong is within reach."""
+    if result.outcome != "failed" or result.is_served:
         return False
     entry = faults().get(result.fault or "") or requirements().get(result.requirement or "")
     return entry is not None and any(condition in scope.ruled_out for condition in entry.only_with)
 
 
-def _lead(result: Result) -> int:
-    """A fault is best told by its own smallest case, or else by a plain copy."""
-    fault = faults().get(result.fault or "")
-    return 0 if fault and result.id == f"suites/{fault.case}" else 1 if result.requirement == "E2E-2" else 2
+def _rank(result: Result) -> int:
+    """Rank a result by how well it tells its fault: the fault's own smallest case is best."""
+    if (fault := faults().get(result.fault or "")) and result.id == f"suites/{fault.case}":
+        return 0
+    requirement = requirements().get(result.requirement or "")
+    return 1 if requirement and requirement.leads else 2
 
 
-def groups(results: Iterable[Result]) -> list[list[Result]]:
-    """Results that tell the same story, together: known faults first, then other failures, then the rest."""
+def groups(results: list[Result]) -> list[list[Result]]:
+    """Group the results that tell the same story: known faults first, then other failures, then what has no verdict."""
     grouped = defaultdict(list)
-    for result in results:
-        if result.outcome == "failed":
-            grouped[0 if result.fault else 1, result.fault or f"{result.requirement} {result.symptom}"].append(result)
-        elif result.outcome in ("error", "skipped"):
-            grouped[2, result.message].append(result)
-    return [sorted(group, key=_lead) for _, group in sorted(grouped.items(), key=lambda item: item[0][0])]
+    for result in sorted(results, key=lambda result: (result.outcome != "failed", not result.fault)):
+        if result.outcome in ("failed", "error", "skipped"):
+            grouped[result.cause if result.outcome == "failed" else result.message].append(result)
+    return [sorted(group, key=_rank) for group in grouped.values()]
 
 
 def rerun_command(case: str, scope: Scope) -> str:
@@ -55,7 +60,7 @@ def rerun_command(case: str, scope: Scope) -> str:
 
 
 def explain(group: list[Result], scope: Scope, change: str | None = None) -> str:
-    """The first result in full, and the others by name."""
+    """Tell a group's first result in full, and name the others."""
     first = group[0]
     if first.outcome == "failed":
         requirement = requirements().get(first.requirement or "")
@@ -68,86 +73,80 @@ def explain(group: list[Result], scope: Scope, change: str | None = None) -> str
     if fault := faults().get(first.fault or ""):
         lines += [f"known fault: {fault.slug}  {fault.link}", f"workaround:  {fault.workaround}"]
     lines.append(f"rerun:       {rerun_command(first.id, scope)}")
-    others = [short(result.id) for result in group[1:]]
-    lines += [f"also:        {name}" for name in others[:3]]
-    if others[3:]:
-        lines.append(f"             and {len(others[3:])} more")
+    lines += [f"also:        {name}" for name in _at_most(3, [short(result.id) for result in group[1:]])]
     return "\n  ".join(lines)
+
+
+def _at_most(count: int, names: list[str]) -> list[str]:
+    return [*names[:count], f"and {len(names) - count} more"] if len(names) > count else names
 
 
 def _listed(title: str, changes: Iterable[Change]) -> list[str]:
     cases = defaultdict(list)
     for change in changes:
         cases[change.how].append(short(change.id))
-    return [
-        "\n  ".join([f"{title}  {how}", *names[:8], *([f"and {len(names[8:])} more"] if names[8:] else [])])
-        for how, names in cases.items()
-    ]
+    return ["\n  ".join([f"{title}  {how}", *_at_most(8, names)]) for how, names in cases.items()]
 
 
 def speed_change(found: Comparison) -> str | None:
-    """The geometric mean over all speeds that both runs have."""
+    """Return the change in speed, as the geometric mean over all speeds that both runs have."""
     ratios = [change.new / change.old for change in found.speeds if min(change.new, change.old) > 0]
     return f"{geometric_mean(ratios) - 1:+.1%}" if ratios else None
 
 
 def findings(report: Report) -> list[str]:
-    """What went wrong, the most relevant first. With a baseline, only what changed."""
-    scope, found = report.scope, report.baseline
+    """Return a paragraph for each thing that went wrong, the most relevant first. With a baseline, only changes."""
+    scope = report.scope
+    found = report.baseline
     changes = {change.id: change.how for change in found.worse} if found else {}
     shown = [r for r in report.results if not found or r.outcome != "failed" or r.id in changes]
-    near, far = (
-        [explain(g, scope, changes.get(g[0].id)) for g in groups(r for r in shown if out_of_reach(r, scope) == out)]
-        for out in (False, True)
-    )
-    if far:
-        verdict = "the failures above, and none below" if near else "none of these failures"
-        near.append(f"--- The model and flags of {scope.recipe} can reach {verdict}. ---")
-    parts = near + far
+
+    def explained(results: list[Result]) -> list[str]:
+        return [explain(group, scope, changes.get(group[0].id)) for group in groups(results)]
+
+    parts = explained([result for result in shown if not out_of_reach(result, scope)])
+    if unreachable := explained([result for result in shown if out_of_reach(result, scope)]):
+        reached = "the failures above, and none below" if parts else "none of these failures"
+        parts += [f"--- The model and flags of {scope.recipe} can reach {reached}. ---", *unreachable]
     if found:
-        failed = {result.id for result in report.results if result.outcome == "failed"}
+        failed = {result.id for result in report.failures()}
+        stale = f"entries of {found.name} that match nothing"
         parts += _listed("WORSE", (change for change in found.worse if change.id not in failed))
         parts += _listed("FIXED", found.fixed)
-        parts += _listed(
-            "STALE", (Change(case, f"entries of {found.name} that match nothing") for case in found.unmatched)
-        )
+        parts += _listed("STALE", (Change(case, stale) for case in found.unmatched))
     return parts + report.problems
 
 
 def _left_out(scope: Scope) -> list[str]:
-    """One line for each reason."""
+    """Return one line for each reason why cases were left out."""
     layers: dict[str, Counter[str]] = defaultdict(Counter)
     for case, reason in scope.left_out.items():
-        layers[reason][case.removeprefix("suites/").partition("/")[0]] += 1
+        layers[reason][layer_of(case)] += 1
     return [f"{counts.total()} in {', '.join(sorted(counts))}: {reason}" for reason, counts in layers.items()]
 
 
 def remarks(report: Report) -> list[str]:
-    """What the verdict does not cover."""
-    scope, found = report.scope, report.baseline
-    lines = [
-        f"speed: {r.speeds['tokens/s']:g} tokens/s, {r.facts.get('recipe')}, {r.facts.get('workload')}; "
-        + r.facts["judged"]
-        for r in report.results
-        if "judged" in r.facts and "tokens/s" in r.speeds
-    ]
-    lines += [
-        f"unsupported: {short(r.id)}: {r.message[:200]}"
-        for r in report.results
-        if r.outcome == "unsupported" and r.id.startswith("suites/e2e/")
-    ]
+    """Return a line for each thing that the verdict does not cover."""
+    scope = report.scope
+    lines = []
+    for result in report.results:
+        facts = result.facts
+        if "judged" in facts and (speed := result.speeds.get("tokens/s")):
+            lines.append(f"speed: {speed:g} tokens/s, {facts['recipe']}, {facts['workload']}; {facts['judged']}")
+        if result.outcome == "unsupported" and result.is_served:
+            lines.append(f"unsupported: {short(result.id)}: {result.message[:200]}")
     lines += [f"left out: {line}" for line in _left_out(scope)]
     if scope.untested:
         lines.append(f"untested on the canary: {', '.join(scope.untested)}")
     if scope.deselected:
         lines.append(f"not selected: {scope.deselected} cases")
-    if found:
+    if found := report.baseline:
         unselected = f"; {found.not_selected} of its cases were not selected" if found.not_selected else ""
-        speed = f"; speed {change}" if (change := speed_change(found)) else ""
-        lines.append(f"baseline: {found.as_expected} failures are as {found.name} expects{unselected}{speed}")
+        faster = f"; speed {change}" if (change := speed_change(found)) else ""
+        lines.append(f"baseline: {found.as_expected} failures are as {found.name} expects{unselected}{faster}")
     return lines
 
 
 def text(report: Report) -> str:
-    """Everything but the headline."""
+    """Return all that a reader is told, but the headline."""
     return "\n\n".join([*findings(report), "\n".join(remarks(report))]).strip()

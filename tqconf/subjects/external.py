@@ -6,17 +6,17 @@ from importlib import import_module
 
 import torch
 
-from tqconf.subjects.api import Kernels, Layer
-from tqconf.target import Target
+from tqconf.spec.attention import Kernels, Layer
+from tqconf.spec.target import Target
 
 
-class External:
+class ExternalSubject:
     def __init__(self, target: Target) -> None:
         module_name, class_name = target.subject.split(":")
         sys.path.append(os.getcwd())
         self._module = import_module(module_name)
         self._kernels_class = getattr(self._module, class_name)
-        self.presets = getattr(self._kernels_class, "presets", ())
+        self.presets = tuple(getattr(self._kernels_class, "presets", ()))
         self._device = torch.device(target.device)
 
     def describe(self) -> dict[str, str]:

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from reference_kernels.decode import PagedAttention, Requests, workspace_floats
 from reference_kernels.store import store
-from tqconf.subjects.api import Batch, Deployment, GraphMode, Layer
-from tqconf.target import Target
+from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
+from tqconf.spec.target import Target
 
 
 class ReferenceKernels:
     def __init__(self, layer: Layer, device: torch.device) -> None:
-        self.layer, self.slot_bytes = layer, layer.format.size
+        self.layer = layer
+        self.slot_bytes = layer.format.size
         self.attention = PagedAttention(layer.format, layer.scoring, device, layer.splits)
 
     def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
@@ -25,16 +26,17 @@ class ReferenceKernels:
 
 
 class ReferenceBackend:
-    """Every batch takes the same two kernels, so every graph mode is granted as asked."""
+    """A backend that grants every graph mode as asked, since every batch takes the same two kernels."""
 
     decode_threshold = 1
 
-    def __init__(self, deployment: Deployment, device: torch.device) -> None:
-        layer, mode = deployment.layer, deployment.graphs or "FULL_AND_PIECEWISE"
+    def __init__(self, config: EngineConfig, device: torch.device) -> None:
+        layer = config.layer
+        mode = config.graphs or "FULL_AND_PIECEWISE"
         self._kernels = ReferenceKernels(layer, device)
         self.slot_bytes = self._kernels.slot_bytes
         self.graph_mode = GraphMode(mode, decode=mode.startswith("FULL"), mixed=mode == "FULL")
-        rows = max(deployment.max_context, deployment.max_requests * deployment.decode_len * layer.splits)
+        rows = max(config.max_context, config.max_requests * config.decode_len * layer.splits)
         self._workspace = torch.empty(workspace_floats(rows, layer.query_heads, layer.head_size, 1), device=device)
 
     def plan(self, batch: Batch, *, capturing: bool) -> Batch:
@@ -48,13 +50,15 @@ class ReferenceBackend:
         return out
 
     def lock_workspace(self) -> None:
-        """It has its final size from the start."""
+        """Do nothing: the workspace has its final size from the start."""
 
     def workspace(self) -> Tensor:
         return self._workspace
 
 
-class Reference:
+class ReferenceSubject:
+    presets = ()
+
     def __init__(self, target: Target) -> None:
         self._device = torch.device(target.device)
 
@@ -64,5 +68,5 @@ class Reference:
     def kernels(self, layer: Layer) -> ReferenceKernels:
         return ReferenceKernels(layer, self._device)
 
-    def backend(self, deployment: Deployment) -> ReferenceBackend:
-        return ReferenceBackend(deployment, self._device)
+    def backend(self, config: EngineConfig) -> ReferenceBackend:
+        return ReferenceBackend(config, self._device)

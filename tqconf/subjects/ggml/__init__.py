@@ -5,13 +5,13 @@
 
 from pathlib import Path
 
-from tqconf.outcomes import BadInput
+from tqconf.core.errors import BadInput
 
 BASE = "libggml-base.so"
 
 
 def library_folder(subject: str) -> Path:
-    """The user may name a checkout, its build folder or an installation."""
+    """Find the build's shared libraries. The user may name a checkout, its build folder or an installation."""
     root = Path(subject.partition(":")[2]).expanduser().absolute()
     for folder in (root, root / "bin", root / "lib", root / "lib64", root / "build" / "bin"):
         if (folder / BASE).is_file():
@@ -19,5 +19,6 @@ def library_folder(subject: str) -> Path:
     raise BadInput(f"--tq-subject={subject}: there is no {BASE} in {root}; build with -DBUILD_SHARED_LIBS=ON")
 
 
-def has_cuda(subject: str) -> bool:
-    return any(library_folder(subject).glob("libggml-cuda.so*"))
+def is_cpu_build(subject: str) -> bool:
+    """Tell whether the subject is a build of ggml that has no CUDA backend."""
+    return subject.startswith("ggml:") and not any(library_folder(subject).glob("libggml-cuda.so*"))

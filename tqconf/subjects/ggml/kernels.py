@@ -17,12 +17,12 @@ from torch.nn.functional import pad
 
 from reference_kernels import ggml
 from reference_kernels.codecs import RowFormat
-from tqconf.child import Worker
-from tqconf.outcomes import HarnessError, Refused, Violation
-from tqconf.subjects.api import Layer
+from tqconf.core.errors import HarnessError, Refused, Violation
+from tqconf.core.worker import WorkerProcess
+from tqconf.spec.attention import Layer
+from tqconf.spec.target import Target
 from tqconf.subjects.ggml import library, library_folder
 from tqconf.subjects.ggml.library import Attention, Type
-from tqconf.target import Target
 
 TYPES = ("q8_0", "q4_0", "turbo4", "turbo3", "turbo2")
 MIXED = ("q8_0+q4_0", "q8_0+turbo4", "q8_0+turbo3", "q8_0+turbo2", "turbo3+q8_0", "turbo3+turbo2")
@@ -37,10 +37,12 @@ def _type_names(preset: str) -> tuple[str, str]:
     return keys, values or keys
 
 
-class Ggml:
+class GgmlSubject:
     def __init__(self, target: Target) -> None:
-        self._folder, self.on_gpu = library_folder(target.subject), target.card is not None
-        self._worker, self._log = Worker(), tempfile.NamedTemporaryFile(prefix="tqconf-ggml-")  # noqa: SIM115
+        self.on_gpu = target.gpu is not None
+        self._folder = library_folder(target.subject)
+        self._worker = WorkerProcess()
+        self._log = tempfile.NamedTemporaryFile(prefix="tqconf-ggml-")  # noqa: SIM115
         self._facts: dict[str, str] = self.call("describe")
         self.types = self._find_types()
         known = [preset for preset in (*TYPES, *MIXED) if set(_type_names(preset)) <= self.types.keys()]
@@ -50,7 +52,7 @@ class Ggml:
         self._facts["not offered"] = ", ".join(preset for preset in known if preset not in self.presets) or "none"
 
     def call(self, method: str, *args: Any) -> Any:
-        """An abort ends one call, and the next gets a new process."""
+        """Call a method of `Library` in the worker. An abort fails this call, and the next gets a new process."""
         self._log.truncate(0)
         try:
             return self._worker.call(library.call, self._folder, self.on_gpu, Path(self._log.name), method, *args)
@@ -70,12 +72,14 @@ class Ggml:
         return found
 
     def _offered(self, preset: str) -> bool:
-        """A CUDA build has kernels for only some mixed pairs. One that aborts when asked is left for cases to fail."""
+        """Ask whether the build has a kernel for a mixed pair. If asking aborts, the pair is left for cases to fail."""
         types = [self.types[name] for name in _type_names(preset)]
         keys, values = (np.zeros((CELL_PADDING, 1, ggml.GROUP // t.block * t.block_bytes), np.uint8) for t in types)
-        queries, mask = np.zeros((1, 1, ggml.GROUP), np.float32), np.zeros((1, CELL_PADDING), np.float16)
+        queries = np.zeros((1, 1, ggml.GROUP), np.float32)
+        mask = np.zeros((1, CELL_PADDING), np.float16)
+        attention = Attention(queries, keys, values, mask, types[0], types[1], scale=1, rotate_queries=False)
         with suppress(Violation):
-            return bool(self.call("offers", Attention(queries, keys, values, mask, types[0], types[1], 1, False)))
+            return bool(self.call("offers", attention))
         return True
 
     def describe(self) -> dict[str, str]:
@@ -92,9 +96,9 @@ class Ggml:
         return replace(found, table=self._levels(type, found)) if isinstance(found, ggml.Turbo) else found
 
     def _levels(self, type: Type, codec: ggml.Turbo) -> tuple[float, ...] | None:
-        """Builds differ in their levels, so those are observed, and judged by the distortion that they give.
+        """Read a turbo type's levels back from the build. They differ by build, and are judged by their distortion.
 
-        None if the host's decoder is no plain lookup, which in some forks says nothing about their GPU's.
+        Returns None if the host's decoder is no plain lookup, which in some forks says nothing about their GPU's.
         """
         codes = torch.arange(ggml.GROUP)[None] % 2**codec.bits
         decoded = self.call("to_float", type, codec.write(torch.ones(1, 1), codes).numpy()).reshape(-1, 2**codec.bits)
@@ -103,12 +107,13 @@ class Ggml:
 
 
 class GgmlKernels:
-    """llama.cpp has no pages: requests share one array of cells, and a mask tells theirs apart."""
+    """Store and decode as llama.cpp does: requests share one array of cells, and a mask tells theirs apart."""
 
-    def __init__(self, build: Ggml, layer: Layer, *, rotate_queries: bool) -> None:
+    def __init__(self, build: GgmlSubject, layer: Layer, *, rotate_queries: bool) -> None:
         if layer.window or layer.alibi_slopes:
             raise Refused("llama.cpp puts windows and ALiBi's distances into the mask, outside its kernels")
-        self._build, self._layer = build, layer
+        self._build = build
+        self._layer = layer
         self._types = key_type, value_type = [build.types[name] for name in _type_names(layer.preset)]
         self._rotate_queries = rotate_queries and key_type.rotated
         unit = ggml.GROUP if key_type.rotated or value_type.rotated else 1
@@ -128,7 +133,9 @@ class GgmlKernels:
             rows.copy_(torch.from_numpy(stored).view(rows.shape))
 
     def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
-        cells, size, scoring = cache.flatten(0, 1), self._layer.page_size, self._layer.scoring
+        cells = cache.flatten(0, 1)
+        size = self._layer.page_size
+        scoring = self._layer.scoring
         seen = torch.zeros(len(queries), math.ceil(len(cells) / CELL_PADDING) * CELL_PADDING, dtype=torch.bool)
         for row, pages, length in zip(seen, block_table, lengths, strict=True):
             row[(pages[:, None] * size + torch.arange(size)).flatten()[:length]] = True
@@ -151,13 +158,14 @@ class GgmlKernels:
 
 
 @cache
-def _rotates_queries_itself(build: Ggml, preset: str) -> bool:
-    """Some forks rotate queries in their graph, and some inside attention. Only these find a key from a plain query."""
+def _rotates_queries_itself(build: GgmlSubject, preset: str) -> bool:
+    """Tell whether attention finds a key from a plain query. Other forks rotate queries in their graph."""
     if not build.types[_type_names(preset)[0]].rotated:
         return False
     kernels = GgmlKernels(build, Layer(preset, query_heads=1, kv_heads=1, page_size=2), rotate_queries=False)
     x = torch.randn(1, 1, ggml.GROUP, generator=torch.Generator().manual_seed(0))
-    cache, out = kernels.format.encode(torch.cat([x, -x]), torch.cat([x, -x]))[None], torch.zeros_like(x)
+    cache = kernels.format.encode(torch.cat([x, -x]), torch.cat([x, -x]))[None]
+    out = torch.zeros_like(x)
     with suppress(Violation):  # the cases will meet it again
         kernels.decode(x / 4, cache, torch.zeros(1, 1, dtype=torch.int32), torch.tensor([2]), out)
     return bool((out * x).sum() > 0.8 * x.square().sum())

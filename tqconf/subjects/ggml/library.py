@@ -3,8 +3,7 @@
 import ctypes
 import os
 import resource
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tqconf.outcomes import HarnessError, Violation
+from tqconf.core.errors import HarnessError, Violation
 from tqconf.subjects.ggml import BASE
 
 CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # kinds of device
@@ -91,7 +90,7 @@ class Attention:
 
 class Library:
     def __init__(self, folder: Path, gpu: bool) -> None:
-        """The backends are loaded by path first, since a build that was moved no longer finds them."""
+        """Load the build. Its backends are loaded by path first, since a build that was moved cannot find them."""
         ctypes.CDLL(str(folder / BASE), ctypes.RTLD_GLOBAL)
         for name in ("cpu", "blas", "cuda", "vulkan"):
             with suppress(OSError):
@@ -113,7 +112,7 @@ class Library:
         return {"commit": self.commit().decode(), "backend": self.backend_name(self.backend).decode()}
 
     def type_at(self, id: int) -> Type:
-        """No call tells how many types there are, and asking for one too many may end the process."""
+        """Return the type with this id. No call tells how many there are, and one too many may end the process."""
         traits = self.get_type_traits(id).contents
         return Type(id, (traits.name or b"").decode(errors="replace"), traits.block, traits.block_bytes)
 
@@ -123,18 +122,18 @@ class Library:
         return found
 
     def store(self, x: np.ndarray, cells: np.ndarray, cache: np.ndarray, type: Type) -> np.ndarray:
-        """The cache after `x[i]` has gone to `cells[i]`. As in llama.cpp, a row has all the heads of one token."""
-        with _graph(self) as graph:
+        """Store `x[i]` in `cells[i]`, and return the cache. As in llama.cpp, a row has all the heads of one token."""
+        with _Graph(self) as graph:
             target = graph.tensor(cache.reshape(1, len(cache), -1), type)
             rows, index = graph.tensor(x.reshape(1, len(x), -1)), graph.tensor(cells[None, None])
             return graph.compute(self.set_rows(graph.context, target, rows, index), np.empty_like(cache))
 
     def offers(self, attention: Attention) -> bool:
-        with _graph(self) as graph:
+        with _Graph(self) as graph:
             return bool(self.backend_supports_op(self.backend, self._flash_attention(graph, attention)))
 
     def attend(self, attention: Attention) -> np.ndarray:
-        with _graph(self) as graph:
+        with _Graph(self) as graph:
             output = self._flash_attention(graph, attention)
             if not self.backend_supports_op(self.backend, output):
                 raise HarnessError("the backend has no attention for this shape, so llama.cpp would use the CPU's")
@@ -155,16 +154,18 @@ class Library:
         return output
 
 
-class _Graph:
-    """One operation and its inputs."""
+class _Graph(ExitStack):
+    """One operation and its inputs, whose memory is freed at the end of a `with` block."""
 
-    def __init__(self, ggml: Library, cleanup: ExitStack) -> None:
-        self._ggml, self._cleanup, self._inputs = ggml, cleanup, dict[int, np.ndarray]()
+    def __init__(self, ggml: Library) -> None:
+        super().__init__()
+        self._ggml = ggml
+        self._inputs: dict[int, np.ndarray] = {}
         self.context = ggml.init(_Arena(2**22, None, True))
-        cleanup.callback(ggml.free, self.context)
+        self.callback(ggml.free, self.context)
 
     def tensor(self, data: np.ndarray, type: Type | None = None) -> int:
-        """From three axes of numbers, or of the bytes of a type's rows."""
+        """Add an input with three axes: of numbers, or of the bytes of a quantized type's rows."""
         width = data.shape[2] // type.block_bytes * type.block if type else data.shape[2]
         id = type.id if type else _plain_type(self._ggml, f"{data.dtype.kind}{8 * data.itemsize}")
         tensor: int = self._ggml.new_tensor_3d(self.context, id, width, data.shape[1], data.shape[0])
@@ -172,23 +173,18 @@ class _Graph:
         return tensor
 
     def compute(self, output: int, into: np.ndarray) -> np.ndarray:
-        ggml, graph = self._ggml, self._ggml.new_graph(self.context)
+        ggml = self._ggml
+        graph = ggml.new_graph(self.context)
         ggml.build_forward_expand(graph, output)
         if not (memory := ggml.backend_alloc_ctx_tensors(self.context, ggml.backend)):
             raise HarnessError("ggml is out of memory")
-        self._cleanup.callback(ggml.backend_buffer_free, memory)
+        self.callback(ggml.backend_buffer_free, memory)
         for tensor, data in self._inputs.items():
             ggml.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
         if status := ggml.backend_graph_compute(ggml.backend, graph):
             raise Violation("crash", f"ggml's graph ended with status {status}")
         ggml.backend_tensor_get(output, into.ctypes.data, 0, into.nbytes)
         return into
-
-
-@contextmanager
-def _graph(ggml: Library) -> Iterator[_Graph]:
-    with ExitStack() as cleanup:
-        yield _Graph(ggml, cleanup)
 
 
 @cache
@@ -205,5 +201,5 @@ def _load(folder: Path, gpu: bool, log: Path) -> Library:
 
 
 def call(folder: Path, gpu: bool, log: Path, method: str, *args: Any) -> Any:
-    """The child process's entry. What ggml prints goes to the log."""
+    """Call a method of the library, in the worker process. What ggml prints goes to the log."""
     return getattr(_load(folder, gpu, log), method)(*args)

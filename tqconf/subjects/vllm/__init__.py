@@ -6,26 +6,25 @@ the top, so each is imported only once the platform and the plugins are in place
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from tqconf.subjects.api import Backend, Deployment, Kernels, Layer
-from tqconf.target import Target
-
-if TYPE_CHECKING:
-    from tqconf.subjects.plans import CachePlan, PlanRequest
+from tqconf.spec.attention import Backend, EngineConfig, Kernels, Layer
+from tqconf.spec.planning import CachePlan, PlanRequest
+from tqconf.spec.target import Target
 
 
-class Vllm:
+class VllmSubject:
+    presets = ()
+
     def __init__(self, target: Target) -> None:
         self._device = torch.device(target.device)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        if target.card is None:
-            from tqconf.subjects.vllm.platform import emulate_card
+        if target.gpu is None:
+            from tqconf.subjects.vllm.platform import emulate_gpu
 
-            emulate_card(target.arch)
+            emulate_gpu(target.arch)
         from tqconf.subjects.vllm.plugins import load_plugins
 
         self._plugins = load_plugins()
@@ -43,12 +42,12 @@ class Vllm:
 
         return VllmKernels(layer, self._device)
 
-    def backend(self, deployment: Deployment) -> Backend:
+    def backend(self, config: EngineConfig) -> Backend:
         from tqconf.subjects.vllm.attention import VllmBackend
 
-        return VllmBackend(deployment, self._device)
+        return VllmBackend(config, self._device)
 
-    def plan_cache(self, request: "PlanRequest") -> "CachePlan":
+    def plan_cache(self, request: PlanRequest) -> CachePlan:
         from tqconf.subjects.vllm.planner import plan_cache
 
         return plan_cache(request)

@@ -13,30 +13,30 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker import workspace
 
-from tqconf.models import small_model
-from tqconf.outcomes import Refused
-from tqconf.subjects.api import Batch, Deployment, GraphMode, Layer
+from tqconf.core.errors import Refused
+from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
+from tqconf.spec.models import small_model
 from tqconf.subjects.vllm.config import engine_config, runner_module
 
 NAME = "model.layers.3.self_attn.attn"  # full attention in a hybrid, and no boundary layer in a dense model
 
 
-def _config(deployment: Deployment) -> Any:
-    layer = deployment.layer
+def _config(settings: EngineConfig) -> Any:
+    layer = settings.layer
     splits = {"tq_max_kv_splits_for_cuda_graph": layer.splits}
     return engine_config(
-        small_model(deployment.model, layer.query_heads, layer.kv_heads, layer.head_size),
+        small_model(settings.model, layer.query_heads, layer.kv_heads, layer.head_size),
         layer.preset,
-        deployment.speculation,
-        deployment.drafts,
+        settings.speculation,
+        settings.drafts,
         dtype=str(layer.dtype).removeprefix("torch."),
         block_size=layer.page_size,
-        max_model_len=deployment.max_context,
-        max_num_batched_tokens=deployment.max_context,
-        max_num_seqs=deployment.max_requests,
-        enable_chunked_prefill=deployment.chunked_prefill,
+        max_model_len=settings.max_context,
+        max_num_batched_tokens=settings.max_context,
+        max_num_seqs=settings.max_requests,
+        enable_chunked_prefill=settings.chunked_prefill,
         attention_config=AttentionConfig(**_known_fields(AttentionConfig, splits)),
-        compilation_config={"cudagraph_mode": deployment.graphs} if deployment.graphs else {},
+        compilation_config={"cudagraph_mode": settings.graphs} if settings.graphs else {},
     )
 
 
@@ -61,9 +61,9 @@ def _attention(layer: Layer, config: Any) -> Any:
 
 
 class VllmBackend:
-    def __init__(self, deployment: Deployment, device: torch.device) -> None:
-        self.config = config = _config(deployment)
-        layer = deployment.layer
+    def __init__(self, settings: EngineConfig, device: torch.device) -> None:
+        self.config = config = _config(settings)
+        layer = settings.layer
         workspace.reset_workspace_manager()
         workspace.init_workspace_manager(device)
         with set_current_vllm_config(config):
@@ -74,19 +74,20 @@ class VllmBackend:
             self._builder = backend.get_builder_cls()(spec, [NAME], config, device)
             support = type(self._builder).get_cudagraph_support(config, spec)
             self._mode = config.compilation_config.resolve_cudagraph_mode_and_sizes(
-                support, backend.__name__, deployment.decode_len
+                support, backend.__name__, settings.decode_len
             )
         full = CUDAGraphMode.FULL
         self.graph_mode = GraphMode(self._mode.name, self._mode.decode_mode() == full, self._mode.mixed_mode() == full)
         self.decode_threshold = self._builder.reorder_batch_threshold or 0
 
-        # A backend that does not state its cache's shape gets heads before tokens, and the spec's page.
-        self.heads_first, self.slot_bytes = True, spec.page_size_bytes // (spec.block_size * layer.kv_heads)
         if hasattr(backend, "get_kv_cache_shape"):
-            shape = backend.get_kv_cache_shape(
-                1, 16, 1, layer.head_size, cache_dtype_str=config.cache_config.cache_dtype
-            )
-            self.heads_first, self.slot_bytes = shape[1] == 1, shape[-1]
+            cache_dtype = config.cache_config.cache_dtype
+            shape = backend.get_kv_cache_shape(1, 16, 1, layer.head_size, cache_dtype_str=cache_dtype)
+            self.heads_first = shape[1] == 1
+            self.slot_bytes = shape[-1]
+        else:
+            self.heads_first = True
+            self.slot_bytes = spec.page_size_bytes // (spec.block_size * layer.kv_heads)
 
     def _cache_spec(self, backend: Any) -> Any:
         if hasattr(self.attention, "get_kv_cache_config"):
@@ -96,7 +97,7 @@ class VllmBackend:
         return backend.customize_spec(spec) if hasattr(backend, "customize_spec") else spec
 
     def view(self, cache: Tensor) -> Tensor:
-        """The cache as this build's runner hands it over."""
+        """Return the cache in the layout in which this build's runner hands it over."""
         if self.heads_first:
             return cache.transpose(1, 2)
         if not cache.is_contiguous():
@@ -129,7 +130,7 @@ class VllmBackend:
         return output.view(queries.shape)
 
     def lock_workspace(self) -> None:
-        """A runner locks after capturing, so not without graphs; and some runners have no lock at all."""
+        """Lock as the build's runner would: after capturing, so not without graphs. Some runners have no lock."""
         if self._mode != CUDAGraphMode.NONE and hasattr(runner_module(self.config), "lock_workspace"):
             workspace.lock_workspace()
 
@@ -142,9 +143,8 @@ class VllmKernels:
     """Store and decode through the backend's two public methods, so with the arguments that serving gives them."""
 
     def __init__(self, layer: Layer, device: torch.device) -> None:
-        self._backend = VllmBackend(
-            Deployment(layer, max_requests=64, max_context=32768, chunked_prefill=False), device
-        )
+        settings = EngineConfig(layer, max_requests=64, max_context=32768, chunked_prefill=False)
+        self._backend = VllmBackend(settings, device)
         self.slot_bytes = self._backend.slot_bytes
 
     def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
@@ -157,9 +157,11 @@ class VllmKernels:
     def planned_decode(
         self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
     ) -> Callable[[], object]:
-        """Does the host's share, and returns the rest, which a graph can capture."""
-        count, attention = len(queries), self._backend.attention
-        starts, host_lengths = torch.arange(count + 1, dtype=torch.int32), lengths.cpu()
+        """Do the host's share of a decode, and return the rest, which a graph can capture."""
+        count = len(queries)
+        attention = self._backend.attention
+        starts = torch.arange(count + 1, dtype=torch.int32)
+        host_lengths = lengths.cpu()
         batch = Batch(
             query_starts=starts.to(cache.device),
             lengths=lengths,

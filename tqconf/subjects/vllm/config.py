@@ -16,9 +16,10 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from tqconf.outcomes import UnknownModel, describe
+from tqconf.core.blame import blame_by_control
+from tqconf.core.errors import UnknownModel
 
-# vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated card.
+# vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated GPU.
 registry._run_in_subprocess = lambda function: function()
 
 _scratch = tempfile.TemporaryDirectory(prefix="tqconf-configs-")
@@ -32,7 +33,7 @@ def _model_folder(config_json: str) -> str:
 
 
 def _stand_in_for_remote_code(model_type: str) -> None:
-    """A checkpoint brings its config class if transformers has none. These configs borrow vLLM's copy of it."""
+    """Register vLLM's copy of a config class that transformers lacks, and that a checkpoint would bring."""
     module = f"vllm.transformers_utils.configs.{model_type}"
     if model_type not in CONFIG_MAPPING and model_type not in _CONFIG_REGISTRY and find_spec(module):
         for candidate in vars(import_module(module)).values():
@@ -43,7 +44,7 @@ def _stand_in_for_remote_code(model_type: str) -> None:
 def engine_config(
     model: dict[str, Any], preset: str | None, speculation: str | None, drafts: int, **arguments: Any
 ) -> Any:
-    """A config that cannot be built without TurboQuant either says nothing about TurboQuant."""
+    """Build vLLM's config for a model. If that fails with an unquantized cache too, raise UnknownModel."""
     _stand_in_for_remote_code(model["model_type"])
     if speculation:
         lookup = {"prompt_lookup_max": 3} if speculation == "ngram" else {}
@@ -51,27 +52,21 @@ def engine_config(
     arguments |= {"model": _model_folder(json.dumps(model)), "skip_tokenizer_init": True, "language_model_only": True}
 
     def build(cache_dtype: str) -> Any:
-        return EngineArgs(kv_cache_dtype=cache_dtype, **copy.deepcopy(arguments)).create_engine_config()
-
-    def control() -> Any:
         try:
-            return build("auto")
+            return EngineArgs(kv_cache_dtype=cache_dtype, **copy.deepcopy(arguments)).create_engine_config()
         except Exception as error:
-            raise UnknownModel(f"vLLM cannot configure the model even without TurboQuant: {describe(error)}") from error
+            return error
 
-    if preset is None:
-        return control()
-    try:
-        return build(f"turboquant_{preset}")
-    except Exception:
-        control()
-        raise
+    config = build(f"turboquant_{preset}" if preset else "auto")
+    if isinstance(config, Exception):
+        raise blame_by_control(config, control_passes=not isinstance(build("auto"), Exception), if_shared=UnknownModel)
+    return config
 
 
 def runner_module(config: Any) -> ModuleType:
-    """The module of the model runner that this build picks for this config."""
-    first, second = "vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"
-    if not find_spec(first):
-        return import_module(second)
-    use_second = config.use_v2_model_runner if hasattr(config, "use_v2_model_runner") else envs.VLLM_USE_V2_MODEL_RUNNER
-    return import_module(second if use_second else first)
+    """Import the module of the model runner that this build picks for this config."""
+    v1, v2 = "vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"
+    if not find_spec(v1):
+        return import_module(v2)
+    use_v2 = config.use_v2_model_runner if hasattr(config, "use_v2_model_runner") else envs.VLLM_USE_V2_MODEL_RUNNER
+    return import_module(v2 if use_v2 else v1)

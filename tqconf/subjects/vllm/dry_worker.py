@@ -1,4 +1,4 @@
-"""A vLLM worker that builds the real model and runner and allocates the real cache, but has no weights and no card.
+"""A vLLM worker that builds the real model and runner and allocates the real cache, but has no weights and no GPU.
 
 It changes the process for good, so it lives in the child process.
 """
@@ -20,8 +20,8 @@ from vllm.v1.worker import workspace
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu_worker import Worker
 
-from tqconf.outcomes import subject_code
-from tqconf.subjects.plans import PLANNED_BYTES
+from tqconf.core.blame import subject_code
+from tqconf.spec.planning import PLANNED_BYTES
 from tqconf.subjects.vllm.config import runner_module
 
 LOAD_FORMAT = "tqconf-shapes"
@@ -42,7 +42,7 @@ class _ShapesOnly(BaseModelLoader):  # type: ignore[misc]
 
 
 class UntouchedMemory(TorchFunctionMode):
-    """Nothing is pinned, and large buffers are not zeroed, so a cache of gigabytes costs only address space."""
+    """A mode that pins nothing and zeroes no large buffer, so that a cache of gigabytes costs only address space."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
@@ -54,22 +54,16 @@ class UntouchedMemory(TorchFunctionMode):
 
 
 class _Inert:
-    """A class, because streams and events appear in annotations."""
+    """A stand-in for a stream or an event. It is a class because those appear in annotations."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return MagicMock()
 
 
-def _remove_the_card() -> None:
+def _remove_the_gpu() -> None:
+    names = "Stream", "Event", "current_stream", "graph_pool_handle", "reset_peak_memory_stats", "synchronize"
     for module in (torch, torch.cuda, torch.accelerator):
-        for name in (
-            "Stream",
-            "Event",
-            "current_stream",
-            "graph_pool_handle",
-            "reset_peak_memory_stats",
-            "synchronize",
-        ):
+        for name in names:
             if hasattr(module, name):
                 setattr(module, name, _Inert)
     torch.cuda.max_memory_allocated = lambda device=None: 0
@@ -91,7 +85,7 @@ def _be_rank_zero(tensor_parallel: int) -> None:
 
 class DryWorker(Worker):  # type: ignore[misc]
     def init_device(self) -> None:
-        _remove_the_card()
+        _remove_the_gpu()
         _be_rank_zero(self.vllm_config.parallel_config.tensor_parallel_size)
         self.device = torch.device("cpu")
         workspace.reset_workspace_manager()
@@ -99,7 +93,7 @@ class DryWorker(Worker):  # type: ignore[misc]
         self.model_runner = runner_module(self.vllm_config).GPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, **_: Any) -> None:
-        """Each layer picks its backend here, which is a build's last chance to refuse a model."""
+        """Build the model. Each layer picks its backend here, which is a build's last chance to refuse it."""
         with subject_code(configuring=True), set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model()
 

@@ -1,5 +1,6 @@
 """Start vLLM's own engine core on a dry worker, and read back what it planned and allocated."""
 
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -12,9 +13,10 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
-from tqconf.models import model_config
-from tqconf.outcomes import HarnessError, Refused, Violation, subject_code
-from tqconf.subjects.plans import PLANNED_CONTEXT, CachePlan, LayerPlan, PlanRequest
+from tqconf.core.blame import blame_by_control, subject_code
+from tqconf.core.errors import HarnessError, Refused, Violation
+from tqconf.spec.models import model_config
+from tqconf.spec.planning import PLANNED_CONTEXT, CachePlan, LayerPlan, PlanRequest
 from tqconf.subjects.vllm import dry_worker
 from tqconf.subjects.vllm.config import engine_config
 
@@ -41,17 +43,14 @@ def _layer_plans(config: Any, cache_config: Any) -> dict[int, LayerPlan]:
     for group in cache_config.kv_cache_groups:
         specs = getattr(group, "kv_cache_specs", None) or getattr(group.kv_cache_spec, "kv_cache_specs", None)
         for name in group.layer_names:
-            layer, spec = (
-                config.compilation_config.static_forward_context[name],
-                specs[name] if specs else group.kv_cache_spec,
-            )
-            attends = isinstance(layer.kv_cache, torch.Tensor)
-            content = (
-                sum(x.nbytes for x in ([layer.kv_cache] if attends else layer.kv_cache)) // cache_config.num_blocks
-            )
-            kind: Any = (
-                "recurrent" if not attends else "turboquant" if "turboquant" in layer.kv_cache_dtype else "float"
-            )
+            layer = config.compilation_config.static_forward_context[name]
+            spec = specs[name] if specs else group.kv_cache_spec
+            if isinstance(layer.kv_cache, torch.Tensor):
+                kind: Any = "turboquant" if "turboquant" in layer.kv_cache_dtype else "float"
+                content = layer.kv_cache.nbytes // cache_config.num_blocks
+            else:
+                kind = "recurrent"
+                content = sum(state.nbytes for state in layer.kv_cache) // cache_config.num_blocks
             plans[extract_layer_index(name)] = LayerPlan(kind, spec.block_size, spec.page_size_bytes, content)
     return dict(sorted(plans.items()))
 
@@ -65,10 +64,9 @@ def _decode_graph_tokens(runner: Any) -> list[int]:
 
 
 def _first_step_tokens(core: Any, prompt_tokens: int) -> int:
-    sampling = SamplingParams(max_tokens=1)
-    core.scheduler.add_request(
-        Request("first", [1] * prompt_tokens, sampling, None, block_hasher=core.request_block_hasher)
-    )
+    prompt = [1] * prompt_tokens
+    request = Request("first", prompt, SamplingParams(max_tokens=1), None, block_hasher=core.request_block_hasher)
+    core.scheduler.add_request(request)
     return int(core.scheduler.schedule().total_num_scheduled_tokens)
 
 
@@ -88,12 +86,17 @@ def _plan(request: PlanRequest) -> CachePlan:
 
 
 @cache
-def plan_cache(request: PlanRequest) -> CachePlan:
-    """A model that does not start without TurboQuant either says nothing about TurboQuant."""
+def _plan_or_failure(request: PlanRequest) -> CachePlan | Exception:
     try:
         return _plan(request)
     except (Violation, Refused) as failure:
-        if request == request.control:
-            raise HarnessError(f"vLLM cannot plan {request.model} even without TurboQuant: {failure}") from None
-        plan_cache(request.control)
-        raise
+        return copy(failure)  # without its traceback, whose frames would keep the engine alive
+
+
+def plan_cache(request: PlanRequest) -> CachePlan:
+    """Start the engine, and return its plan. A model that does not start unquantized either is no failure."""
+    plan = _plan_or_failure(request)
+    if isinstance(plan, Exception):
+        control_passes = isinstance(_plan_or_failure(request.control), CachePlan)
+        raise blame_by_control(plan, control_passes=control_passes, if_shared=HarnessError)
+    return plan

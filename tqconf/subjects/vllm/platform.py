@@ -1,4 +1,4 @@
-"""vLLM's own CUDA platform on a machine with no card: real backend selection, config rules and number formats.
+"""vLLM's own CUDA platform on a machine with no GPU: real backend selection, config rules and number formats.
 
 Only what would touch the driver is replaced. Tensors live on the CPU.
 """
@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
+from tqconf.core.errors import HarnessError
 from tqconf.emulation.flash_attention import flash_attn_varlen_func
-from tqconf.outcomes import HarnessError
 
-CARD_BYTES = 24 * 2**30
+_OTHER_PROPERTIES = {"total_memory": 24 * 2**30, "multi_processor_count": 82, "is_integrated": False}  # an RTX 3090's
 
 
 class _EmptyExtensions(MetaPathFinder, Loader):
-    """vLLM's compiled CUDA libraries cannot load without a driver, so they import as empty modules."""
+    """Import vLLM's compiled CUDA libraries as empty modules, since they cannot load without a driver."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name.startswith("vllm.") and "_C" in name.rpartition(".")[2]:
@@ -64,33 +64,27 @@ def _remove_compiled_operations() -> None:
     torch.library.register_fake = unless_absent
 
 
-def _describe_card(arch: int) -> None:
+def _describe_gpu(arch: int) -> None:
     major, minor = divmod(arch, 10)
-    card = SimpleNamespace(
-        name=f"emulated sm_{arch}",
-        major=major,
-        minor=minor,
-        total_memory=CARD_BYTES,
-        multi_processor_count=82,
-        is_integrated=False,
-    )
-    answers = {"get_device_capability": (major, minor), "get_device_name": card.name, "get_device_properties": card}
+    gpu = SimpleNamespace(name=f"emulated sm_{arch}", major=major, minor=minor, **_OTHER_PROPERTIES)
+    answers = {"get_device_capability": (major, minor), "get_device_name": gpu.name, "get_device_properties": gpu}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda device=None, answer=answer: answer)
     torch.accelerator.empty_cache = lambda: None
 
 
-def emulate_card(arch: int) -> None:
+def emulate_gpu(arch: int) -> None:
     _remove_compiled_operations()
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # it needs a driver; vLLM takes it for not installed
     os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-    _describe_card(arch)
+    _describe_gpu(arch)
 
     from vllm import platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
 
     class EmulatedCuda(NonNvmlCudaPlatform):  # type: ignore[misc]
-        device_type, dispatch_key = "cpu", "CPU"
+        device_type = "cpu"
+        dispatch_key = "CPU"
 
         @classmethod
         def is_pin_memory_available(cls) -> bool:

@@ -21,8 +21,9 @@ _APPLIED = re.compile(r"\[Genesis\] applied: (\S+)")
 
 
 def load_plugins() -> dict[str, str]:
-    """As vLLM's workers do, since patch sets arrive that way. Genesis names its patches only in its log."""
-    logger, log = logging.getLogger("genesis"), BufferingHandler(capacity=10**6)
+    """Load vLLM's plugins as its workers do, and return their names. Genesis names its patches only in its log."""
+    logger = logging.getLogger("genesis")
+    log = BufferingHandler(capacity=10**6)
     logger.setLevel(logging.INFO)
     logger.addHandler(log)
     try:
@@ -35,7 +36,7 @@ def load_plugins() -> dict[str, str]:
 
 
 def commit() -> str:
-    """Of a checkout that is installed in place, with a mark if it has changes; or else the one that was built."""
+    """Return the commit of a checkout that is installed in place, marked if it has changes, or else the built one."""
     root = Path(vllm.__file__).parents[1]
     if (root / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
@@ -51,7 +52,7 @@ def _digest(path: Path, algorithm: str) -> str:
 
 
 def edited_files() -> str:
-    """The Python files that differ from what the installer recorded."""
+    """List the Python files that differ from what the installer recorded."""
     site = Path(vllm.__file__).parents[1]
     recorded = [
         (str(file), file.hash)

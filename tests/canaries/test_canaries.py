@@ -1,0 +1,104 @@
+"""What each canary sees: faults are planted in its attention, and every step of an answer is judged in one pass."""
+
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+from reference_kernels import oracle
+from reference_kernels.formats import PRESETS, SlotFormat
+from tqconf.canaries import CANARIES, Canary
+from tqconf.canaries.files import cached_canary
+from tqconf.canaries.tasks import BLOCK, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
+from tqconf.canaries.vocabulary import POISON
+
+EVERY = pytest.mark.parametrize("canary", CANARIES.values(), ids=CANARIES)
+
+
+def attend(module, query, key, value, mask, *, scaling, preset=None, visible=None, swapped=False, **_):
+    keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    if preset:
+        fmt = SlotFormat.of(preset, keys.shape[-1])
+        keys, values = (x.float() for x in oracle.decode(oracle.encode(keys, values, fmt), fmt))
+    keys, values = (x.transpose(0, 1).flip([0] if swapped else [])[None] for x in (keys, values))
+    at = torch.arange(key.shape[2])
+    seen = at[:, None] >= at
+    seen = visible(seen, at[:, None], at) if visible else seen
+    out = torch.nn.functional.scaled_dot_product_attention(query, keys, values, seen, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+@cache
+def model(canary):
+    transformers.AttentionInterface.register("planted", attend)
+    name = "Qwen3_5ForConditionalGeneration" if canary.kind == "hybrid" else "LlamaForCausalLM"
+    return getattr(transformers, name).from_pretrained(
+        cached_canary(canary), dtype=torch.float32, attn_implementation="planted"
+    )
+
+
+@torch.no_grad()
+def logits(canary, task, before=(), **fault):
+    tokens = torch.tensor([[*before, *task.prompt, *task.answer[:-1]]])
+    return model(canary)(tokens, logits_to_keep=len(task.answer), use_cache=False, **fault).logits[0]
+
+
+def margin(canary, task, **fault):
+    """In nats, at the closest decode step."""
+    found, answer = logits(canary, task, **fault)[1:], torch.tensor(task.answer)[1:, None]
+    return float((found.gather(1, answer)[:, 0] - found.scatter(1, answer, -99).amax(1)).min())
+
+
+def in_decode(task, lost):
+    return lambda seen, query, key: seen & ~((query >= len(task.prompt)) & lost(query, key))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("canary", [*CANARIES.values(), Canary.like("qwen3.6-27b")], ids=lambda canary: canary.name)
+def test_right_by_a_wide_margin(canary, preset):
+    tasks = [hop_task(400, 0), edge_task(canary, 100, 0), *(short_task(length, 0) for length in (1, 2, 3, 6))]
+
+    assert min(margin(canary, task, preset=preset) for task in tasks) > 3
+
+
+@EVERY
+def test_any_lost_page_is_seen(canary):
+    task = hop_task(100, 0, run=1)
+
+    for page in range(len(task.prompt) // BLOCK):
+        assert margin(canary, task, visible=in_decode(task, lambda query, key, page=page: key // BLOCK == page)) < 0
+
+
+@pytest.mark.parametrize("context", [400, 16384, 140_000, 262_144])
+def test_longest_task_fits_and_reads_from_every_page(context):
+    task = hop_task(longest_prompt(context), 0)
+
+    first_seen = {token: at for at, token in reversed(list(enumerate(task.prompt)))}
+    page = BLOCK if context < 240_000 else 2 * BLOCK
+    assert {first_seen[token] // page for token in task.answer} >= set(range((len(task.prompt) - 4) // page))
+    assert 0.9 * context < len(task.prompt) + len(task.answer) <= context or context == 400
+
+
+@EVERY
+@pytest.mark.parametrize("lost", [lambda query, key: key == 0, lambda query, key: key == query], ids=["first", "last"])
+def test_lost_first_or_last_token_is_seen(canary, lost):
+    tasks = edge_task(canary, 100, 0), copy_task(12, 9, 0)
+
+    assert min(margin(canary, task, visible=in_decode(task, lost)) for task in tasks) < 0
+
+
+@EVERY
+def test_one_stale_slot_is_seen(canary):
+    task, stale = hop_task(70, 0), poison_prompt(8, 0)
+
+    def with_stale(count):
+        return lambda seen, query, key: seen & ((query < len(stale)) | (key >= len(stale)) | ((key == 4) & (count > 0)))
+
+    assert logits(canary, task, stale, preset="3bit_nc", visible=with_stale(0)).argmax(1).tolist() == task.answer
+    assert POISON in logits(canary, task, stale, preset="3bit_nc", visible=with_stale(1)).argmax(1)
+
+
+@EVERY
+def test_swapped_kv_heads_are_seen(canary):
+    assert margin(canary, hop_task(100, 0), swapped=True) < 0

@@ -1,0 +1,115 @@
+"""Both logs in tests/logs are from real servers: vLLM 0.35.0 on an H100."""
+
+import io
+import json
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support import tqconf
+from tqconf.diagnosis import diagnose, reading
+from tqconf.spec.catalog import faults
+
+CRASH, HEALTHY = (
+    (Path(__file__).parents[1] / "logs" / f"vllm-{name}.log").read_text() for name in ("workspace-locked", "healthy")
+)
+
+
+def each_line(change):
+    return lambda text: "".join(f"{change(line)}\n" for line in text.splitlines()).encode()
+
+
+def cut(line, prefix=""):
+    return "\n".join(prefix + line[at : at + 37] for at in range(0, len(line), 37))
+
+
+WHOLE_LINES = {
+    "plain": str.encode,
+    "crlf": each_line(lambda line: f"{line}\r"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-without-mark": lambda text: text.encode("utf-16-le"),
+    "colours": each_line(lambda line: re.sub(r"(\(\w+ pid=\d+\)|ERROR|locked)", "\x1b[1;36m\\1\x1b[0m", line)),
+    "compose": each_line(lambda line: f"vllm-1  | 2026-05-06T10:00:00.123456789Z {line}"),
+    "kubernetes": each_line(lambda line: f"[pod/vllm-0/server] 2026-05-06T10:00:00.1Z stderr F {line}"),
+    "docker-file": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}, separators=",:")),
+}
+WRAPPED = {
+    "wrapped-at-spaces": each_line(lambda line: textwrap.fill(line, 60)),
+    "wrapped-anywhere": each_line(cut),
+    "wrapped-with-prefixes": each_line(lambda line: cut(line, "vllm-1  | ")),
+}
+
+
+def of(text):
+    return diagnose(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
+
+
+@pytest.mark.parametrize("save", (WHOLE_LINES | WRAPPED).values(), ids=WHOLE_LINES | WRAPPED)
+def test_real_crash_and_real_healthy_log(save):
+    healthy = of(save(HEALTHY))
+
+    assert [finding.fault.slug for finding in of(save(CRASH)).of_kind("fault")] == ["workspace-locked-unchunked"]
+    assert (healthy.cause, healthy.failure, healthy.of_kind("echo")) == (None, None, [])
+
+
+@pytest.mark.parametrize("save", WHOLE_LINES.values(), ids=WHOLE_LINES)
+def test_unknown_error_gives_the_first_real_traceback(save):
+    text = re.sub("AssertionError: Workspace is locked.*", "AssertionError: something new", CRASH)
+
+    found = of(save(text))
+
+    assert (found.cause, found.failure.lines[-1]) == (None, "AssertionError: something new")
+    assert "ERROR" in text.splitlines()[found.failure.line - 1]
+
+
+@pytest.mark.parametrize("size", [1000, 4093, 65536])
+def test_pieces_change_nothing(monkeypatch, size):
+    whole = of(text := HEALTHY * 9 + CRASH)
+    monkeypatch.setattr(reading, "PIECE_BYTES", size)
+    monkeypatch.setattr(reading, "OVERLAP_BYTES", 30_000)
+
+    assert of(text) == whole
+    assert "Workspace is locked" in text.splitlines()[whole.cause.line - 1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "signature"), [(f, s) for f in faults().values() for s in f.log], ids=lambda x: getattr(x, "slug", "")
+)
+def test_no_signature_is_hidden_by_another(fault, signature):
+    frames = f"{fault.log_frame} {' '.join(signature[1:])}"
+    text = f"{fault.log_after}\nTraceback (most recent call last):\n  {frames}\nError: {signature[0]}"
+
+    assert [finding.fault.slug for finding in of(text).findings] == [fault.slug]
+
+
+def test_same_message_from_other_code_is_unknown():
+    message = "RuntimeError: Cannot copy between CPU and CUDA tensors during CUDA graph capture"
+
+    assert of(message).cause.fault.slug == "capture-host-read"
+    assert of(f'Traceback (most recent call last):\n  File "sampler.py", line 1, in f\n{message}').cause is None
+
+
+def test_cause_is_found_behind_an_earlier_echo():
+    text = """[rank0]:[E] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)
+Traceback (most recent call last):
+  File "turboquant_attn.py", line 9, in _continuation_prefill
+torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 50.00 MiB."""
+
+    done = tqconf("diagnose", input=text)
+
+    assert done.returncode == 1
+    assert done.stdout.startswith("Root cause: long-prefill-out-of-memory")
+    assert "Line 1 is most likely a consequence" in done.stdout
+
+
+def test_command_hides_secrets_and_names_bad_input(tmp_path):
+    done = tqconf(
+        "diagnose", "--json", input="Traceback (most recent call last):\nOSError: https://me:planted@example.org"
+    )
+
+    assert json.loads(done.stdout)["status"] == "unknown"
+    assert "planted" not in done.stdout
+    missing = tqconf("diagnose", tmp_path / "absent")
+    assert (missing.returncode, missing.stderr.count("\n")) == (2, 1)

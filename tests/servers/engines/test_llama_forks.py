@@ -1,0 +1,105 @@
+"""What forks of llama.cpp do differently, shown on upstream's server."""
+
+import pytest
+
+from tests import llama
+from tests.faulty_proxy import proxy, unchanged
+from tests.support import Ran, outcomes
+from tqconf.canaries import CANARIES
+from tqconf.canaries.files import GGUF, cached_canary
+from tqconf.core.errors import BadInput
+from tqconf.servers.engines.base import Recipe
+from tqconf.servers.engines.llama import LlamaServer, respelled
+from tqconf.servers.flags import Flags
+from tqconf.servers.launcher import Launcher
+from tqconf.servers.recipe_files import SHIPPED, load_recipe
+from tqconf.spec.floors import Floors
+
+OLD_HELP = """\
+--draft, --draft-n, --draft-max N       tokens to draft
+--spec-type [none|ngram-simple|dflash]  the kind
+--spec-ngram-size-n N                   the n-gram's length
+"""
+NEW_HELP = """\
+--draft, --draft-n, --draft-max N       the argument has been removed. use --spec-draft-n-max
+--spec-draft-n-max N                    tokens to draft
+--spec-type none,draft-simple,draft-dflash,ngram-simple
+                                        the kinds
+--spec-ngram-simple-size-n N            the n-gram's length
+"""
+FORKS = [path.stem for path in sorted(SHIPPED.iterdir()) if not path.stem.startswith("sm")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("--draft-max 4 --spec-type dflash --unheard-of", "--spec-draft-n-max 4 --spec-type draft-dflash --unheard-of"),
+        ("--spec-ngram-size-n 3 --spec-type ngram-simple", "--spec-ngram-simple-size-n 3 --spec-type ngram-simple"),
+        ("--model-draft x", "--model-draft x --spec-type draft-simple"),
+    ],
+)
+def test_flags_are_respelled_both_ways(old, new):
+    def words(flags, help_text):
+        return " ".join(
+            respelled(Recipe("r", LlamaServer(), "m", Flags.parse(flags.split(), {})), help_text).flags.words
+        )
+
+    assert (words(old, NEW_HELP), words(new, OLD_HELP)) == (new, old)
+    assert words(old, "") == old
+
+
+@pytest.mark.parametrize("name", FORKS)
+def test_shipped_recipe_has_a_floor_and_a_plain_control(name):
+    recipe = load_recipe(name)
+
+    assert Floors.of(None, 120).speed("NVIDIA GeForce RTX 5090 Laptop GPU", name, "shallow x1")
+    assert recipe.settings.cache
+    assert recipe.engine.control(recipe).settings.cache is None
+    assert recipe.settings.speculation in ("mtp", "dflash")
+    assert not [
+        word for word in recipe.engine.without_speculation(recipe).flags.words if "draft" in word or "gguf" in word
+    ]
+
+
+def test_lucebox_gets_its_model_first_listens_on_loopback_and_has_no_canary(tmp_path):
+    (tmp_path / "dflash_server").touch(0o755)
+    (tmp_path / "run.sh").write_text("./dflash_server m.gguf --draft d.gguf --host 0.0.0.0 --cache-type-k tq3_0")
+
+    words = Launcher(None).command(load_recipe(str(tmp_path / "run.sh")), 1234).words
+
+    assert " ".join(words[1:]) == "m.gguf --draft d.gguf --cache-type-k tq3_0 --host 127.0.0.1 --port 1234"
+    with pytest.raises(BadInput, match="cannot serve a canary"):
+        load_recipe(str(tmp_path / "run.sh"), on_canary=True)
+
+
+def test_draft_model_with_an_older_builds_flags_passes(tmp_path):
+    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 100 -np 1 -md some.gguf --draft-max 4 -td 1")
+
+    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "drafts")
+
+    assert (outcomes(ran.report, "E2E-3"), outcomes(ran.report, "E2E-20")) == ({"passed"}, {"passed"}), ran.output
+
+
+def test_server_that_takes_another_cache_type_fails(tmp_path):
+    (tmp_path / "llama-server").write_text(f'#!/bin/sh\nexec {llama.llama_server()} "$@" -ctk q8_0\n')
+    (tmp_path / "llama-server").chmod(0o755)
+    (tmp_path / "run.sh").write_text(f"./llama-server -m dense-canary -t 1 -c 100 {llama.QUANTIZED}")
+
+    (result,) = Ran(tmp_path, "--tq-recipe=run.sh", "-k", "asked_for").report["results"]
+
+    assert (result["symptom"], round(result["measured"] / 4)) == ("other-cache-type", (136 + 72) // 4)
+
+
+def test_drafts_that_stop_on_a_cache_hit_fail(tmp_path):
+    def forget(event):
+        if event.get("timings", {}).get("cache_n"):
+            event["timings"].pop("draft_n", None)
+
+    model = cached_canary(CANARIES["dense"], gguf=True) / GGUF
+    with (
+        llama.running(model, f"-c 256 {llama.NGRAM}", tmp_path) as url,
+        proxy(url, unchanged, change_event=forget) as faulty,
+    ):
+        (result,) = Ran(tmp_path, f"--tq-server={faulty}", "-k", "every_repeat").report["results"]
+
+    assert result["fault"] == "drafts-stop-on-cache-hit"

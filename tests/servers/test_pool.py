@@ -1,0 +1,158 @@
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tqconf.core.errors import HarnessError, Violation
+from tqconf.servers import pool
+from tqconf.servers.engines.base import Recipe
+from tqconf.servers.engines.vllm import VLLM
+from tqconf.servers.pool import ServerPool
+from tqconf.servers.process import Command, ServerProcess, free_port
+from tqconf.servers.server_spec import ServerSpec
+
+SCRIPT = str(Path(__file__).with_name("scripted_server.py"))
+
+
+def server_with(preset):
+    return ServerSpec.of(Recipe(preset, VLLM, "model").with_flags(f"--kv-cache-dtype=turboquant_{preset}"))
+
+
+TESTED = server_with("4bit_nc")
+CONTROL = TESTED.control
+
+
+def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None):
+    class Scripted:
+        boots_side_by_side = True
+
+        def capacity(self, recipe):
+            return 2
+
+        def command(self, recipe, port):
+            return Command([sys.executable, SCRIPT, str(port), tested if recipe.settings.cache else control])
+
+    return closing(ServerPool(Scripted(), wanted, logs, seconds, progress))
+
+
+def started(logs):
+    return [
+        int(pid)
+        for log in logs.glob("*.log")
+        for pids in re.findall(r"pids (.*)", log.read_text())
+        for pid in pids.split()
+    ]
+
+
+def survivors(logs):
+    assert started(logs)
+    return [pid for pid in started(logs) if psutil.pid_exists(pid)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_servers_boot_together_are_shared_and_leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
+    lines = []
+    with servers(tmp_path, tested="stubborn", wanted=[TESTED, CONTROL], progress=lines.append) as running:
+        assert running.get(TESTED).generate([7], 1).tokens == [7]
+        assert [line.split()[0] for line in lines] == ["starting", "starting", "4bit_nc", "4bit_nc-control"]
+        assert running.get(CONTROL).info().model == "scripted"
+    assert len(started(tmp_path)) == 4
+    assert survivors(tmp_path) == []
+
+
+def test_the_least_recently_used_server_makes_room(tmp_path):
+    with servers(tmp_path) as running:
+        tested, control = running.get(TESTED), running.get(CONTROL)
+        running.get(TESTED)
+        running.get(server_with("k8v4"))
+        assert (tested.healthy(), control.healthy()) == (True, False)
+
+
+def test_boot_failure_names_the_first_cause(tmp_path):
+    with servers(tmp_path, tested="no-boot") as running:
+        for _ in range(2):
+            with pytest.raises(Violation, match="does not boot: ValueError: the first cause"):
+                running.get(TESTED)
+    assert len(started(tmp_path)) == 4  # it is not tried again
+    assert survivors(tmp_path) == []
+
+
+def test_boot_failure_is_an_error_when_the_control_fails_too(tmp_path):
+    with (
+        servers(tmp_path, "no-boot", "no-boot") as running,
+        pytest.raises(HarnessError, match="not TurboQuant's fault"),
+    ):
+        running.get(TESTED)
+
+
+def test_boot_has_a_deadline_and_shows_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "PROGRESS_SECONDS", 1)
+    lines = []
+    slow = servers(tmp_path, tested="never-ready", seconds=1, progress=lines.append)
+    with slow as running, pytest.raises(Violation, match="not ready after 3 s"):
+        running.get(TESTED)
+    assert any("is booting" in line for line in lines)
+    assert survivors(tmp_path) == []
+
+
+def test_crash_is_a_failure_with_its_cause_and_the_next_case_gets_a_new_server(tmp_path):
+    with servers(tmp_path) as running:
+        with pytest.raises(Violation, match="AssertionError: allocation from") as caught:
+            running.get(TESTED).generate([666], 1)
+        assert caught.value.fault == "workspace-locked-decode"
+        assert running.get(TESTED).generate([5], 1).tokens == [5]
+    assert survivors(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "error", "text"),
+    [
+        ("500", Violation, "HTTP 500"),
+        ("hang", Violation, "no answer within"),
+        ("400", HarnessError, "HTTP 400"),
+        ("garbled", HarnessError, "not a JSON object"),
+        ("cut-off", Violation, "stopped answering"),
+        ("only-pings", Violation, "no answer within"),
+        ("429", HarnessError, "too busy"),
+    ],
+)
+def test_bad_answers(tmp_path, mode, error, text):
+    with servers(tmp_path, tested=mode, seconds=2) as running, pytest.raises(error, match=text):
+        running.get(TESTED).generate([1], 1)
+
+
+def test_server_is_stopped_and_cleaned_up_when_memory_runs_low(tmp_path):
+    command = Command(["sleep", "600"], cleanup=["touch", str(tmp_path / "cleaned")], spare_bytes=2**60)
+    process = ServerProcess(command, tmp_path / "a.log")
+
+    wait_until(lambda: not process.alive)
+
+    assert (tmp_path / "cleaned").exists()
+    with pytest.raises(HarnessError, match="memory ran low"):
+        process.root_cause()
+
+
+def test_the_tree_ends_when_the_suite_is_killed_outright(tmp_path):
+    program = f"""
+import pathlib, sys
+from tqconf.servers.process import Command, ServerProcess, free_port
+command = [sys.executable, {SCRIPT!r}, str(free_port()), "stubborn"]
+server = ServerProcess(Command(command), pathlib.Path({str(tmp_path)!r}, "a.log"))
+input()
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as suite:
+        wait_until(lambda: started(tmp_path))
+        suite.kill()
+    wait_until(lambda: not survivors(tmp_path))

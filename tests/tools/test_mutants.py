@@ -1,0 +1,68 @@
+"""A sample of `make mutants`, and the reference passing what its mutants fail."""
+
+import pytest
+
+from tests.support import outcomes, vllm_python
+from tools.mutate import hunt, load_mutants
+from tools.planting import Edit, EditedBuild, StaleEdit
+
+MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
+
+
+def test_reference_passes_everything():
+    """`make conformance` runs the slowest cases, which are passed over here."""
+    cases = "not (2000 or control_copies or schedules or (compile_and_fit and not 256))"
+    report = EditedBuild("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
+
+    assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})
+    assert {result["requirement"][:3] for result in report["results"]} == {"KER", "ENG", "E2E"}
+
+
+@pytest.mark.parametrize(
+    ("name", "requirement"),
+    [
+        ("levels-with-two-digits", "KER-2"),
+        ("value-codes-truncated", "KER-5"),
+        ("one-page-too-many", "KER-7"),
+        ("padding-tokens-stored", "KER-8"),
+        ("decode-offset-in-32-bits", "KER-9"),
+        ("window-off-by-one", "KER-14"),
+        ("hardware-fp8-cast", "KER-15"),
+    ],
+)
+def test_planted_fault_is_caught(name, requirement):
+    assert hunt(MUTANTS[f"reference/{name}"]).text.split()[0] == requirement
+
+
+@pytest.mark.parametrize(
+    ("edit", "control"),
+    [
+        (
+            Edit("oracle.py", "return keys, fields.value_minimum", "return keys.roll(1, -1), fields.value_minimum"),
+            "passed",
+        ),
+        (Edit("oracle.py", "(age < 0) |", "(age < 0) | (age > 100) |"), "failed"),
+    ],
+    ids=["keys-misread", "context-cut-short"],
+)
+def test_canary_sees_a_broken_cache_and_a_broken_control(edit, control):
+    report = EditedBuild("reference", [edit]).run(
+        "-m", "e2e", "--tq-device=cpu", "-k", "hybrid and (control_copies or 200) and not 2000"
+    )
+
+    assert (outcomes(report, "E2E-1"), outcomes(report, "E2E-2")) == ({control}, {"failed"})
+
+
+@pytest.mark.parametrize("subject", ["reference", "vllm"])
+def test_every_mutant_still_fits_its_subject(subject):
+    package = (
+        EditedBuild("vllm", python=vllm_python("0.35.0")) if subject == "vllm" else EditedBuild("reference")
+    ).package()
+    for mutant in MUTANTS.values():
+        if mutant.subject == subject:
+            assert mutant.edit.applied_to(package) != (package / mutant.edit.file).read_text()
+
+
+def test_edit_that_does_not_fit_is_refused(tmp_path):
+    with pytest.raises(StaleEdit, match="0 times"):
+        EditedBuild("reference", [Edit("store.py", "no such text", "")]).write(tmp_path)

@@ -1,0 +1,1 @@
+"""The checks that kernel and engine cases share. Each raises a Violation that explains itself."""

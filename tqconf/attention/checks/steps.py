@@ -1,0 +1,53 @@
+"""Is an engine step right? If not, which known way of being wrong is it?"""
+
+import torch
+from torch import Tensor
+
+from reference_kernels import oracle
+from tqconf.attention.checks.output import Deviation, deviation, expect
+from tqconf.attention.checks.slots import assert_stored
+from tqconf.attention.engine_driver import Step, StepRow
+
+
+def _deviation(step: Step, row: StepRow, *, with_context: bool = True) -> Deviation:
+    """Compare a row with the oracle. A backend may read the new tokens raw or from the cache, so the closer counts."""
+    keys, values = oracle.decode(row.context if with_context else row.context[row.cached :], step.format)
+
+    def with_raw(stored: Tensor, raw: Tensor) -> Tensor:
+        return torch.cat([stored[: -len(raw)], raw.double()])
+
+    readings = [(keys, values), (with_raw(keys, row.keys), with_raw(values, row.values))]
+    deviations = [deviation(row.output, expect(row.queries, *reading, step.layer)) for reading in readings]
+    return min(deviations, key=lambda d: d.excess)
+
+
+def _right_in(control: Step, row: StepRow) -> bool:
+    return all(_deviation(control, other).acceptable for other in control.rows if other.request == row.request)
+
+
+def _diagnose(step: Step, row: StepRow) -> tuple[str, str]:
+    """Find the symptom and a hint, from what the output equals and from rerunning the step with one thing changed."""
+    if row.cached and (blind := _deviation(step, row, with_context=False)).acceptable:
+        hint = f"the output equals attention with no context ({blind.error:.1g})"
+        if step.replayed and len(row.queries) > 1 and _right_in(step.rerun(eager=True, host_slack=0), row):
+            return "replay-drops-context", hint
+        in_eager_batch = not step.replayed and len(step.rows) > 1
+        if in_eager_batch and _right_in(step.rerun(only=row.request, eager=True, host_slack=0), row):
+            return "batch-drops-context", f"{hint}, and is right when the request runs alone"
+        return "drops-context", hint
+    if step.host_slack and _right_in(step.rerun(host_slack=0), row):
+        hint = f"it is right when the host's lengths are exact, not {step.host_slack} too long"
+        beside_prompt = any(other.prefilling for other in step.rows)
+        return "mixed-batch-follows-host-lengths" if beside_prompt else "follows-host-lengths", hint
+    if step.replayed and _right_in(step.rerun(eager=True), row):
+        return "replay-differs", "it is right without the graph"
+    return "mismatch", ""
+
+
+def assert_matches_oracle(step: Step) -> None:
+    """Check that the step stored its new tokens, and that each request attended to all of its own tokens."""
+    for row in step.rows:
+        assert_stored(row.context[row.cached :], row.keys, row.values, step.format)
+        found = _deviation(step, row)
+        symptom, hint = ("mismatch", "") if found.acceptable else _diagnose(step, row)
+        found.check(symptom, "; ".join(filter(None, [f"{row.cached} cached + {len(row.queries)} new tokens", hint])))

@@ -1,0 +1,46 @@
+"""Where a kernel or engine case gets its driver."""
+
+import torch
+
+from tqconf.attention.cache import Placement
+from tqconf.attention.engine_driver import EngineDriver
+from tqconf.attention.kernel_driver import KernelDriver
+from tqconf.core.errors import HarnessError
+from tqconf.core.gpus import GIB
+from tqconf.spec.attention import EngineConfig, Layer, Subject
+from tqconf.spec.target import Target
+
+
+class Drivers:
+    """The maker of one case's drivers. A subject has one workspace, so a new driver ends the life of the one before."""
+
+    def __init__(self, subject: Subject, target: Target, seed: int, presets: tuple[str, ...]) -> None:
+        self.seed = seed
+        self.device = torch.device(target.device)
+        self._subject = subject
+        self._gpu = target.gpu
+        self._presets = presets
+
+    def kernels(self, layer: Layer, placement: Placement = Placement()) -> KernelDriver:
+        self._check(layer, placement)
+        return KernelDriver(self._subject, layer, self.device, self.seed, placement)
+
+    def engine(self, config: EngineConfig, placement: Placement = Placement()) -> EngineDriver:
+        self._check(config.layer, placement)
+        return EngineDriver(self._subject, config, self.device, self.seed, placement)
+
+    def _check(self, layer: Layer, placement: Placement) -> None:
+        if layer.preset not in self._presets:  # the report would credit the wrong preset
+            raise HarnessError(f"the case uses {layer.preset}, but is listed under {self._presets}: see `with_presets`")
+        if placement.offset_bytes and self._gpu:
+            self._gpu.require_free(placement.offset_bytes + GIB)
+
+    def clean_up(self) -> bool:
+        """Give the case's GPU memory back. Return False if the case killed the CUDA context."""
+        if self.device.type == "cuda":
+            try:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            except RuntimeError:
+                return False
+        return True

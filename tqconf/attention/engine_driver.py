@@ -1,0 +1,168 @@
+"""The engine layer's driver. Like a scheduler, it owns requests and their blocks; a case says what happens next."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from reference_kernels import oracle
+from reference_kernels.formats import SlotFormat
+from tqconf.attention.batch_runner import BatchRunner, Work
+from tqconf.attention.cache import PagedCache, Placement
+from tqconf.attention.inputs import Inputs
+from tqconf.attention.kernel_driver import KernelDriver
+from tqconf.core.blame import subject_code
+from tqconf.core.errors import Violation
+from tqconf.core.measurements import note
+from tqconf.emulation.operations import peak_bytes
+from tqconf.spec.attention import EngineConfig, Layer, Subject
+
+
+@dataclass
+class Request:
+    blocks: list[int]
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class StepRow:
+    """One request's part in a step."""
+
+    request: int
+    cached: int
+    prefilling: bool
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    context: Tensor  # its slots after the step, the new tokens' included
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch that has run, with all that is needed to judge it."""
+
+    layer: Layer
+    format: SlotFormat
+    rows: list[StepRow]
+    replayed: bool
+    host_slack: int
+    rerun: Callable[..., "Step"]  # the same tokens again, with `only=`, `eager=` or `host_slack=` changed
+
+
+class EngineDriver:
+    def __init__(
+        self, subject: Subject, config: EngineConfig, device: torch.device, seed: int, placement: Placement
+    ) -> None:
+        layer = config.layer
+        self.config = config
+        self.requests: list[Request] = []
+        self._inputs = Inputs(layer, device, seed)
+        self._format = KernelDriver(subject, layer, device, seed, Placement()).observe_slot_format()
+        with subject_code(configuring=True):
+            self._backend = subject.backend(config)
+        if self._backend.slot_bytes != self._format.size:
+            raise Violation("slot-size", f"a slot has {self._backend.slot_bytes} bytes, not {self._format.size}")
+        blocks = config.max_requests * math.ceil(config.max_context / layer.page_size)
+        self._cache = PagedCache(layer, self._format.size, blocks, device, placement)
+        self._block_order = self._inputs.shuffled(self._cache.blocks)
+        self._runner = BatchRunner(self._backend, config, self._cache)
+        note("graph mode", self._backend.graph_mode.name)
+
+    def capture(self, requests: Sequence[int] | None = None) -> None:
+        """Capture graphs for batches of these sizes, or of the largest, if the build's graph mode has any."""
+        self._runner.capture(requests or [self.config.max_requests])
+
+    def lock_workspace(self) -> None:
+        with subject_code():
+            self._backend.lock_workspace()
+
+    def workspace(self) -> Tensor:
+        with subject_code():
+            return self._backend.workspace()
+
+    def prefill(self, lengths: Sequence[int]) -> None:
+        """Admit requests with this many tokens already cached, by the oracle's encoder. Zero is a fresh prompt."""
+        for length in lengths:
+            self.requests.append(request := Request(blocks=[]))
+            if length == 0:
+                continue
+            self._grow(request, length)
+            context = oracle.encode(self._inputs.vectors(length), self._inputs.vectors(length), self._format)
+            self._cache.write(self._cache.slots(request.blocks, 0, length), context)
+
+    def share_prefix(self, request: int) -> None:
+        """Admit a request that hits the prefix cache on all the full blocks of another."""
+        full = self.requests[request].length // self._cache.block_size
+        self.requests.append(Request(self.requests[request].blocks[:full], full * self._cache.block_size))
+
+    def reject(self, request: int, drafts: int) -> None:
+        """Take back the last tokens. Their slots keep what was written."""
+        self.requests[request].length -= drafts
+
+    def finish(self, request: int) -> None:
+        """Remove a request. Its blocks are the next to be handed out, with their old contents."""
+        del self.requests[request]
+
+    def step(self, new_tokens: Sequence[int], host_slack: int = 0) -> Step:
+        """Run one batch with this many new tokens for each request; zero leaves a request out.
+
+        With `host_slack`, the host believes that every decoding request is that much longer than it is,
+        as under async scheduling after rejected drafts.
+        """
+        return self._execute(self._schedule(new_tokens), host_slack=host_slack)
+
+    def step_memory(self, new_tokens: Sequence[int]) -> int:
+        """Run a step, and return the most bytes that the subject holds at once, beyond what it had before."""
+        batch = list(self._schedule(new_tokens).values())
+        return peak_bytes(lambda: self._run(batch, host_slack=0, eager=True))
+
+    def _schedule(self, new_tokens: Sequence[int]) -> dict[int, Work]:
+        inputs = self._inputs
+        works = {}
+        for index, (request, count) in enumerate(zip(self.requests, new_tokens, strict=True)):
+            if count:
+                cached = request.length
+                self._grow(request, count)
+                qkv = torch.cat([inputs.queries(count), inputs.vectors(count), inputs.vectors(count)], dim=1)
+                prefilling = cached == 0 or count > self.config.decode_len
+                works[index] = Work(tuple(request.blocks), cached, qkv, prefilling)
+        return works
+
+    def _grow(self, request: Request, tokens: int) -> None:
+        request.length += tokens
+        taken = {block for other in self.requests for block in other.blocks}
+        free = [block for block in self._block_order if block not in taken]
+        request.blocks += free[: max(self._cache.blocks_for(request.length) - len(request.blocks), 0)]
+
+    def _run(self, batch: list[Work], host_slack: int, eager: bool) -> tuple[Tensor, bool]:
+        """Run a batch. If it hits a locked workspace, name the symptom after the kind of step."""
+        try:
+            return self._runner.run(batch, host_slack, eager=eager)
+        except Violation as violation:
+            if "Workspace is locked" not in violation.message:
+                raise
+            chunk = "prefill" if self.config.chunked_prefill else "unchunked"
+            kind = chunk if any(work.prefilling for work in batch) else "decode"
+            raise Violation(f"workspace-locked-{kind}", violation.message) from violation
+
+    def _execute(
+        self, works: dict[int, Work], *, host_slack: int, only: int | None = None, eager: bool = False
+    ) -> Step:
+        order = [index for index in works if only in (None, index)]
+        order.sort(key=lambda index: len(works[index].qkv) > self._backend.decode_threshold)
+        batch = [works[index] for index in order]
+        cache = self._cache
+        with cache.only_writing(torch.cat([cache.slots(w.blocks, w.cached, w.length) for w in batch])):
+            output, replayed = self._run(batch, host_slack, eager)
+
+        rows = []
+        for index, work, part in zip(order, batch, output.split([len(w.qkv) for w in batch]), strict=True):
+            queries, keys, values = work.qkv.split(self._runner.head_counts, dim=1)
+            context = cache.read(cache.slots(work.blocks, 0, work.length))
+            rows.append(StepRow(index, work.cached, work.prefilling, queries, keys, values, context, part))
+        rerun = partial(self._execute, works, host_slack=host_slack)
+        return Step(self.config.layer, self._format, rows, replayed, host_slack, rerun)

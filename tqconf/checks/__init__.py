@@ -1,1 +1,0 @@
-"""The verifiers that cases share. Each raises a Violation that explains itself."""

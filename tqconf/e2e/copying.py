@@ -1,0 +1,100 @@
+"""Check that a served canary copies its prompt, and find out how it fails if it does not."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Event
+
+from tqconf.canaries.tasks import Task
+from tqconf.canaries.vocabulary import POISON
+from tqconf.core.blame import NOT_TURBOQUANT, blame_by_control
+from tqconf.core.errors import Violation
+from tqconf.core.measurements import assert_at_least
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.servers.api import Reply, Server
+
+Send = Callable[[Server], Sequence[Reply]]  # sends some tasks to a server, in some way
+
+
+def one_by_one(tasks: Sequence[Task], *, cached: bool = False, logprobs: int = 0) -> Send:
+    return lambda server: [server.generate(t.prompt, len(t.answer), cached=cached, logprobs=logprobs) for t in tasks]
+
+
+def joining(tasks: Sequence[Task]) -> Send:
+    """Send the first task, and once it is decoding the others, three at a time."""
+
+    def send(server: Server) -> list[Reply]:
+        decoding = Event()
+        pool = ThreadPoolExecutor(4)
+        first = pool.submit(server.generate, tasks[0].prompt, len(tasks[0].answer), on_first=decoding.set)
+        first.add_done_callback(lambda _: decoding.set())
+        decoding.wait()
+        others = [pool.submit(server.generate, task.prompt, len(task.answer)) for task in tasks[1:]]
+        pool.shutdown(wait=False)  # an interrupt must not wait for a server that hangs
+        return [future.result() for future in (first, *others)]
+
+    return send
+
+
+def right_tokens(task: Task, reply: Reply) -> int:
+    """Count the reply's right tokens, less any that it has too many."""
+    tokens = reply.tokens
+    right = sum(got == wanted for got, wanted in zip(tokens, task.answer, strict=False))
+    return right - max(len(tokens) - len(task.answer), 0)
+
+
+def all_right(tasks: Sequence[Task], replies: Sequence[Reply]) -> bool:
+    return [reply.tokens for reply in replies] == [task.answer for task in tasks]
+
+
+def _diagnose(
+    served: ServerUnderTest, miss: Violation, task: Task, reply: Reply, copies: Callable[[Server], bool]
+) -> Exception:
+    """Name the symptom of a wrong reply, from what it is and from whether servers that differ in one thing copy."""
+
+    def seen_as(symptom: str, hint: str) -> Violation:
+        return replace(miss, symptom=symptom, message=f"{miss.message}; {hint}")
+
+    tokens = reply.tokens
+    cut_short = tokens and tokens == task.answer[: len(tokens)] and reply.count == len(task.answer)
+    engine = served.spec.engine
+    if cut_short and served.settings.speculation and engine and "last-step-lost" in engine.own_symptoms:
+        return seen_as("last-step-lost", "they are all that came, though the server counts the whole answer")
+    control = served.boot_control()
+    if served.is_control or (control and not copies(control.connect())):
+        return blame_by_control(miss, control_passes=False)
+    others = "; an unquantized cache gets it right" if control else ""
+    if POISON in tokens:
+        return seen_as("reads-stale-slot", f"it answers with what an earlier request left in the cache{others}")
+    # The first token comes from prefill. With no context, the canary can only repeat what it has just said.
+    stuck = len(set(tokens[1:])) <= min(2, len(set(task.answer)) - 1)
+    if (plain := served.spec.without_speculation()) and copies(served.source.get(plain)):
+        if stuck and tokens[:1] == task.answer[:1]:
+            return seen_as("stuck-under-speculation", f"it repeats one token, but not without speculation{others}")
+        others += "; it is right without speculation"
+    if stuck:
+        return seen_as("loop", f"it repeats one token{others}")
+    return seen_as("wrong-tokens", f"after a prompt of {len(task.prompt)} tokens{others}")
+
+
+def assert_copies(served: ServerUnderTest, *tasks: Task, send: Send | None = None) -> Sequence[Reply]:
+    """Send the tasks, by default one by one, check that every token is right, and return the replies."""
+    send = send or one_by_one(tasks)
+    replies = send(served.connect())
+    for task, reply in zip(tasks, replies, strict=True):
+        try:
+            assert_at_least("right tokens", right_tokens(task, reply), len(task.answer))
+        except Violation as miss:
+            raise _diagnose(served, miss, task, reply, lambda server: all_right(tasks, send(server))) from None
+    return replies
+
+
+def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
+    """Check the tasks in a batch. A failure has no measurement, since its size depends on when the requests meet."""
+    assert_copies(served, *tasks[:2])
+    try:
+        assert_copies(served, *tasks, send=joining(tasks))
+    except Violation as violation:
+        if violation.symptom in ("crash", "hang", NOT_TURBOQUANT):
+            raise
+        raise Violation("wrong-in-a-batch", f"{violation.message}; it is right alone") from None

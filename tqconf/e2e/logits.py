@@ -1,0 +1,68 @@
+"""What log-probabilities tell about the cache that they were read from.
+
+Only decode steps count: a first token comes from prefill, which may never touch the cache.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tqconf.canaries import Canary
+from tqconf.canaries.vocabulary import CODE, SIZE, codes, tokens_in
+from tqconf.core.errors import Refused
+from tqconf.servers.api import Reply
+
+TOP = 20  # the most that vLLM gives by default
+FEWEST_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Readout:
+    strength: float  # the logit of the answer, which follows the attention scores
+    value_error: float  # root mean square, relative to the value
+
+
+def _enough(steps: Sequence[object]) -> None:
+    if len(steps) < FEWEST_STEPS:
+        raise Refused(f"the server gave log-probabilities for only {len(steps)} decode steps")
+
+
+def read_canary(canary: Canary, replies: Sequence[Reply]) -> Readout:
+    """Measure the strength of a canary's answers, and the error of the values that it read.
+
+    A token's logit is its code times the value that attention fetched. So a line through the top logits, against each
+    code's overlap with the answer's, has the strength as its slope. What lies off the line is the value's error.
+    """
+    slopes, residuals = [], []
+    for step in (step for reply in replies for step in reply.logprobs[1:]):
+        top = {ids[0]: logprob for text, logprob in step.items() if len(ids := tokens_in(text)) == 1}
+        top = {token: logprob for token, logprob in top.items() if 0 <= token < SIZE and logprob > -60}
+        if len(top) > TOP // 2:
+            overlap = codes()[list(top)] @ codes()[max(top, key=top.__getitem__)] / CODE
+            (slope, _), (squares,), *_ = np.polyfit(overlap, list(top.values()), 1, full=True)
+            slopes.append(slope)
+            residuals.append(squares / (len(top) - 2) / slope**2)
+    _enough(slopes)
+    return Readout(float(np.mean(slopes)), math.sqrt(np.mean(residuals) * CODE * canary.kv_heads))
+
+
+def _divergence(control: dict[str, float], tested: dict[str, float]) -> float:
+    """Return the KL divergence over the control's top tokens. One that the other lacks gets the most it can have."""
+    least = min(tested.values())
+    return max(sum(math.exp(p) * (p - tested.get(token, least)) for token, p in control.items()), 0)
+
+
+def mean_divergence(controls: Sequence[Reply], tested: Sequence[Reply]) -> float:
+    """Average the divergence over the decode steps at which both servers had still said the same."""
+    found = []
+    for control, reply in zip(controls, tested, strict=True):
+        for step, (ours, theirs) in enumerate(zip(control.logprobs, reply.logprobs, strict=False)):
+            if not (ours and theirs):  # llama-server gives none for an accepted draft
+                break
+            found += [_divergence(ours, theirs)] if step else []
+            if max(ours, key=ours.__getitem__) != max(theirs, key=theirs.__getitem__):
+                break
+    _enough(found)
+    return sum(found) / len(found)

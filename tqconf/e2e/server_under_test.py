@@ -1,0 +1,59 @@
+"""What an end-to-end case is given: the server under test, and the ones to compare it with."""
+
+from dataclasses import dataclass
+
+from tqconf.canaries import Canary
+from tqconf.core.errors import Refused
+from tqconf.core.measurements import note
+from tqconf.servers.api import Server, Settings
+from tqconf.servers.client import Client
+from tqconf.servers.pool import DoesNotBoot
+from tqconf.servers.server_spec import ServerSource, ServerSpec
+
+ASSUMED_CONTEXT = 2048  # of a server that does not tell
+
+
+@dataclass(frozen=True)
+class ServerUnderTest:
+    """A handle on a server. Its properties only read the spec; its methods may boot a server, which takes minutes."""
+
+    source: ServerSource
+    spec: ServerSpec
+    is_control: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.spec.settings
+
+    @property
+    def canary(self) -> Canary:
+        assert self.spec.canary, "the case lacks Need.CANARY"
+        return self.spec.canary
+
+    def connect(self) -> Server:
+        """Return the server. Call this anew after using another one, which may have taken its place on the GPU."""
+        return self.source.get(self.spec)
+
+    def http_client(self) -> Client:
+        server = self.connect()
+        assert isinstance(server, Client), "the case lacks Need.HTTP_SERVER"
+        return server
+
+    def context_length(self) -> int:
+        return self.connect().info().context or self.settings.context or ASSUMED_CONTEXT
+
+    def boot_control(self) -> "ServerUnderTest | None":
+        """Return the control, or None if there is none or it does not boot: unquantized, a model may not fit."""
+        if self.spec.control is None:
+            return None
+        try:
+            self.source.get(self.spec.control)
+        except DoesNotBoot as failure:
+            note("control", failure)
+            return None
+        return ServerUnderTest(self.source, self.spec.control, is_control=True)
+
+    def require_control(self) -> "ServerUnderTest":
+        if (control := self.boot_control()) is None:
+            raise Refused("the unquantized control does not boot")
+        return control

@@ -1,0 +1,103 @@
+"""Time a server's decoding apart from its prefill. A run counts only if its output is right."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from tqconf.canaries.tasks import copy_task
+from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.measurements import assert_at_least
+from tqconf.e2e.copying import assert_copies
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.text import TooWeak, assert_continued, looping, says
+from tqconf.e2e.text_prompts import Cloze, counting, counting_in_chat
+from tqconf.servers.api import Prompt, Reply, Server
+from tqconf.spec.needs import Need
+
+WARM_UPS, RUNS = 2, 20
+ANSWER_TOKENS, DEEP_PROMPT_TOKENS = 64, 8000
+
+
+@dataclass(frozen=True)
+class Workload:
+    depth: str  # shallow or deep
+    concurrency: int
+
+    def __str__(self) -> str:
+        return f"{self.depth} x{self.concurrency}"
+
+    def sizes(self, context: int) -> tuple[int, int]:
+        """Return the lengths of a prompt and its answer. All requests together fit one context, which may be shared."""
+        count = min(ANSWER_TOKENS, context // 12)
+        return min(DEEP_PROMPT_TOKENS, context // 2) if self.depth == "deep" else count + 32, count
+
+
+@dataclass
+class Series:
+    rates: list[float] = field(default_factory=list)  # decoded tokens each second, of all requests together
+    first_seconds: list[float] = field(default_factory=list)
+
+
+def _together(server: Server, prompts: Sequence[Prompt], count: int) -> list[Reply]:
+    pool = ThreadPoolExecutor(len(prompts))
+    futures = [pool.submit(server.generate, prompt, count) for prompt in prompts]
+    pool.shutdown(wait=False)
+    return [future.result() for future in futures]
+
+
+def checked_run(served: ServerUnderTest, length: int, count: int, seeds: Sequence[object]) -> Sequence[Reply]:
+    """Send one request for each seed, all at once, check their answers, and return the replies."""
+    if served.spec.canary:
+        tasks = [copy_task(length, count, seed) for seed in seeds]
+        return assert_copies(served, *tasks, send=lambda server: _together(server, [t.prompt for t in tasks], count))
+    in_chat = Need.CHAT_ONLY in served.spec.meets
+    clozes = [counting_in_chat(length, count, seed) if in_chat else counting(length, seed) for seed in seeds]
+    replies = _together(served.connect(), [cloze.prompt for cloze in clozes], count)
+    for cloze, reply in zip(clozes, replies, strict=True):
+        if not in_chat:
+            assert_continued(served, Cloze(cloze.prompt, cloze.answer[: len(reply.text)]), reply.text)
+            assert_at_least("characters in the answer", len(reply.text), count // 2, "wrong-text")
+        elif looping(reply.text):
+            raise Violation("loop", f"asked to repeat numbers, it says {reply.text[:100]!r}")
+        elif not says(reply.text, cloze.answer):
+            raise TooWeak(f"asked to repeat numbers, it says {reply.text[:100]!r}, so its speed is not taken")
+    return replies
+
+
+def decode_rate(replies: Sequence[Reply]) -> float:
+    """Return the tokens that these replies decoded each second. The first token of each belongs to prefill."""
+    span = max(r.first_seconds + r.decode_seconds for r in replies) - min(r.first_seconds for r in replies)
+    if span < 1e-3:
+        raise HarnessError("the whole answer came at once, so decoding cannot be timed: does a proxy buffer it?")
+    return sum(reply.count - 1 for reply in replies) / span
+
+
+@dataclass
+class Timing:
+    """A server and its control under one workload."""
+
+    served: ServerUnderTest
+    workload: Workload
+    seed: int
+    tested: Series = field(default_factory=Series)
+    control: Series = field(default_factory=Series)
+
+    def add_series(self) -> None:
+        """Time more runs, on new prompts. Servers that are up together take turns, so that drift hits both."""
+        done = len(self.tested.rates)
+        control = self.served.boot_control()
+        pairs = [*([(control, self.control)] if control else []), (self.served, self.tested)]
+        runs = range(done or -WARM_UPS, done + RUNS)
+        if self.served.source.together:
+            turns = [(pair, run) for run in runs for pair in pairs]
+        else:
+            turns = [(pair, run) for pair in pairs for run in [*range(-WARM_UPS, 0), *range(done, done + RUNS)]]
+        context = self.served.settings.context or self.served.context_length()
+        for (served, series), run in turns:
+            seeds = [(self.seed, run, request) for request in range(self.workload.concurrency)]
+            if run == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
+                del seeds[1:]
+            replies = checked_run(served, *self.workload.sizes(min(context, served.context_length())), seeds)
+            if run >= 0:
+                series.rates.append(decode_rate(replies))
+                series.first_seconds.append(max(reply.first_seconds for reply in replies))

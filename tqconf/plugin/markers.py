@@ -1,0 +1,70 @@
+"""The decorators with which a case says what it tests and needs, and the reading of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pytest
+
+from reference_kernels.formats import DEFAULT_PRESET
+from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.catalog import requirements
+from tqconf.spec.needs import OF_THE_SUBJECT, MinContext, Need
+
+INTERNAL_MARKERS = {
+    "requirement(id)": "the requirement that a case tests",
+    "needs(*needs)": "what a subject or server must have for a case to run",
+    "by_preset(names, rows)": "a kernel case's parameters, of which one is the preset",
+    "with_presets(*presets)": "the presets of a case whose id names none",
+}
+
+
+def requirement(id: str) -> pytest.MarkDecorator:
+    """Cite the one requirement that a case tests."""
+    return pytest.mark.requirement(requirements()[id].id)
+
+
+def needs(*needed: Need | MinContext) -> pytest.MarkDecorator:
+    """Leave a case out, with the reason in the report, where the subject or the server lacks one of these."""
+    return pytest.mark.needs(*needed)
+
+
+def by_preset(names: str | Sequence[str], rows: Iterable[Any]) -> pytest.MarkDecorator:
+    """Parametrize a kernel case by a table with a `preset` column, which a subject's own presets replace."""
+    return pytest.mark.by_preset(names, list(rows))
+
+
+def with_presets(*presets: str) -> pytest.MarkDecorator:
+    """Set the `preset` and `presets` fixtures of a case that has no such parameter. The default is 4bit_nc."""
+    return pytest.mark.with_presets(*presets)
+
+
+def requirement_of(item: pytest.Item) -> str:
+    (marker,) = item.iter_markers("requirement")
+    return str(marker.args[0])
+
+
+def needs_of(item: pytest.Item) -> list[Need | MinContext]:
+    """Return what a case needs: of the subject, which includes the layer of its folder, and then of the server."""
+    listed = [need for marker in reversed(list(item.iter_markers("needs"))) for need in marker.args]
+    if unknown := [need for need in listed if not isinstance(need, (Need, MinContext))]:
+        raise TypeError(f"{item.name} needs {unknown[0]!r}, which is neither a Need nor a MinContext")
+    listed.append(Need[item.path.parent.name.upper()])
+    return [*(need for need in OF_THE_SUBJECT if need in listed), *(n for n in listed if n not in OF_THE_SUBJECT)]
+
+
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def server_of(item: pytest.Item) -> ServerSpec | None:
+    """Return the server that an end-to-end case runs on."""
+    return _parameters(item).get("served")
+
+
+def presets_of(item: pytest.Item) -> tuple[str, ...]:
+    """Return the presets, or the server's cache type, that a case runs with."""
+    if server := server_of(item):
+        return (server.settings.cache or "the server's own",)
+    if "preset" in _parameters(item):
+        return (_parameters(item)["preset"],)
+    return marker.args if (marker := item.get_closest_marker("with_presets")) else (DEFAULT_PRESET,)

@@ -1,0 +1,1 @@
+"""Read recipes, start, watch and stop their servers, and talk to them over HTTP."""

@@ -1,0 +1,66 @@
+"""What cases ask of a server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tqconf.canaries.vocabulary import tokens_in
+
+Prompt = str | Sequence[int]
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    count: int = 0  # of tokens
+    logprobs: list[dict[str, float]] = field(default_factory=list)  # by token text, at each step; may be empty
+    first_seconds: float = 0.0  # from the request to the first token
+    decode_seconds: float = 0.0  # from the first token to the last
+
+    @property
+    def tokens(self) -> list[int]:
+        """The reply's token ids. Only a canary's text maps back to ids."""
+        return tokens_in(self.text)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a server was started with, as far as that is known."""
+
+    cache: str | None  # such as 4bit_nc or q4_0; None is unquantized, or not known
+    speculation: str | None
+    drafts: int  # draft tokens in one step
+    context: int | None
+    chunk: int  # the most prompt tokens in one step
+    gpus: int = 1
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server says of itself. A field is None if the server does not say."""
+
+    model: str
+    context: int | None = None
+    cache_type: str | None = None  # in the server's own words
+    preset: str | None = None  # the same as `Settings.cache` has it
+    capacity: int | None = None  # tokens in the KV cache
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Tokens since the server started."""
+
+    drafted: int = 0
+    accepted: int = 0
+    cached: int = 0  # of prompts, found in the prefix cache
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(self.drafted + other.drafted, self.accepted + other.accepted, self.cached + other.cached)
+
+
+class Server(Protocol):
+    def info(self) -> ServerInfo: ...
+
+    def generate(self, prompt: Prompt, count: int, *, logprobs: int = 0, cached: bool = False, **more: Any) -> Reply:
+        """Return the next `count` tokens, chosen greedily. Only with `cached` may the prompt hit the prefix cache."""

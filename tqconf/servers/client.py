@@ -1,0 +1,150 @@
+"""The OpenAI API, with what each engine adds to it."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqconf.core.errors import HarnessError
+from tqconf.core.redaction import redact_settings
+from tqconf.servers.api import Counters, Prompt, Reply, ServerInfo
+from tqconf.servers.engines.base import ServingEngine
+from tqconf.servers.transport import Transport
+
+CHAT = "/v1/chat/completions"
+
+
+@dataclass
+class Message:
+    """A chat answer, whole or joined from a stream."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: dict[int, list[str]] = field(default_factory=dict)  # each tool call's name and arguments
+    finish: str | None = None
+
+    def add(self, choice: dict[str, Any]) -> None:
+        part = choice.get("delta") or choice.get("message") or {}
+        self.text += part.get("content") or ""
+        self.reasoning += part.get("reasoning") or part.get("reasoning_content") or ""
+        self.finish = choice.get("finish_reason") or self.finish
+        for position, call in enumerate(part.get("tool_calls") or []):
+            joined = self.calls.setdefault(call.get("index", position), ["", ""])
+            function = call.get("function") or {}
+            joined[0] += function.get("name") or ""
+            joined[1] += function.get("arguments") or ""
+
+
+@contextmanager
+def _openai_format() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise HarnessError(f"the server's answer is not in the OpenAI format: {error!r}") from error
+
+
+def _top_logprobs(logprobs: dict[str, Any]) -> list[dict[str, float]]:
+    if "content" in logprobs:
+        return [{top["token"]: top["logprob"] for top in step["top_logprobs"]} for step in logprobs["content"]]
+    return [step or {} for step in logprobs.get("top_logprobs") or []]
+
+
+class Client:
+    def __init__(self, transport: Transport, engines: Sequence[ServingEngine], *, chat_only: bool = False) -> None:
+        """Talk to a server that is one of these engines. Each ignores the others' fields and lacks their endpoints.
+
+        With `chat_only`, a prompt goes as a user's message.
+        """
+        self.transport = transport
+        self._engines = engines
+        self._chat_only = chat_only
+        self._info: ServerInfo | None = None
+        self._counted_in_replies: list[Counters] = []
+
+    def healthy(self) -> bool:
+        paths = {engine.health_path for engine in self._engines}
+        return not self.transport.broken and any(map(self.transport.optional, paths))
+
+    def model_entry(self) -> dict[str, Any]:
+        with _openai_format():
+            return dict(self.transport.request("/v1/models")["data"][0])
+
+    def info(self) -> ServerInfo:
+        if self._info is None:
+            model = self.model_entry()
+            with _openai_format():
+                answers = (engine.read_info(self.transport, model) for engine in self._engines)
+                self._info = next(filter(None, answers), ServerInfo(model["id"]))
+        return self._info
+
+    def describe(self) -> dict[str, str]:
+        """Return the model and the version, for the report."""
+        if self.transport.broken:
+            return {}
+        info = self.info()
+        return redact_settings({"model": info.model} | ({"version": str(info.version)} if info.version else {}))
+
+    def detokenize(self, token: int) -> str:
+        answer = self.transport.optional_json("/detokenize", {"model": self.info().model, "tokens": [token]})
+        return str(answer.get("prompt") or answer.get("content") or "")
+
+    def counters(self) -> Counters:
+        kept_by_server = [engine.read_counters(self.transport) for engine in self._engines]
+        return sum([*kept_by_server, *self._counted_in_replies], Counters())
+
+    def _body(self, count: int, cached: bool) -> dict[str, Any]:
+        """Return a request for greedy tokens. It overrides the server's defaults, since a penalty punishes copying."""
+        body = {"model": self.info().model, "max_tokens": count, "temperature": 0, "seed": 0}
+        body |= {"presence_penalty": 0, "frequency_penalty": 0}
+        for engine in self._engines:
+            body |= engine.request_fields(cached=cached)
+        return body
+
+    def generate(
+        self,
+        prompt: Prompt,
+        count: int,
+        *,
+        logprobs: int = 0,
+        cached: bool = False,
+        on_first: Callable[[], None] | None = None,
+        **fields: Any,
+    ) -> Reply:
+        """Stream a completion, and call `on_first` when its first token comes."""
+        body = self._body(count, cached) | fields | {"stream_options": {"include_usage": True}}
+        if self._chat_only:
+            body["messages"] = [{"role": "user", "content": prompt}]
+            body["chat_template_kwargs"] = {"enable_thinking": False}
+        else:
+            body |= {"prompt": prompt, "ignore_eos": True}
+        if logprobs:
+            body["logprobs"] = logprobs
+        reply = Reply()
+        counters = Counters()
+        start = time.perf_counter()
+        with _openai_format():
+            for event in self.transport.events(CHAT if self._chat_only else "/v1/completions", body):
+                counters = next(filter(None, (engine.counters_in(event) for engine in self._engines)), counters)
+                for choice in event.get("choices") or []:
+                    reply.logprobs += _top_logprobs(choice.get("logprobs") or {})
+                    if text := choice["delta"].get("content") if self._chat_only else choice["text"]:
+                        if not reply.text:
+                            reply.first_seconds = time.perf_counter() - start
+                            if on_first:
+                                on_first()
+                        reply.text += text
+                        reply.count += 1
+                        reply.decode_seconds = time.perf_counter() - start - reply.first_seconds
+                reply.count = (event.get("usage") or {}).get("completion_tokens") or reply.count
+        self._counted_in_replies.append(counters)
+        return reply
+
+    def chat(self, question: str, count: int, *, stream: bool, **options: Any) -> Message:
+        message = Message()
+        body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": question}], **options}
+        with _openai_format():
+            for event in self.transport.events(CHAT, body) if stream else [self.transport.request(CHAT, body)]:
+                for choice in event.get("choices") or []:
+                    message.add(choice)
+        return message

@@ -1,0 +1,159 @@
+"""A recipe, and what a serving engine has to say about one. CONTRIBUTING.md shows how to add an engine."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from tqconf.canaries import Canary
+from tqconf.core.errors import BadInput
+from tqconf.core.gpus import GIB, Gpu
+from tqconf.servers.api import Counters, ServerInfo, Settings
+from tqconf.servers.flags import Flags
+from tqconf.servers.process import Command
+from tqconf.servers.transport import Transport
+from tqconf.spec.models import attention_heads
+from tqconf.spec.needs import Need
+
+CANARY_SERVER_BYTES = 4 * GIB  # beside its cache
+Remark = tuple[Literal["ok", "warning", "problem"], str]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to start a server. Two recipes are equal if they start the same one."""
+
+    name: str = field(compare=False)
+    engine: "ServingEngine"
+    model: str | Canary
+    flags: Flags = field(default_factory=Flags)
+    environment: tuple[tuple[str, str], ...] = ()
+    launch: tuple[str, ...] = ()  # the words before the model; none for the engine that this Python has installed
+    geometry: str | None = field(default=None, compare=False)  # a model of fixtures/models.yaml
+    untested: tuple[str, ...] = field(default=(), compare=False)  # what a run on a canary leaves out
+
+    @property
+    def canary(self) -> Canary | None:
+        return self.model if isinstance(self.model, Canary) else None
+
+    @property
+    def settings(self) -> Settings:
+        return self.engine.settings(self)
+
+    def with_flags(self, *words: str) -> "Recipe":
+        """Add flags, in place of any that have their names."""
+        new = Flags.parse(words, self.engine.aliases)
+        items = [item for item in self.flags.items if item[0] not in new] + list(new.items)
+        return replace(self, flags=Flags(tuple(sorted(items, key=lambda item: item[0]))))
+
+    def without_flags(self, pattern: str) -> "Recipe":
+        """Drop the flags whose names match a regular expression, with their dotted spellings."""
+        items = [item for item in self.flags.items if not re.fullmatch(pattern, item[0].partition(".")[0])]
+        return replace(self, flags=Flags(tuple(items)))
+
+    def with_canary(self, canary: Canary, bound_to_model: str, *also_untested: str) -> "Recipe":
+        """Put a canary in place of the model, and drop the flags that suit only the real model and its memory."""
+        kept = self.without_flags(bound_to_model)
+        dropped = [name for name in self.flags.names if name not in kept.flags]
+        if not self.canary and not self.geometry:
+            dropped.append("the model's head geometry")
+        elif self.geometry and attention_heads(self.geometry).head_dim != canary.head_dim:
+            dropped.append("the model's head size")
+        return replace(kept, model=canary, untested=(*dropped, *also_untested))
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """One setting of a recipe, turned down. `tqconf isolate` tries these."""
+
+    setting: str
+    name: str
+    apply: Callable[[Recipe], Recipe] = field(compare=False)
+    leaves: str | None = None  # what remains of the setting
+
+
+@dataclass(frozen=True)
+class ServingEngine(ABC):
+    """All that differs between engines. The defaults suit a plain server with the OpenAI API."""
+
+    program: ClassVar[str]  # a regular expression for the last word of a launch command
+    owned_by: ClassVar[str | None] = None  # what its /v1/models calls it
+    aliases: ClassVar[dict[str, str]] = {}  # the long name of each short flag that is read here
+    needs_model: ClassVar[bool] = True  # whether a recipe must name one
+    health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
+    has_completions: ClassVar[bool] = True  # /v1/completions, beside chat
+    default_chunk: ClassVar[int] = 512
+    own_symptoms: ClassVar[frozenset[str]] = frozenset()  # ways of failing that are told apart only for this engine
+
+    # Recipes
+
+    def is_program(self, word: str) -> bool:
+        return re.fullmatch(self.program, word) is not None
+
+    def is_hinted_at(self, launch: Sequence[str], words: Sequence[str]) -> bool:
+        """Tell whether a command that names no known program is for this engine."""
+        return False
+
+    def is_installed_build(self, launch: Sequence[str]) -> bool:
+        """Tell whether the command starts the build in this Python, which the kernel and engine layers reach too."""
+        return False
+
+    @abstractmethod
+    def settings(self, recipe: Recipe) -> Settings:
+        """Return what the recipe's flags mean."""
+
+    @abstractmethod
+    def control(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with an unquantized cache."""
+
+    @abstractmethod
+    def without_speculation(self, recipe: Recipe) -> Recipe: ...
+
+    def on_canary(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with a canary in place of its model."""
+        raise BadInput(f"{type(self).__name__} cannot serve a canary: give it its real model")
+
+    def features(self, recipe: Recipe | None) -> set[Need]:
+        """Return the needs that only some engines meet. A server that someone else started has no recipe."""
+        return set()
+
+    def conditions(self, recipe: Recipe) -> dict[str, bool]:
+        """Tell which of the conditions that faults name in `only_with` the recipe meets. Leave out the unknown ones."""
+        return {}
+
+    def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+        """Yield what can be seen to be wrong with the recipe before it boots."""
+        yield from ()
+
+    def fallbacks(self, recipe: Recipe) -> list[Fallback]:
+        """Return the settings that can be turned down, beside the cache type and speculation."""
+        return []
+
+    # Launching
+
+    def canary_bytes(self, recipe: Recipe) -> int:
+        """Return the GPU memory that the recipe's server takes with a canary."""
+        return CANARY_SERVER_BYTES
+
+    @abstractmethod
+    def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
+        """Return the command that starts the server, with the variables that it needs beside the recipe's."""
+
+    # Talking to the server
+
+    def request_fields(self, *, cached: bool) -> dict[str, Any]:
+        """Return the fields that turn a repetition penalty off, and the prefix cache too unless `cached`."""
+        return {}
+
+    def read_info(self, transport: Transport, model: dict[str, Any]) -> ServerInfo | None:
+        """Return what the server says of itself, given its entry in /v1/models. None if that is nothing."""
+        return None
+
+    def read_counters(self, transport: Transport) -> Counters:
+        """Return the counters that the server keeps itself."""
+        return Counters()
+
+    def counters_in(self, event: dict[str, Any]) -> Counters | None:
+        """Return a request's own counters, if this event of its stream has them."""
+        return None

@@ -1,0 +1,180 @@
+"""llama.cpp's `llama-server` and its forks."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any, ClassVar, Literal
+
+from tqconf.canaries import CANARIES, Canary
+from tqconf.canaries.files import DRAFTER, GGUF, cached_canary
+from tqconf.core.environment import USER_ENVIRONMENT
+from tqconf.core.gpus import Gpu
+from tqconf.servers.api import Counters, ServerInfo, Settings
+from tqconf.servers.containers import starts_container
+from tqconf.servers.engines.base import Recipe, Remark, ServingEngine
+from tqconf.servers.flags import Flags
+from tqconf.servers.process import Command
+from tqconf.servers.transport import Transport
+from tqconf.spec.models import attention_heads
+from tqconf.spec.needs import Need
+
+KEYS, VALUES, DRAFT_MODEL = "--cache-type-k", "--cache-type-v", "--model-draft"
+UNQUANTIZED = (None, "f32", "f16", "bf16")
+_BOUND_TO_MODEL = r"--(mmproj.*|lora.*|chat-template.*|reasoning.*|rope-.*|yarn-.*|override-.*|alias)"
+_SAME_FLAG = [  # as forks and releases spell it
+    ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft"),
+    ("--spec-draft-n-min", "--draft-min", "--draft-n-min"),
+    ("--spec-draft-ctx-size", "--ctx-size-draft"),
+    ("--spec-draft-p-min", "--draft-p-min"),
+]
+_NGRAM_SETTING = re.compile(r"--spec-ngram-(?:[a-z0-9-]+-)?(size-n|size-m|min-hits)")
+
+
+class LlamaServerApi:
+    """What llama-server adds to the OpenAI API. Other servers have copied it."""
+
+    def request_fields(self, *, cached: bool) -> dict[str, Any]:
+        return {"repeat_penalty": 1} | ({} if cached else {"cache_prompt": False})
+
+    def read_info(self, transport: Transport, model: dict[str, Any]) -> ServerInfo | None:
+        props = transport.optional_json("/props")
+        context = props.get("default_generation_settings", {}).get("n_ctx")
+        return ServerInfo(model["id"], context, version=props.get("build_info")) if props else None
+
+    def counters_in(self, event: dict[str, Any]) -> Counters | None:
+        if not (timings := event.get("timings")):
+            return None
+        return Counters(timings.get("draft_n", 0), timings.get("draft_n_accepted", 0), timings.get("cache_n", 0))
+
+
+class LlamaServer(LlamaServerApi, ServingEngine):
+    program = r".*llama-server"
+    owned_by = "llamacpp"
+    aliases: ClassVar = {
+        "-m": "--model",
+        "-md": DRAFT_MODEL,
+        "--spec-draft-model": DRAFT_MODEL,
+        "-ctk": KEYS,
+        "-ctv": VALUES,
+        "-c": "--ctx-size",
+        "-ub": "--ubatch-size",
+        "-fa": "--flash-attn",
+    }
+    needs_model = False  # it can download one, with -hf
+    own_symptoms = frozenset({"last-step-lost"})
+
+    def is_hinted_at(self, launch: Sequence[str], words: Sequence[str]) -> bool:
+        files = [] if "serve" in launch else [word for word in words if word.endswith(".gguf")]
+        return any(re.search(r"llama[-.](server|cpp)|\.gguf$", word) for word in [*launch, *files])
+
+    def settings(self, recipe: Recipe) -> Settings:
+        flags = recipe.flags
+        speculation: str | None = (flags.value("--spec-type") or "none").removeprefix("draft-")
+        if speculation in ("none", "simple"):
+            speculation = "draft_model" if flags.value(DRAFT_MODEL) else None
+        elif speculation and speculation.startswith("ngram"):
+            speculation = "ngram"
+        return Settings(
+            # The values come first, since their type is what a canary can measure.
+            cache=next((name for name in (flags.value(VALUES), flags.value(KEYS)) if name not in UNQUANTIZED), None),
+            speculation=speculation,
+            drafts=(flags.number("--spec-draft-n-max") or flags.number("--draft-max") or 16) if speculation else 0,
+            context=flags.number("--ctx-size"),
+            chunk=flags.number("--ubatch-size") or self.default_chunk,
+        )
+
+    def control(self, recipe: Recipe) -> Recipe:
+        return recipe.without_flags(f"{KEYS}|{VALUES}")
+
+    def without_speculation(self, recipe: Recipe) -> Recipe:
+        return recipe.without_flags(r".*(draft|dflash).*|--spec-.*|--mtp-head.*|-ct[kv]d")
+
+    def on_canary(self, recipe: Recipe) -> Recipe:
+        """Use the dense canary, the only one with a GGUF. It has a draft model, but no MTP head or DFlash drafter."""
+        canary = Canary("dense", *attention_heads(recipe.geometry)[:2]) if recipe.geometry else CANARIES["dense"]
+        recipe = recipe.with_flags("--ctx-size", str(recipe.settings.context or 4096))
+        if recipe.settings.speculation == "draft_model":
+            recipe = recipe.with_flags(DRAFT_MODEL, DRAFTER)
+        elif recipe.settings.speculation not in (None, "ngram"):
+            return self.without_speculation(recipe).with_canary(canary, _BOUND_TO_MODEL, "speculation")
+        return recipe.with_canary(canary, _BOUND_TO_MODEL)
+
+    def features(self, recipe: Recipe | None) -> set[Need]:
+        if recipe is None:
+            return {Need.SLOTS}
+        met = {
+            Need.SLOTS: True,
+            Need.SLOT_FILES: self._launches_directly(recipe) or starts_container(recipe.launch),
+            Need.CACHE_REUSE: recipe.flags.number("--cache-reuse") is not None,
+            Need.CONTEXT_SHIFT: "--context-shift" in recipe.flags,
+        }
+        return {need for need in met if met[need]}
+
+    def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+        if recipe.flags.value("--flash-attn") == "off" and recipe.flags.value(VALUES) not in UNQUANTIZED:
+            yield "problem", "a quantized value cache needs --flash-attn on"
+
+    def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
+        cleanup = []
+        if self._launches_directly(recipe):
+            slots = tempfile.mkdtemp(prefix="tqconf-slots-")
+            cleanup = ["rm", "-rf", slots]
+            recipe = respelled(recipe, _help(recipe.launch[0], recipe.environment))
+            recipe = recipe.with_flags("--slot-save-path", slots)
+        elif starts_container(recipe.launch):
+            recipe = recipe.with_flags("--slot-save-path", "/tmp")
+        folder = cached_canary(recipe.canary, gguf=True) if recipe.canary else None
+        if folder and recipe.flags.value(DRAFT_MODEL):
+            recipe = recipe.with_flags(DRAFT_MODEL, str(folder / DRAFTER))
+        model = ["--model", str(folder / GGUF if folder else recipe.model)] if recipe.model else []
+        words = [*recipe.launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
+        return Command(words, {"LLAMA_API_KEY": None}, cleanup, reads=folder)  # on loopback, it needs no key
+
+    def _launches_directly(self, recipe: Recipe) -> bool:
+        """Tell whether no wrapper is used. One might ignore `--help`, or run where this machine's folders are not."""
+        return len(recipe.launch) == 1 and self.is_program(recipe.launch[0])
+
+    @staticmethod
+    def slot_count(transport: Transport) -> int:
+        """Return how many requests the server serves at once."""
+        return int(transport.optional_json("/props").get("total_slots", 1))
+
+    @staticmethod
+    def first_slot(transport: Transport, action: Literal["save", "restore"]) -> dict[str, Any]:
+        """Save the first slot's cache to a file, or restore it from there."""
+        return transport.request(f"/slots/0?action={action}", {"filename": "tqconf.bin"})
+
+
+@cache
+def _help(program: str, variables: tuple[tuple[str, str], ...]) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        environment = USER_ENVIRONMENT | dict(variables)
+        return subprocess.run([program, "--help"], capture_output=True, text=True, env=environment, timeout=60).stdout
+    return ""
+
+
+def respelled(recipe: Recipe, help_text: str) -> Recipe:
+    """Spell a recipe's flags as this `--help` does. One that it has under no name stays, for the server to refuse."""
+    offered: dict[str, str] = {}
+    for entry in re.split(r"\n(?=-)", help_text):
+        if (head := re.match(r"(-[\w-]+,? *)+", entry)) and "has been removed" not in entry:
+            offered |= dict.fromkeys(re.findall(r"-[\w-]+", head[0]), entry)
+    spec_types = re.findall(r"[\w-]+", offered.get("--spec-type", ""))
+
+    def respell(name: str, *values: str) -> tuple[str, ...]:
+        names = next((same for same in _SAME_FLAG if name in same), ())
+        if ngram := _NGRAM_SETTING.fullmatch(name):
+            names = (f"--spec-{recipe.flags.value('--spec-type')}-{ngram[1]}", f"--spec-ngram-{ngram[1]}")
+        if name == "--spec-type" and values:
+            spellings = values[0], f"draft-{values[0]}", values[0].removeprefix("draft-")
+            values = (next((kind for kind in spellings if kind in spec_types), values[0]), *values[1:])
+        return next((one for one in (name, *names) if one in offered), name), *values
+
+    if recipe.settings.speculation == "draft_model" and offered:  # some builds must be told to use it; others cannot be
+        told = "draft-simple" in spec_types
+        recipe = recipe.with_flags("--spec-type", "draft-simple") if told else recipe.without_flags("--spec-type")
+    return replace(recipe, flags=Flags(tuple(respell(*item) for item in recipe.flags.items)))

@@ -1,0 +1,32 @@
+"""Lucebox's `dflash_server`, which has chat endpoints only."""
+
+from tqconf.core.gpus import Gpu
+from tqconf.servers.api import Settings
+from tqconf.servers.engines.base import Recipe, ServingEngine
+from tqconf.servers.engines.llama import KEYS, UNQUANTIZED, VALUES, LlamaServerApi
+from tqconf.servers.process import Command
+
+
+class Lucebox(LlamaServerApi, ServingEngine):
+    program = r".*dflash_server"
+    has_completions = False
+
+    def settings(self, recipe: Recipe) -> Settings:
+        flags = recipe.flags
+        types = [flags.value(name) or "auto" for name in (VALUES, KEYS)]  # by itself, it picks a quantized type
+        return Settings(
+            cache=next((name for name in types if name not in UNQUANTIZED), None),
+            speculation="dflash" if flags.value("--draft") else None,
+            drafts=(flags.number("--ddtree-budget") or 22) if flags.value("--draft") else 0,
+            context=flags.number("--max-ctx"),
+            chunk=flags.number("--chunk") or self.default_chunk,
+        )
+
+    def control(self, recipe: Recipe) -> Recipe:
+        return recipe.with_flags(KEYS, "f16", VALUES, "f16")
+
+    def without_speculation(self, recipe: Recipe) -> Recipe:
+        return recipe.without_flags(r"--(draft|ddtree).*")
+
+    def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
+        return Command([*recipe.launch, str(recipe.model), *recipe.flags.words, "--host", host, "--port", str(port)])

@@ -1,0 +1,268 @@
+"""`vllm serve`."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from reference_kernels.formats import PRESETS, SlotFormat
+from tqconf.canaries import CANARIES, Canary
+from tqconf.canaries.files import cached_canary
+from tqconf.core.errors import BadInput
+from tqconf.core.gpus import GIB, Gpu
+from tqconf.servers.api import Counters, ServerInfo, Settings
+from tqconf.servers.engines.base import Fallback, Recipe, Remark, ServingEngine
+from tqconf.servers.process import Command
+from tqconf.servers.transport import Transport
+from tqconf.spec.architectures import architecture
+from tqconf.spec.models import attention_heads, layer_types, model_config, text_config
+
+CACHE, SPECULATION, COMPILATION = "--kv-cache-dtype", "--speculative-config", "--compilation-config"
+CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
+CANARY_CONTEXT = 16384
+GENESIS_TOKEN_BUDGET = 4096
+_BOUND_TO_MODEL = (
+    r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
+    r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*|kv-cache-dtype-skip-layers"
+    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name)"
+)
+
+
+class Vllm(ServingEngine):
+    program = r"serve|.*\.api_server"
+    owned_by = "vllm"
+    aliases: ClassVar = {
+        "-cc": COMPILATION,
+        "-sc": SPECULATION,
+        "-tp": "--tensor-parallel-size",
+        "-q": "--quantization",
+    }
+    default_chunk = 2048
+
+    def is_installed_build(self, launch: Sequence[str]) -> bool:
+        plain = re.fullmatch(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server", " ".join(launch))
+        return bool(plain and find_spec("vllm"))
+
+    def settings(self, recipe: Recipe) -> Settings:
+        graph_mode(recipe)  # so that bad JSON is reported as soon as the recipe is read
+        flags = recipe.flags
+        drafter = _json_flag(recipe, SPECULATION)
+        method = str(drafter.get("method", "draft_model")) if drafter else None
+        drafts = str(drafter.get("num_speculative_tokens", 1)) if drafter else "0"
+        return Settings(
+            cache=_preset(flags.value(CACHE)),
+            speculation="mtp" if method and method.endswith("mtp") else method,
+            drafts=int(drafts) if drafts.isdigit() else 1,
+            context=flags.number("--max-model-len"),
+            chunk=flags.number("--max-num-batched-tokens") or self.default_chunk,
+            gpus=(flags.number("--tensor-parallel-size") or 1) * (flags.number("--pipeline-parallel-size") or 1),
+        )
+
+    def control(self, recipe: Recipe) -> Recipe:
+        control = recipe.without_flags(f"{CACHE}|--kv-cache-dtype-skip-layers")
+        if recipe.canary:
+            return _with_canary_memory(control, recipe.canary)
+        return control.with_flags(f"--max-model-len={min(recipe.settings.context or CONTROL_CONTEXT, CONTROL_CONTEXT)}")
+
+    def without_speculation(self, recipe: Recipe) -> Recipe:
+        return recipe.without_flags(SPECULATION)
+
+    def on_canary(self, recipe: Recipe) -> Recipe:
+        canary = recipe.canary or (Canary.like(recipe.geometry) if recipe.geometry else CANARIES["hybrid"])
+        speculation = recipe.settings.speculation
+        untested = []
+        if speculation not in (None, "ngram", "mtp" if canary.kind == "hybrid" else None):
+            recipe = self.without_speculation(recipe)
+            untested.append(SPECULATION)
+        elif "model" in (drafter := _json_flag(recipe, SPECULATION)):
+            own_head = {"method": speculation} | {key: value for key, value in drafter.items() if key != "model"}
+            recipe = self.without_speculation(recipe).with_flags(SPECULATION, json.dumps(own_head))
+        recipe = recipe.with_canary(canary, _BOUND_TO_MODEL, *untested).with_flags(
+            f"--max-model-len={recipe.settings.context or CANARY_CONTEXT}",
+            f"--max-num-seqs={recipe.flags.value('--max-num-seqs') or 4}",
+        )
+        if canary.kind == "hybrid":
+            # Triton's kernels are the only ones on the target GPUs; Hopper's default needs FlashInfer.
+            recipe = recipe.with_flags("--language-model-only", "--gdn-prefill-backend=triton")
+        return _with_canary_memory(recipe, canary)
+
+    def conditions(self, recipe: Recipe) -> dict[str, bool]:
+        flags = recipe.flags
+        met = {
+            "speculation": recipe.settings.speculation is not None,
+            "graphs": graph_mode(recipe) != "NONE",
+            "full-graphs": graph_mode(recipe).startswith("FULL"),
+            "async-scheduling": "--no-async-scheduling" not in flags,
+            "batching": flags.number("--max-num-seqs") != 1,
+            "unchunked-prefill": "--no-enable-chunked-prefill" in flags,
+            "8-bit-keys": recipe.settings.cache == "k8v4",
+            "bfloat16": flags.value("--dtype") not in ("float16", "half"),
+            "skipped-layers": "--kv-cache-dtype-skip-layers" in flags,
+        }
+        if recipe.geometry:
+            met["hybrid"] = "recurrent" in layer_types(recipe.geometry).values()
+            met["scoring-options"] = "sliding" in layer_types(recipe.geometry).values()
+            met["unusual-head-size"] = attention_heads(recipe.geometry).head_dim not in (64, 128, 256)
+        elif recipe.canary:
+            met |= {"hybrid": recipe.canary.kind == "hybrid", "scoring-options": False, "unusual-head-size": False}
+        return met
+
+    def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+        yield from _lint_flags(recipe)
+        needed = recipe.settings.gpus
+        if needed > len(gpus):
+            yield "problem", f"it needs {needed} {'GPUs' if needed > 1 else 'GPU'}, and this machine shows {len(gpus)}"
+        yield from _lint_memory(recipe, gpus[:needed])
+
+    def fallbacks(self, recipe: Recipe) -> list[Fallback]:
+        def adding(setting: str, flag: str) -> Fallback:
+            return Fallback(setting, flag, lambda r: r.without_flags(flag.replace("--no-", "--")).with_flags(flag))
+
+        found = []
+        if graph_mode(recipe).startswith("FULL"):
+            found.append(Fallback("graphs", "-cc.cudagraph_mode=PIECEWISE", _with_piecewise_graphs, "piecewise graphs"))
+        if graph_mode(recipe) != "NONE":
+            found.append(adding("graphs", "--enforce-eager"))
+        switches = {"async scheduling": "--no-async-scheduling", "prefix cache": "--no-enable-prefix-caching"}
+        return found + [adding(setting, flag) for setting, flag in switches.items() if flag not in recipe.flags]
+
+    def canary_bytes(self, recipe: Recipe) -> int:
+        return super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
+
+    def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
+        folder = cached_canary(recipe.canary) if recipe.canary else None
+        if folder and gpu:  # only the check for free memory reads this
+            recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
+        # On loopback, the server needs no key.
+        variables = {"VLLM_API_KEY": None, "VLLM_NO_USAGE_STATS": os.environ.get("VLLM_NO_USAGE_STATS", "1")}
+        if not recipe.launch:  # with this search path, `import vllm` finds there what it finds here
+            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        launch = recipe.launch or (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+        model = [*([] if launch[-1] == "serve" else ["--model"]), str(folder or recipe.model)]
+        words = [*launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
+        return Command(words, variables, reads=folder)
+
+    def request_fields(self, *, cached: bool) -> dict[str, Any]:
+        return {"repetition_penalty": 1} | ({} if cached else {"cache_salt": os.urandom(8).hex()})
+
+    def read_info(self, transport: Transport, model: dict[str, Any]) -> ServerInfo | None:
+        if not model.get("max_model_len"):
+            return None
+        cache = next((sample.labels for sample in _metrics(transport) if sample.name == "vllm:cache_config_info"), {})
+        tokens = cache.get("kv_cache_size_tokens", "")
+        capacity = int(tokens) if tokens.isdigit() else None
+        cache_type = cache.get("cache_dtype")
+        version = transport.optional_json("/version").get("version")
+        return ServerInfo(model["id"], model["max_model_len"], cache_type, _preset(cache_type), capacity, version)
+
+    def read_counters(self, transport: Transport) -> Counters:
+        samples = _metrics(transport)
+
+        def total(name: str) -> int:
+            return round(sum(sample.value for sample in samples if sample.name == f"vllm:{name}_total"))
+
+        return Counters(
+            drafted=total("spec_decode_num_draft_tokens"),
+            accepted=total("spec_decode_num_accepted_tokens"),
+            cached=total("prefix_cache_hits"),
+        )
+
+
+VLLM = Vllm()
+
+
+def _preset(cache_dtype: str | None) -> str | None:
+    return None if cache_dtype in (None, "", "auto") else str(cache_dtype).removeprefix("turboquant_")
+
+
+def _json_flag(recipe: Recipe, name: str) -> dict[str, Any]:
+    """Return the fields of a flag that takes JSON, together with those of its dotted spellings."""
+    try:
+        whole = json.loads(recipe.flags.value(name) or "{}")
+    except ValueError as error:
+        raise BadInput(f"{recipe.name}: {name} is not valid JSON: {error}") from None
+    dotted = [item for item in recipe.flags.items if item[0].startswith(f"{name}.")]
+    fields = {item[0].partition(".")[2].replace("-", "_"): item[-1] for item in dotted}
+    return (whole if isinstance(whole, dict) else {}) | fields
+
+
+def graph_mode(recipe: Recipe) -> str:
+    mode = str(_json_flag(recipe, COMPILATION).get("cudagraph_mode", "FULL_AND_PIECEWISE")).upper()
+    return "NONE" if "--enforce-eager" in recipe.flags else mode
+
+
+def _with_piecewise_graphs(recipe: Recipe) -> Recipe:
+    if whole := recipe.flags.value(COMPILATION):
+        return recipe.with_flags(COMPILATION, json.dumps(json.loads(whole) | {"cudagraph_mode": "PIECEWISE"}))
+    return recipe.with_flags(f"{COMPILATION}.cudagraph_mode=PIECEWISE")
+
+
+def _with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
+    """Size the cache for a few requests and no more, so that servers share a GPU and poison can fill the cache."""
+    float_layers = {"hybrid": 0.5, "dense": 4.5} if recipe.settings.cache else {"hybrid": 2, "dense": 6}
+    token_bytes = float_layers[canary.kind] * 4 * canary.kv_heads * canary.head_dim
+    tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
+    return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")
+
+
+def _metrics(transport: Transport) -> list[Sample]:
+    with suppress(ValueError):
+        if response := transport.optional("/metrics"):
+            return [sample for family in text_string_to_metric_families(response.text) for sample in family.samples]
+    return []
+
+
+def _block_tokens(recipe: Recipe) -> int | None:
+    """Estimate the block size of a Gated DeltaNet hybrid, whose block holds as many bytes as one recurrent state."""
+    text = text_config(model_config(recipe.geometry)) if recipe.geometry else {}
+    if "linear_num_value_heads" not in text or recipe.settings.cache not in PRESETS:
+        return None
+    state_bytes = text["linear_num_value_heads"] * text["linear_key_head_dim"] * text["linear_value_head_dim"]
+    state_bytes *= 4 if text.get("mamba_ssm_dtype") == "float32" else 2
+    token_bytes = text["num_key_value_heads"] * SlotFormat.of(recipe.settings.cache, text["head_dim"]).size
+    return int(1.03 * state_bytes / token_bytes)
+
+
+def _lint_flags(recipe: Recipe) -> Iterator[Remark]:
+    flags, settings = recipe.flags, recipe.settings
+    if settings.cache and flags.value(CACHE) not in [f"turboquant_{preset}" for preset in PRESETS]:
+        yield "problem", f"{flags.value(CACHE)} is no preset: choose turboquant_{', turboquant_'.join(PRESETS)}"
+    if (block := _block_tokens(recipe)) and settings.chunk < block and "--enable-prefix-caching" in flags:
+        sizes = f"a block has about {block} tokens, and --max-num-batched-tokens is {settings.chunk}"
+        yield "problem", f"{sizes}: many builds refuse that"
+    drafts_asynchronously = settings.speculation and "--no-async-scheduling" not in flags
+    if drafts_asynchronously and not graph_mode(recipe).startswith("FULL"):
+        yield "warning", "turning full graphs off does not cure speculation unless --no-async-scheduling is set too"
+    if recipe.geometry and attention_heads(recipe.geometry).query % (flags.number("--tensor-parallel-size") or 1):
+        yield "problem", "--tensor-parallel-size does not divide the model's heads"
+    if "xxhash" in (flags.value("--prefix-caching-hash-algo") or "") and not recipe.launch and not find_spec("xxhash"):
+        yield "problem", "--prefix-caching-hash-algo needs a package that is not installed: pip install xxhash"
+    genesis = [name for name, _ in recipe.environment if name.startswith("GENESIS_")]
+    if "GENESIS_ENABLE_P5B_KV" in genesis:
+        yield "warning", "Genesis v7.51 reads GENESIS_ENABLE_P5B, not GENESIS_ENABLE_P5B_KV"
+    if "GENESIS_ENABLE_P65_TURBOQUANT_SPEC_CG_DOWNGRADE" in genesis and drafts_asynchronously:
+        yield "warning", "Genesis P65 does not cure speculation unless --no-async-scheduling is set too"
+    if genesis and settings.chunk > GENESIS_TOKEN_BUDGET and "GENESIS_PREALLOC_TOKEN_BUDGET" not in genesis:
+        yield "warning", f"Genesis may size its buffers too small: set GENESIS_PREALLOC_TOKEN_BUDGET={settings.chunk}"
+
+
+def _lint_memory(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+    share = recipe.flags.value("--gpu-memory-utilization") or "0.9"
+    if not share.replace(".", "", 1).isdigit() or not 0 < float(share) <= 1:
+        yield "problem", f"--gpu-memory-utilization is a share between 0 and 1, not {share}"
+        return
+    for gpu in gpus:
+        spare = gpu.free_bytes - float(share) * gpu.total_bytes
+        if not recipe.canary and spare < 0:
+            yield "problem", f"it takes {share} of {gpu.name}, of which only {gpu.free_bytes / GIB:.1f} GiB are free"
+        elif not recipe.canary and gpu.unified and spare < 8 * GIB:
+            yield "warning", f"it leaves the host {spare / GIB:.1f} GiB, and a machine with unified memory can freeze"
+        if recipe.settings.cache == "k8v4" and not architecture(gpu.arch).native_fp8:
+            yield "warning", f"on {gpu.name}, vLLM clips the keys of k8v4: tqconf repro ampere-key-clip"

@@ -1,0 +1,49 @@
+"""A server's command-line flags, whichever engine they are for."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tqconf.core.errors import BadInput
+
+_FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<field>\.[\w.-]+)?(?:=(?P<value>.*))?", re.DOTALL)
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+@dataclass(frozen=True)
+class Flags:
+    items: tuple[tuple[str, ...], ...] = ()  # each is a flag's name, then its values
+
+    @classmethod
+    def parse(cls, words: Sequence[str], aliases: Mapping[str, str]) -> "Flags":
+        items: list[list[str]] = []
+        for word in words:
+            if flag := _FLAG.fullmatch(word):
+                name = flag["name"].replace("_", "-")
+                items.append([aliases.get(name, name) + (flag["field"] or "")])
+                items[-1] += [flag["value"]] if flag["value"] else []
+            elif items:
+                items[-1].append(word)
+            else:
+                raise BadInput(f"{word!r} stands where a flag should")
+        return cls(tuple(map(tuple, items)))
+
+    @property
+    def names(self) -> list[str]:
+        return [item[0] for item in self.items]
+
+    @property
+    def words(self) -> list[str]:
+        return [word for item in self.items for word in item]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def value(self, name: str) -> str | None:
+        """Return the value of the last flag with this name: empty for a switch, and None if there is no such flag."""
+        return next((" ".join(item[1:]) for item in reversed(self.items) if item[0] == name), None)
+
+    def number(self, name: str) -> int | None:
+        """Return a flag's value if it is a positive number. As in vLLM, 32k is 32,000 and 32K is 32,768."""
+        found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", self.value(name) or "")
+        return (int(float(found[1]) * _UNITS[found[2]]) or None) if found else None

@@ -1,0 +1,48 @@
+"""Fit a recipe's command to this machine, and say how many such servers it has room for."""
+
+import os
+import shutil
+from dataclasses import dataclass, replace
+
+from tqconf.core.errors import HarnessError
+from tqconf.core.gpus import GIB, Gpu
+from tqconf.servers.containers import in_container, starts_container
+from tqconf.servers.engines.base import Recipe
+from tqconf.servers.process import HOST, Command
+from tqconf.servers.recipe_files import remember_secrets
+
+SPARE_BYTES = 4 * GIB  # with less than this available, a machine with unified memory is about to freeze
+
+
+@dataclass(frozen=True)
+class Launcher:
+    gpu: Gpu | None
+
+    @property
+    def boots_side_by_side(self) -> bool:
+        return not (self.gpu and self.gpu.unified)
+
+    def capacity(self, recipe: Recipe) -> int:
+        """Return how many such servers can be up at once. A real model takes the GPU for itself."""
+        if self.gpu is None:
+            return 2
+        if not recipe.canary:
+            return 1
+        server_bytes = recipe.engine.canary_bytes(recipe)
+        self.gpu.require_free(2 * server_bytes)  # a canary's server and its control always go together
+        return max(2, min(self.gpu.free_now() // server_bytes, len(os.sched_getaffinity(0)) // 2))
+
+    def command(self, recipe: Recipe, port: int) -> Command:
+        remember_secrets(recipe)
+        variables = dict(recipe.environment)
+        if recipe.launch and shutil.which(recipe.launch[0], path=variables.get("PATH")) is None:
+            raise HarnessError(f"{recipe.name} launches {recipe.launch[0]}, which is not an installed program")
+        if self.gpu is None:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        elif recipe.settings.gpus == 1 and "CUDA_VISIBLE_DEVICES" not in variables:
+            variables |= self.gpu.environment()
+        command = recipe.engine.command(recipe, HOST, port, self.gpu)
+        if starts_container(recipe.launch):
+            command = in_container(command, recipe.launch, [name for name, _ in recipe.environment])
+        spare_bytes = SPARE_BYTES if self.gpu and self.gpu.unified else 0
+        return replace(command, variables={**variables, **command.variables}, spare_bytes=spare_bytes)

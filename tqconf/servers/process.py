@@ -1,0 +1,105 @@
+"""One server process and its log."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from tqconf.core.environment import USER_ENVIRONMENT
+from tqconf.core.errors import HarnessError
+from tqconf.core.gpus import memory_by_process
+from tqconf.core.redaction import redact
+from tqconf.diagnosis import diagnose
+from tqconf.servers import guard
+
+HOST = "127.0.0.1"
+_LOG_PREFIX = re.compile(r"^.*?\[[\w./]+:\d+\] ")
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # on top of the user's; None unsets one
+    cleanup: Sequence[str] = ()  # run once the process tree has ended
+    reads: Path | None = None  # a folder of ours, which a container has to be given
+    spare_bytes: int = 0  # of the machine's memory, below which the server is stopped
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])
+
+
+class ServerProcess:
+    def __init__(self, command: Command, log: Path) -> None:
+        self.log = log
+        self.last_line = ""
+        self._started = time.monotonic()
+        variables = {**USER_ENVIRONMENT, **command.variables}
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self._guard = subprocess.Popen(
+            [sys.executable, guard.__file__, str(command.spare_bytes), json.dumps(command.cleanup), *command.words],
+            env={name: value for name, value in variables.items() if value is not None},
+            cwd=log.parent,  # away from a checkout of vLLM, which `python -m` would import
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._copier = threading.Thread(target=self._copy_log, args=(log.open("w", 1, "utf-8"),), daemon=True)
+        self._copier.start()
+
+    def _copy_log(self, file: IO[str]) -> None:
+        """Write the server's output to its log without secrets: servers print their flags, and logs get attached."""
+        assert self._guard.stdout
+        with file, self._guard.stdout as output:
+            for raw in output:
+                file.write(line := redact(raw.decode(errors="replace")))
+                self.last_line = _LOG_PREFIX.sub("", line).strip()[:100] or self.last_line
+
+    @property
+    def alive(self) -> bool:
+        return self._guard.poll() is None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._started
+
+    def memory(self) -> int:
+        """Return the bytes that the server's processes hold, on the host and on the GPU."""
+        on_gpu = memory_by_process()
+        total = 0
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._guard.pid).children(recursive=True):
+                total += process.memory_info().rss + on_gpu.get(process.pid, 0)
+        return total
+
+    def stop(self, *, wait: bool = True) -> None:
+        assert self._guard.stdin
+        self._guard.stdin.close()
+        if wait:
+            self._guard.wait()
+            self._copier.join(5)
+
+    def root_cause(self) -> tuple[str, str | None]:
+        """Return what the log gives as the cause of a failure, and the known fault if it is one."""
+        self._copier.join(2)  # a dying server is still writing
+        if self._guard.poll() == guard.LOW_MEMORY:
+            raise HarnessError("the server was stopped because the machine's available memory ran low")
+        with self.log.open("rb") as file:
+            found = diagnose(file)
+        if found.cause:
+            return f"{found.cause.text} (log: {self.log})", found.cause.fault.slug
+        cause = found.failure.lines[-1] if found.failure else f"its last words were {self.last_line!r}"
+        return f"{cause} (log: {self.log})", None

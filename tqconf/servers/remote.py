@@ -1,0 +1,95 @@
+"""Servers that someone else started. The suite only ever sends them requests."""
+
+import os
+from contextlib import suppress
+
+import httpx
+
+from tqconf.canaries.tasks import hop_task
+from tqconf.canaries.vocabulary import MARK, canary_named_in
+from tqconf.core.errors import BadInput, HarnessError, Violation
+from tqconf.core.redaction import redact, remember
+from tqconf.servers.api import Settings
+from tqconf.servers.client import Client
+from tqconf.servers.engines import all_engines
+from tqconf.servers.engines.base import ServingEngine
+from tqconf.servers.server_spec import GIVEN, ServerSource, ServerSpec
+from tqconf.servers.transport import Transport
+from tqconf.spec.needs import Need
+
+ASSUMED_DRAFTS = 3
+
+
+def connect(url: str, seconds: float, *, chat_only: bool = False) -> Client:
+    """Return a client that speaks to any engine, since a proxy or a fork may hide which one is there."""
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise BadInput(f"{redact(url)!r} is not a server's URL, such as http://127.0.0.1:8000")
+    remember({"password": parsed.password, **parsed.params})
+    root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1"))
+    transport = Transport(root, seconds, os.environ.get("TQCONF_API_KEY", "").strip())
+    return Client(transport, all_engines(), chat_only=chat_only)
+
+
+def _speculates(client: Client) -> bool:
+    """Tell whether a canary's server drafts, on a prompt that any drafter has a go at."""
+    task = hop_task(100, "probe", stride=32)
+    with suppress(Violation):  # the first case will meet this again, and report it
+        client.generate(task.prompt, len(task.answer))
+        return client.counters().drafted > 0
+    return False
+
+
+def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool) -> ServerSpec:
+    """Find out what a running server serves, and which needs it meets."""
+    client = connect(url, seconds)
+    try:
+        info = client.info()
+        owner = client.model_entry().get("owned_by") or ""
+    except Violation as failure:
+        raise HarnessError(f"no server answers at {redact(url)}: {failure}") from None
+    engine = next((engine for engine in all_engines() if engine.owned_by == owner), None)
+    canary = canary_named_in(client.detokenize(MARK)) or canary_named_in(info.model)
+    speculation = "unknown" if canary and _speculates(client) else None
+    control = probe(control_url, None, seconds, may_crash=may_crash) if control_url else None
+    if control and control.canary != canary:
+        raise BadInput("--tq-control serves another model than --tq-server")
+    has_completions = engine.has_completions if engine else not client.transport.lacks("/v1/completions")
+    met = {
+        Need.TIMING: True,
+        Need.COMPLETIONS if has_completions else Need.CHAT_ONLY: True,
+        Need.MAY_CRASH: may_crash,
+        Need.CACHE_EVIDENCE: canary or control or info.cache_type,
+        Need.KNOWN_CONTEXT: info.context,
+    }
+    features = {need for need in met if met[need]} | (engine.features(None) if engine else set())
+    settings = Settings(info.preset, speculation, ASSUMED_DRAFTS, info.context, (engine or ServingEngine).default_chunk)
+    return ServerSpec(GIVEN, url, engine, canary, settings, control, frozenset(features))
+
+
+class RemoteServers(ServerSource):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._clients: dict[ServerSpec, Client] = {}
+
+    def get(self, spec: ServerSpec) -> Client:
+        """Return the server's client. Once it has failed, it gets one short chance to show that it is back."""
+        url = str(spec.source)
+        chat_only = Need.CHAT_ONLY in spec.meets
+        if spec not in self._clients:
+            self._clients[spec] = connect(url, self._seconds, chat_only=chat_only)
+        client = self._clients[spec]
+        if client.transport.broken:
+            try:
+                impatient = connect(url, min(self._seconds, 20), chat_only=chat_only)
+                impatient.generate("Hello" if chat_only else [16, 17], 1)
+            except Violation:
+                raise HarnessError("the server has not come back since an earlier case") from None
+            client.transport.broken = False
+        return client
+
+    def describe(self, spec: ServerSpec) -> dict[str, str]:
+        return self._clients[spec].describe() if spec in self._clients else {}

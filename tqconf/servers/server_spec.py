@@ -1,0 +1,69 @@
+"""What is known of a server before any case runs, and where a case gets that server from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+from tqconf.canaries import Canary
+from tqconf.servers.api import Server, Settings
+from tqconf.servers.engines.base import Recipe, ServingEngine
+from tqconf.spec.needs import Need
+
+GIVEN = "given"  # a user's server, in case ids: the same for every recipe, so that reports compare
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    name: str
+    source: Recipe | str  # the URL of a server that someone else started
+    engine: ServingEngine | None  # None if such a server does not say
+    canary: Canary | None
+    settings: Settings
+    control: "ServerSpec | None"
+    features: frozenset[Need]
+    slow: bool = False  # whether its cases run only with `-m slow`
+
+    @classmethod
+    def of(cls, recipe: Recipe, name: str = GIVEN) -> "ServerSpec":
+        engine = recipe.engine
+        control = replace(engine.control(recipe), name=f"{recipe.name}-control")
+        features = {Need.MAY_CRASH, Need.CACHE_EVIDENCE, Need.KNOWN_CONTEXT, Need.TIMING, *engine.features(recipe)}
+        features.add(Need.COMPLETIONS if engine.has_completions else Need.CHAT_ONLY)
+        control_spec = cls.of(control, "control") if recipe.settings.cache else None
+        return cls(name, recipe, engine, recipe.canary, recipe.settings, control_spec, frozenset(features))
+
+    @property
+    def recipe(self) -> Recipe:
+        assert isinstance(self.source, Recipe), "someone else started this server"
+        return self.source
+
+    @property
+    def meets(self) -> set[Need]:
+        needs = {*self.features, Need.CANARY if self.canary else Need.REAL_MODEL}
+        if self.settings.speculation:
+            needs.add(Need.SPECULATION)
+        if self.control:
+            needs.add(Need.CONTROL)
+        return needs
+
+    def without_speculation(self) -> "ServerSpec | None":
+        """Return the same server with speculation off, if it has that on and the suite can start it."""
+        if isinstance(self.source, str) or not self.settings.speculation:
+            return None
+        plain = self.recipe.engine.without_speculation(self.recipe)
+        return ServerSpec.of(replace(plain, name=f"{plain.name}-no-speculation"))
+
+
+class ServerSource(ABC):
+    together = True  # whether a server and its control can be up at once
+
+    @abstractmethod
+    def get(self, spec: ServerSpec) -> Server:
+        """Return the server, ready for requests. That may boot it, and stop another to make room."""
+
+    def describe(self, spec: ServerSpec) -> dict[str, str]:
+        """Return what the server says of its build, if it is up."""
+        return {}
+
+    def memory(self, spec: ServerSpec) -> int | None:
+        """Return the bytes that the server holds, if they can be seen."""
+        return None

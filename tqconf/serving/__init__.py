@@ -1,1 +1,0 @@
-"""Start, watch and stop servers; talk to them; and the canary model that they serve."""

@@ -1,0 +1,1 @@
+"""What is asked of a subject: requirements, known faults, needs, architectures, models, floors and protocols."""

@@ -1,0 +1,122 @@
+"""What kernel and engine cases ask of a subject. `Layer` and `Kernels` are public, through `tqconf.subjects.api`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from reference_kernels.formats import DEFAULT_PRESET, SlotFormat
+from reference_kernels.oracle import Scoring
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention layer. The defaults are small, because the interpreter's time grows with each of them."""
+
+    preset: str = DEFAULT_PRESET
+    head_size: int = 128
+    query_heads: int = 4
+    kv_heads: int = 2
+    page_size: int = 16
+    dtype: torch.dtype = torch.float16
+    splits: int = 2  # how many ways a kernel may split the context: a hint that must not change the result
+    scale: float | None = None  # None: head_size ** -0.5
+    soft_cap: float | None = None
+    alibi_slopes: tuple[float, ...] | None = None
+    window: int | None = None
+    sinks: tuple[float, ...] | None = None
+
+    @property
+    def format(self) -> SlotFormat:
+        return SlotFormat.of(self.preset, self.head_size)
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.scale or self.head_size**-0.5, self.soft_cap, self.alibi_slopes, self.window, self.sinks)
+
+
+class Kernels(Protocol):
+    """Store and decode for one layer. A cache is uint8 [pages, page_size, kv_heads, slot_bytes]."""
+
+    slot_bytes: int
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        """Write token i of keys and values [tokens, kv_heads, head_size] to slot `slots[i]`, unless it is negative."""
+
+    def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
+        """Attend each request's one query, [requests, query_heads, head_size], to its `lengths[i]` cached tokens."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The settings that an engine is started with."""
+
+    layer: Layer = Layer()
+    model: Literal["dense", "hybrid"] = "dense"
+    speculation: Literal["ngram", "mtp"] | None = None
+    drafts: int = 3
+    graphs: str | None = None  # a vLLM graph mode; None leaves the choice to the build
+    chunked_prefill: bool = True
+    max_requests: int = 4
+    max_context: int = 512
+
+    @property
+    def decode_len(self) -> int:
+        """The number of tokens that a request brings to a step once its prompt is done."""
+        return 1 + self.drafts if self.speculation else 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's inputs. The device tensors are views of buffers that stay where they are."""
+
+    query_starts: Tensor
+    lengths: Tensor
+    block_table: Tensor
+    slots: Tensor
+    host_query_starts: Tensor
+    host_lengths: Tensor  # only an upper bound
+    prefilling: Tensor  # on the host
+    max_query_len: int
+    max_length: int  # only an upper bound
+
+
+@dataclass(frozen=True)
+class GraphMode:
+    """The CUDA graph mode that the build resolved to, and which batches have their attention replayed."""
+
+    name: str
+    decode: bool
+    mixed: bool
+
+
+class Backend(Protocol):
+    """An attention layer as an engine drives it: planned on the host, then run in a way that a graph can capture."""
+
+    slot_bytes: int
+    graph_mode: GraphMode
+    decode_threshold: int  # requests with at most this many new tokens go first in a batch
+
+    def plan(self, batch: Batch, *, capturing: bool) -> Any: ...
+
+    def run(self, plan: Any, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
+        """Store the new tokens and attend."""
+
+    def lock_workspace(self) -> None:
+        """Do what the build's runner does to the workspace once it has captured its graphs."""
+
+    def workspace(self) -> Tensor:
+        """Return the scratch memory that layers share."""
+
+
+class Subject(Protocol):
+    """An implementation under test. Its `SubjectKind` says which of these methods it has."""
+
+    presets: tuple[str, ...]  # its own, if its cache does not have vLLM's layout
+
+    def kernels(self, layer: Layer) -> Kernels: ...
+
+    def backend(self, config: EngineConfig) -> Backend: ...
+
+    def describe(self) -> dict[str, str]: ...

@@ -1,0 +1,85 @@
+"""Load the requirements and the known faults of `fixtures/`."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import pydantic
+import yaml
+
+from tqconf.core.paths import FIXTURES
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """One entry of fixtures/requirements.yaml, whose head explains the fields."""
+
+    id: str
+    must: str
+    reason: str
+    optional: bool = False
+    only_with: tuple[str, ...] = ()
+    leads: bool = False
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One way in which a case shows a fault. A field that is left out matches anything."""
+
+    symptom: str
+    requirement: str | None = None
+    message: str = ""  # a regular expression
+
+    def matches(self, requirement: str, symptom: str, message: str) -> bool:
+        says_so = re.search(self.message, message) is not None
+        return says_so and self.symptom == symptom and self.requirement in (None, requirement)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One entry of fixtures/faults.yaml, whose head explains the fields."""
+
+    slug: str
+    summary: str
+    workaround: str
+    link: str = ""
+    seen_as: tuple[Sighting, ...] = ()
+    log: tuple[tuple[str, ...], ...] = ()
+    log_frame: str | None = None
+    log_after: str | None = None
+    case: str | None = None
+    target: str | None = None
+    only_with: tuple[str, ...] = ()
+    kind: Literal["fault", "echo", "benign"] = "fault"
+
+
+@cache
+def load_fixture(name: str) -> Any:
+    return yaml.safe_load((FIXTURES / f"{name}.yaml").read_text(encoding="utf-8"))
+
+
+def load_entries(fixture: str, kind: type[T], key: str) -> dict[str, T]:
+    """Return a fixture's entries as instances of `kind`, each with its name in the field `key`."""
+    adapter = pydantic.TypeAdapter(kind)
+    return {name: adapter.validate_python({key: name, **entry}) for name, entry in load_fixture(fixture).items()}
+
+
+@cache
+def requirements() -> dict[str, Requirement]:
+    return load_entries("requirements", Requirement, key="id")
+
+
+@cache
+def faults() -> dict[str, Fault]:
+    return load_entries("faults", Fault, key="slug") | load_entries("fork-faults", Fault, key="slug")
+
+
+def known_fault(requirement: str, symptom: str, message: str) -> str | None:
+    """Return the slug of the first fault that fails a case in this way."""
+    for fault in faults().values():
+        if any(sighting.matches(requirement, symptom, message) for sighting in fault.seen_as):
+            return fault.slug
+    return None

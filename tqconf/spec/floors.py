@@ -1,0 +1,93 @@
+"""Load and record the speeds that a build has to reach: a runner's own floors, or else the suite's."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import pydantic
+import tomlkit
+
+from tqconf.core.paths import FIXTURES
+from tqconf.core.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
+from tqconf.spec.architectures import TARGETS, architecture
+
+# Below this share of an earlier speed, a server counts as slower. A GPU that warms up loses about 4%, and a loss of
+# a fifth has to be seen through noise.
+SLOWER = 0.85
+Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+
+
+class _Ratios(Section):
+    store_over_copy: Positive | None = None
+    decode_over_copy: Positive | None = None
+    over_control: Positive | None = None
+
+
+class SpeedFloor(Section):
+    card: str
+    recipe: str
+    workload: str
+    tokens_per_second: Positive
+    source: str = ""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return _key(self.card, self.recipe, self.workload)
+
+
+class FloorsFile(Section):
+    ratios: dict[str, _Ratios] = {}  # noqa: RUF012
+    speeds: list[SpeedFloor] = []  # noqa: RUF012
+
+    @pydantic.field_validator("ratios")
+    @classmethod
+    def _known_architectures(cls, ratios: dict[str, _Ratios]) -> dict[str, _Ratios]:
+        if unknown := [name for name in ratios if name.lower() not in ("default", *TARGETS)]:
+            raise ValueError(f"unknown key {unknown[0]!r}; choose default or {', '.join(TARGETS)}")
+        return {name.lower(): value for name, value in ratios.items()}
+
+
+def _key(gpu: str, recipe: str, workload: str) -> tuple[str, ...]:
+    """Return what a floor is found by. A GPU's name counts without its maker's, and in any letter case."""
+    gpu = re.sub(r"\b(nvidia|geforce|gpu)\b", "", gpu.lower())
+    return " ".join(gpu.split()), recipe.lower(), workload.lower()
+
+
+def read_floors(path: Path) -> FloorsFile:
+    return validate(FloorsFile, parse_toml(read_text(path), path).unwrap(), path)
+
+
+@dataclass(frozen=True)
+class Floors:
+    files: tuple[FloorsFile, ...]  # the first that has an entry counts
+    arch: int
+
+    @classmethod
+    def of(cls, own: FloorsFile | None, arch: int) -> "Floors":
+        shipped = read_floors(FIXTURES / "floors.toml")
+        shipped.ratios[f"sm{arch}"] = _Ratios(over_control=architecture(arch).over_control)
+        return cls((own, shipped) if own else (shipped,), arch)
+
+    def ratio(self, name: str) -> float:
+        tables = [file.ratios.get(key) for file in self.files for key in (f"sm{self.arch}", "default")]
+        return float(next(ratio for table in tables if (ratio := getattr(table, name, None))))
+
+    def speed(self, gpu: str, recipe: str, workload: str) -> SpeedFloor | None:
+        key = _key(gpu, recipe, workload)
+        return next((floor for file in self.files for floor in file.speeds if floor.key == key), None)
+
+
+def record_floors(path: Path, floors: Iterable[SpeedFloor]) -> None:
+    """Add these floors to a file, or update them there. Its other entries and its comments stay as they are."""
+    document = parse_toml(read_text(path) if path.exists() else f"schema = {SCHEMA}\n", path)
+    keys = [floor.key for floor in validate(FloorsFile, document.unwrap(), path).speeds]
+    tables = document.setdefault(spelled(document, "speeds"), tomlkit.aot())
+    for floor in floors:
+        if floor.key in keys:
+            table = tables[keys.index(floor.key)]
+            table.update({spelled(table, name): getattr(floor, name) for name in ("tokens_per_second", "source")})
+        else:
+            tables.append(floor.model_dump())
+    replace_file(path, tomlkit.dumps(document))

@@ -1,0 +1,52 @@
+"""The model shapes of `fixtures/models.yaml`, as Hugging Face configs."""
+
+import copy
+from typing import Any, NamedTuple
+
+from tqconf.spec.catalog import load_fixture
+
+_STANDS_FOR = {"dense": "qwen3-8b", "hybrid": "qwen3.6-27b"}
+_LAYER_TYPES = {
+    "full_attention": "full",
+    "sliding_attention": "sliding",
+    "linear_attention": "recurrent",
+    "*": "full",
+    "M": "recurrent",
+}
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    head_dim: int
+
+
+def model_config(name: str) -> dict[str, Any]:
+    config: dict[str, Any] = copy.deepcopy(load_fixture("models")[name])
+    return config
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    text: dict[str, Any] = config.get("text_config", config)
+    return text
+
+
+def small_model(kind: str, query_heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
+    """Return the config of a dense or hybrid model with these attention heads."""
+    config = model_config(_STANDS_FOR[kind])
+    text_config(config).update(num_attention_heads=query_heads, num_key_value_heads=kv_heads, head_dim=head_dim)
+    return config
+
+
+def layer_types(name: str) -> dict[int, str]:
+    """Return "full", "sliding" or "recurrent" for each layer that has a cache, by its index."""
+    text = text_config(model_config(name))
+    spelled = text.get("layer_types") or text.get("hybrid_override_pattern") or "*" * text["num_hidden_layers"]
+    return {index: _LAYER_TYPES[spelling] for index, spelling in enumerate(spelled) if spelling != "-"}
+
+
+def attention_heads(name: str) -> Heads:
+    """Return the heads of the model's full-attention layers."""
+    text = text_config(model_config(name))
+    kv_heads = text.get("num_global_key_value_heads", text["num_key_value_heads"])
+    return Heads(text["num_attention_heads"], kv_heads, text.get("global_head_dim", text["head_dim"]))
