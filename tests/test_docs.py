@@ -6,7 +6,7 @@ from tests.support import ROOT
 from tools.write_docs import PAGES, cases_by_requirement
 from tqconf.spec.catalog import requirements
 
-MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", PAGES)
