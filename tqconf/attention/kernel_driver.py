@@ -76,8 +76,11 @@ class KernelDriver:
 
     def contexts(self, lengths: Sequence[int]) -> list[Tensor]:
         """Return slots of Gaussian tokens. The oracle encodes them, so that decode is judged apart from store."""
-        tokens = [(self.inputs.vectors(length), self.inputs.vectors(length)) for length in lengths]
-        return [self.format.encode(keys, values) for keys, values in tokens]
+        contexts = []
+        for length in lengths:
+            keys, values = self.inputs.vectors(length), self.inputs.vectors(length)
+            contexts.append(self.format.encode(keys, values))
+        return contexts
 
     def store(self, keys: Tensor, values: Tensor, *, padding: int = 0) -> Tensor:
         """Return the slots [tokens, heads, bytes] that the subject writes, with padding tokens mixed in."""
