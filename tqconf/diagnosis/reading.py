@@ -81,8 +81,6 @@ def _utf8(log: BinaryIO) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding_of(data[:256]))(errors="replace")
     while data:
         yield decoder.decode(data).encode().removeprefix(codecs.BOM_UTF8)
-    while data:
-        yield decoder.decode(data).encode() if decoder else data
         data = log.read(PIECE_BYTES)
 
 
