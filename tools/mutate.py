@@ -63,6 +63,8 @@ def _selection(mutant: Mutant, device: str) -> tuple[str, ...]:
 
 
 def _compare(before: Results, after: Results) -> Catch:
+    if not before or any(result["outcome"] in ("error", "skipped") for result in (*before.values(), *after.values())):
+        return Catch(False, "ERROR: not every case was judged")
     changed = [
         case
         for case in before | after

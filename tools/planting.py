@@ -8,7 +8,7 @@ from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
 
-from tqconf.cli.builds import link_copy, locate
+from tqconf.cli.builds import copy_package, locate
 from tqconf.cli.run import run_cases
 from tqconf.core.paths import ROOT
 
@@ -47,11 +47,9 @@ class EditedBuild:
         return locate(self.python, PACKAGES[self.subject])
 
     def write(self, folder: Path) -> None:
-        copy = link_copy(self.package(), folder)
+        copy = copy_package(self.package(), folder)
         for edit in self.edits:
-            text = edit.applied_to(copy)
-            (copy / edit.file).unlink()
-            (copy / edit.file).write_text(text, encoding="utf-8")
+            (copy / edit.file).write_text(edit.applied_to(copy), encoding="utf-8")
 
     def run(self, *arguments: str) -> dict[str, Any]:
         """Return the report of `tqconf run` with these arguments."""

@@ -2,15 +2,16 @@
 
 import math
 from functools import cache
+from statistics import fmean
 
 from reference_kernels.formats import PRESETS
 from tqconf.canaries import dense
-from tqconf.canaries.tasks import copy_task
-from tqconf.core.errors import Refused, Violation
+from tqconf.canaries.tasks import Task, copy_task
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least, assert_at_most, assert_within, note
 from tqconf.e2e import text_prompts
 from tqconf.e2e.copying import assert_copies, one_by_one
-from tqconf.e2e.logits import TOP, Readout, mean_divergence, read_canary
+from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
@@ -20,6 +21,8 @@ from tqconf.spec.needs import Need
 VALUE_ERROR = {bits: 5.2 / (2**bits - 1) / math.sqrt(12) for bits in (3, 4)}
 # Half of what 4 bits leave. An 8-bit float leaves 0.027, and bfloat16 logits add about 0.01.
 LEAST_VALUE_ERROR = VALUE_ERROR[4] / 2
+# On a model of 135M, which suffers most, 4 bits give 0.15 nats, 3 bits 0.22 and 2 bits 0.75.
+MOST_DIVERGENCE = 0.5
 # For 128 elements, in each fork's layout.
 ROW_BYTES = {"f32": [512], "f16": [256], "bf16": [256], "q8_0": [136], "q5_1": [96], "q5_0": [88], "q4_1": [80]}
 ROW_BYTES |= {"q4_0": [72], "iq4_nl": [72], "turbo4": [66, 68], "turbo3": [50, 56], "turbo2": [34, 40]}
@@ -28,18 +31,37 @@ TOKEN_RECORD_BYTES = 32  # at most, for a saved token's id, position and sequenc
 
 
 def readout(served: ServerUnderTest, length: int, requests: int, seed: int) -> Readout:
+    """Read the canary's logits. Where drafts hide them, ask for two tokens at a time, which leaves no room to draft."""
     tasks = [copy_task(length, 48, (seed, request)) for request in range(requests)]
-    return read_canary(served.canary, assert_copies(served, *tasks, send=one_by_one(tasks, logprobs=TOP)))
+    replies = assert_copies(served, *tasks, send=one_by_one(tasks, logprobs=TOP))
+    if len(decode_steps(replies)) < 2 * FEWEST_STEPS:
+        pairs = [
+            Task([*task.prompt, *task.answer[:done]], task.answer[done : done + 2])
+            for task in tasks
+            for done in range(len(task.answer) - 1)
+        ]
+        replies = assert_copies(served, *pairs, send=one_by_one(pairs, cached=True, logprobs=TOP))
+    return read_canary(served.canary, replies)
 
 
 @cache
 def divergence_from_control(served: ServerUnderTest) -> float:
+    """Return the mean divergence at decode steps. A build that is wrong at once gives one step for each prompt."""
     control = served.require_control()
-    control_replies, replies = (
-        [one.connect().generate(prompt, 24, logprobs=TOP) for prompt in text_prompts.openings()]
-        for one in (control, served)
-    )
-    return mean_divergence(control_replies, replies)
+    first, later = [], []
+    for prompts, count in [(text_prompts.openings(), 24), (text_prompts.more_openings(), 2)]:
+        control_replies, replies = (
+            [one.connect().generate(prompt, count, logprobs=TOP) for prompt in prompts] for one in (control, served)
+        )
+        decode_steps(replies)
+        for steps in map(divergences, control_replies, replies):
+            first += steps[:1]
+            later += steps[1:]
+        if len(later) >= FEWEST_STEPS:
+            return fmean(later)
+    if len(first) >= FEWEST_STEPS:  # it never agrees for long enough to decode, which is wrong in itself
+        assert_at_most("divergence from the control", fmean(first), MOST_DIVERGENCE, "probabilities-differ")
+    raise Inconclusive(f"log-probabilities could be compared at only {len(later)} decode steps")
 
 
 @requirement("E2E-5")
@@ -64,9 +86,10 @@ def test_real_model_has_a_quantized_cache(served: ServerUnderTest) -> None:
     if served.settings.cache is None and not isinstance(served.spec.source, str):
         raise Violation("not-quantized", "the recipe does not ask for a quantized cache")
     # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0.
-    if served.boot_control() or not info.cache_type:
+    if served.boot_control() or not info.preset:
         found = divergence_from_control(served)
         assert_at_least("divergence from the control", found, 1e-5, "not-quantized", "it answers exactly as that does")
+        assert_at_most("divergence from the control", found, MOST_DIVERGENCE, "probabilities-differ")
 
 
 @requirement("E2E-19")
@@ -75,7 +98,7 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
     """A saved slot holds the cache's own bytes, so its growth shows what every layer uses, whatever the log says."""
     names = [served.spec.recipe.flags.value(flag) or "f16" for flag in (KEYS, VALUES)]
     if unknown := [name for name in names if name not in ROW_BYTES]:
-        raise Refused(f"the suite does not know the size of {unknown[0]}")
+        raise Inconclusive(f"the suite does not know the size of {unknown[0]}")
     sizes = []
     for length in (16, 48):
         served.http_client().generate(copy_task(length, 1, seed).prompt, 1, id_slot=0)
@@ -105,5 +128,6 @@ def test_scores_are_the_controls(served: ServerUnderTest, seed: int) -> None:
 @requirement("E2E-11")
 @needs(Need.COMPLETIONS, Need.REAL_MODEL, Need.CONTROL)
 def test_probabilities_are_near_the_controls(served: ServerUnderTest) -> None:
-    """On a model of 135M, which suffers most, 4 bits give 0.15 nats, 3 bits 0.22 and 2 bits 0.75."""
-    assert_at_most("divergence from the control", divergence_from_control(served), 0.5, "probabilities-differ")
+    assert_at_most(
+        "divergence from the control", divergence_from_control(served), MOST_DIVERGENCE, "probabilities-differ"
+    )

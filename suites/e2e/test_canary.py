@@ -1,16 +1,19 @@
 """A canary copies its prompt. Every token has one right answer, by a wide margin."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
-from tqconf.core.errors import Refused, Violation
+from tqconf.canaries.vocabulary import POISON
+from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import assert_at_least, assert_within, note
 from tqconf.e2e.copying import all_right, assert_copies, assert_copies_together, joining, one_by_one
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
+from tqconf.servers.transport import ControlFailed
 from tqconf.spec.needs import MinContext, Need
 
 pytestmark = needs(Need.CANARY)
@@ -21,16 +24,19 @@ LADDER = [
     pytest.param(12_000, marks=needs(Need.MAY_CRASH, MinContext(13000))),
     pytest.param("limit", marks=needs(Need.HTTP_SERVER, Need.MAY_CRASH)),
 ]
-MOST_POISON_PROMPTS = 24
+MOST_POISON_TOKENS = 2**23
 
 
 @requirement("E2E-1")
 @needs(Need.CONTROL)
 def test_control_copies(served: ServerUnderTest, seed: int) -> None:
     assert served.spec.control
-    control = ServerUnderTest(served.source, served.spec.control, is_control=True)
+    control = ServerUnderTest(served.source, served.spec.control)
 
-    assert_copies(control, hop_task(min(2000, longest_prompt(control.context_length())), seed))
+    try:
+        assert_copies(control, hop_task(min(2000, longest_prompt(control.context_length())), seed))
+    except ControlFailed as failure:  # here the control is what is under test
+        raise Violation("crash", str(failure)) from None
 
 
 @requirement("E2E-2")
@@ -51,12 +57,14 @@ def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: in
 
     assert_copies(served, *(hop_task(32 * blocks + 4, (seed, run), stride=32, run=run) for run in (28, 29)))
 
-    after = served.http_client().counters()
-    drafted, accepted = after.drafted - before.drafted, after.accepted - before.accepted
+    counted = served.http_client().counted_since(before)
+    drafted, accepted = counted.drafted, counted.accepted
     note("drafts accepted", f"{accepted} of {drafted}")
     assert_at_least("drafted tokens", drafted, 1, "no-speculation")
     assert_at_least("share of drafts accepted", accepted / drafted, 0.05, "wrong-acceptance")
     assert_at_least("rejected drafts", drafted - accepted, blocks // 2, "wrong-acceptance")
+    if drafted == accepted:
+        raise Inconclusive("no draft was rejected, since the context is too short for a prompt that makes sure of it")
     if served.settings.speculation == "mtp":  # five standard errors, over 200 steps
         right = 1 - 1 / WRONG_DRAFT_EVERY
         drafts = served.settings.drafts
@@ -91,18 +99,21 @@ def test_prompts_around_the_chunk_size(served: ServerUnderTest, seed: int) -> No
 @requirement("E2E-7")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
 def test_stale_slots_are_not_read(served: ServerUnderTest, seed: int) -> None:
-    """The cache is first filled with a token whose key outbids every other."""
+    """The cache is first filled with a token whose key outbids every other, so whichever block comes next holds it."""
     length = min(served.context_length() - 8, 16_000)
-    capacity = served.connect().info().capacity or served.context_length()
-    prompts = min(-(-capacity // length) + (capacity > served.context_length()), MOST_POISON_PROMPTS)
-    note("poisoned", f"{prompts * length} tokens, in a cache of {capacity}")
-    for index in range(prompts):
-        served.connect().generate(poison_prompt(length, (seed, index)), 1)
+    capacity = served.connect().info().capacity or 0
+    prompts = math.ceil(min(capacity, MOST_POISON_TOKENS) / length) + 1
+    note("poisoned", f"{prompts * length} tokens, in a cache of {capacity or 'unknown size'}")
+    poisoned = [served.connect().generate(poison_prompt(length, (seed, index)), 1) for index in range(prompts)]
 
     assert_copies(
         served,
         *(hop_task(min(length, longest_prompt(served.context_length())), (seed, "stale")) for length in (70, 200)),
     )
+    if not 0 < capacity <= MOST_POISON_TOKENS:
+        raise Inconclusive("the cache's size is unknown or too large, so the blocks that were read may not hold poison")
+    if any(reply.tokens != [POISON] for reply in poisoned):
+        raise Inconclusive("a prompt of poison was not answered with poison, so the cache may not hold any")
 
 
 @requirement("E2E-8")
@@ -142,11 +153,13 @@ def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed:
     other = copy_task(len(a.prompt), 64, (seed, "b"))
     half = len(a.prompt) // 2
     b = Task([*a.prompt[:half], *other.prompt[half:-1], a.answer[7]], a.answer[8:])
-    before = served.http_client().counters().cached
+    before = served.http_client().counters()
 
     assert_copies(served, a, a, b, a, send=one_by_one([a, a, b, a], cached=True))
 
-    hits = served.http_client().counters().cached - before
+    if not (served.settings.caches_prefixes and served.connect().info().caches_prefixes):
+        raise NotApplicable("the server's prefix cache is off")
+    hits = served.http_client().counted_since(before).cached
     note("tokens found in the prefix cache", hits)
     if hits < half // 2:
-        raise Refused("the server's prefix cache had no hit, so nothing about it was shown")
+        raise Inconclusive("the server's prefix cache had no hit, so nothing about it was shown")

@@ -1,6 +1,6 @@
 """For a server that has only chat. It gives no log-probabilities, so a wrong answer counts only against a control."""
 
-from tqconf.core.errors import HarnessError
+from tqconf.core.errors import Inconclusive
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import TooWeak, assert_repeats
@@ -14,4 +14,4 @@ def test_repeats_sentences(served: ServerUnderTest) -> None:
     try:
         assert_repeats(served, text_prompts.SENTENCES)
     except TooWeak as excuse:
-        raise HarnessError(f"the server cannot repeat one sentence: {excuse}") from None
+        raise Inconclusive(f"the server cannot repeat one sentence: {excuse}") from None

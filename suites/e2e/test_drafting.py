@@ -1,7 +1,7 @@
 """Speculation that silently stops only shows as a slower server."""
 
 from tqconf.canaries.tasks import circle_task
-from tqconf.core.errors import Refused
+from tqconf.core.errors import Inconclusive
 from tqconf.core.measurements import assert_at_least, note
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
@@ -17,11 +17,11 @@ def test_every_repeat_of_a_request_drafts(served: ServerUnderTest, seed: int) ->
     drafted = []
     prompt = circle_task(64, 0, seed).prompt if served.spec.canary else f"{text_prompts.SENTENCES[0]}\n" * 3
     for _ in range(4):
-        before = client.counters().drafted
+        before = client.counters()
         client.generate(prompt, 32, cached=True)
-        drafted.append(client.counters().drafted - before)
+        drafted.append(client.counted_since(before).drafted)
 
     note("drafted tokens in each request", " ".join(map(str, drafted)))
     if drafted[0] == 0:
-        raise Refused("the drafter has nothing to offer for this prompt")
+        raise Inconclusive("the drafter has nothing to offer for this prompt")
     assert_at_least("drafted tokens in a repeat", min(drafted), 1, "drafts-stop")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tqconf.canaries.tasks import Task, circle_task, copy_task, moving_tasks
-from tqconf.core.errors import Refused, Violation
+from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import note
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
@@ -17,27 +17,29 @@ from tqconf.servers.client import Client
 from tqconf.servers.engines.llama import LlamaServer
 from tqconf.spec.needs import Need
 
-pytestmark = needs(Need.CANARY, Need.SLOTS, Need.MAY_CRASH)
+pytestmark = needs(Need.SLOTS, Need.CANARY, Need.MAY_CRASH)
 
 
 def assert_copies_from_cache(
     served: ServerUnderTest, task: Task, before: Callable[[Client], object], slot: int = -1
 ) -> None:
     """`before` leaves most of the task's prompt somewhere in the server. Slot -1 is the server's choice."""
+    if not served.settings.caches_prefixes:
+        raise NotApplicable("the server's prompt cache is off")
     hits = []
 
     def send(server: Server) -> list[Reply]:
         assert isinstance(server, Client)
         before(server)
-        start = server.counters().cached
+        start = server.counters()
         reply = server.generate(task.prompt, len(task.answer), cached=True, id_slot=slot)
-        hits.append(server.counters().cached - start)
+        hits.append(server.counted_since(start).cached)
         return [reply]
 
     assert_copies(served, task, send=send)
     note("tokens found in the cache", hits[0])
     if hits[0] < len(task.prompt) // 4:
-        raise Refused("the server computed the prompt anew, so nothing about its cache was shown")
+        raise Inconclusive("the server computed the prompt anew, so nothing about its cache was shown")
 
 
 @contextmanager
@@ -56,6 +58,9 @@ def moving(served: ServerUnderTest) -> Iterator[None]:
 @requirement("E2E-21")
 def test_prompt_comes_back_from_the_host(served: ServerUnderTest, seed: int) -> None:
     """Other prompts take every slot in between."""
+    source = served.spec.source
+    if not isinstance(source, str) and "0" in (source.flags.value("--cache-ram"), source.flags.value("-cram")):
+        raise NotApplicable("the server keeps no prompts on the host")
     length = min(served.context_length() // 4, 300)
     slots = LlamaServer.slot_count(served.http_client().transport)
     task, *others = (copy_task(length, 16, (seed, "host", i)) for i in range(1 + slots))

@@ -3,10 +3,10 @@
 import pytest
 
 from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.text import TooWeak, assert_continues, looping
+from tqconf.e2e.text import LOOP_CHARACTERS, TooWeak, assert_continues, looping
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import MinContext, Need
 
@@ -20,8 +20,7 @@ def test_copies_sentences(served: ServerUnderTest) -> None:
     try:
         assert_continues(served, *map(text_prompts.copying, text_prompts.SENTENCES))
     except TooWeak as excuse:
-        advice = "" if served.spec.control else "; --tq-control would tell the model from the build"
-        raise HarnessError(f"the server cannot copy one sentence: {excuse}{advice}") from None
+        raise Inconclusive(f"the server cannot copy one sentence: {excuse}") from None
 
 
 @requirement("E2E-13")
@@ -48,10 +47,16 @@ def test_does_not_loop(served: ServerUnderTest) -> None:
     """One loop may be the model's own way. A server that has lost its context loops after any prompt."""
     prompts = text_prompts.openings()[:3]
 
-    def loops(one: ServerUnderTest) -> list[str]:
-        return list(filter(None, [looping(one.connect().generate(prompt, 56).text) for prompt in prompts]))
+    def answers(one: ServerUnderTest) -> list[str]:
+        return [one.connect().generate(prompt, 56).text for prompt in prompts]
 
-    if len(found := loops(served)) > 1:
-        message = f"{len(found)} of {len(prompts)} answers repeat themselves, as with {found[0]!r}"
-        control = served.boot_control()
-        raise blame_by_control(Violation("loop", message), control_passes=len(loops(control)) <= 1 if control else None)
+    def loops(texts: list[str]) -> list[str]:
+        return list(filter(None, map(looping, texts)))
+
+    said = answers(served)
+
+    if len(found := loops(said)) > 1:
+        failure = Violation("loop", f"{len(found)} of {len(prompts)} answers repeat themselves, as with {found[0]!r}")
+        raise blame_by_control(failure, control_passes=served.ask_control(lambda one: len(loops(answers(one))) <= 1))
+    if sum(len(text) >= LOOP_CHARACTERS for text in said) < 2:
+        raise Inconclusive("the answers are too short to hold a loop")

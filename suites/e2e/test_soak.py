@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tqconf.core.errors import Violation
-from tqconf.core.measurements import assert_at_most, note, note_series
+from tqconf.core.errors import Inconclusive, Violation
+from tqconf.core.measurements import assert_at_most, note_series
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.steadiness import decay
 from tqconf.e2e.timing import Workload, checked_run, decode_rate
@@ -39,4 +39,4 @@ def test_output_speed_and_memory_hold(served: ServerUnderTest, seed: int) -> Non
     if (last := memory[-1]) and (middle := memory[ROUNDS // 2]):
         assert_at_most("MiB of growth in the second half", (last - middle) / 2**20, MOST_GROWTH_MIB, "memory-grows")
     else:
-        note("memory", "not seen, since the suite did not start this server")
+        raise Inconclusive("output and speed hold, but the memory of a server that the suite did not start is not seen")

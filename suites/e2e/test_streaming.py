@@ -7,9 +7,11 @@ from typing import Any
 import pytest
 
 from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Refused, Violation
+from tqconf.core.errors import Inconclusive, Refused, Violation
+from tqconf.core.output import excerpt
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.text import blame_unless_too_weak, looping
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.client import Client, Message
 from tqconf.servers.transport import Rejected
@@ -18,6 +20,7 @@ from tqconf.spec.needs import Need
 pytestmark = needs(Need.REAL_MODEL)
 
 ROOM = 1024  # tokens, of which a reasoning model spends most on thought
+MOST_JSON_CHARACTERS = 200  # five times the longest answer that fits the schema, for white space
 QUESTION = "What is the weather in Paris, in celsius?"
 FIELDS = {"city": ["Paris", "Seoul"], "unit": ["celsius", "fahrenheit"]}
 SCHEMA = {
@@ -32,12 +35,16 @@ TOOL = {
 }
 
 
-def judge(served: ServerUnderTest, check: Callable[[Client], None]) -> None:
-    """Run a check. A failure is the build's either way, but the control says whether TurboQuant has a part in it."""
+class MaybeTooWeak(Violation):
+    """An answer that a weak model, or its chat template, might give with any cache."""
 
-    def passes(client: Client) -> bool:
+
+def judge(served: ServerUnderTest, check: Callable[[Client], None]) -> None:
+    """Run a check. A broken answer is the build's either way, but the control says whether TurboQuant has a part."""
+
+    def passes(control: ServerUnderTest) -> bool:
         try:
-            check(client)
+            check(control.http_client())
         except Violation:
             return False
         return True
@@ -46,15 +53,21 @@ def judge(served: ServerUnderTest, check: Callable[[Client], None]) -> None:
         check(served.http_client())
     except Rejected as rejection:
         raise Refused(str(rejection)) from None
+    except MaybeTooWeak as failure:
+        raise blame_unless_too_weak(served, failure, passes) from None
     except Violation as violation:
-        control = None if violation.symptom in ("crash", "hang") else served.boot_control()
-        raise blame_by_control(violation, control_passes=passes(control.http_client()) if control else None) from None
+        control_passes = None if violation.symptom in ("crash", "hang") else served.ask_control(passes)
+        raise blame_by_control(violation, control_passes=control_passes) from None
 
 
 def finished(client: Client, *, stream: bool, **options: Any) -> Message:
+    """Return the answer. One that runs out of room is broken if it loops, or outgrows what its schema allows."""
     message = client.chat(QUESTION, min(ROOM, (client.info().context or 4 * ROOM) // 4), stream=stream, **options)
     if message.finish == "length":
-        raise Refused("the model did not finish its answer")
+        bounded = message.text if "response_format" in options else "".join(call[1] for call in message.calls.values())
+        said = message.reasoning + message.text + "".join(call[1] for call in message.calls.values())
+        broken = looping(said) or len(bounded) > MOST_JSON_CHARACTERS
+        raise (Violation if broken else MaybeTooWeak)("endless-answer", f"the answer never ends: {excerpt(said)}")
     return message
 
 
@@ -64,7 +77,7 @@ def assert_fits_schema(text: str, symptom: str, what: str) -> None:
     except ValueError:
         found = None
     if not isinstance(found, dict) or found.keys() != FIELDS.keys() or any(found[k] not in FIELDS[k] for k in FIELDS):
-        raise Violation(symptom, f"{what} does not fit its schema: {text[:200]!r}")
+        raise Violation(symptom, f"{what} does not fit its schema: {excerpt(text)}")
 
 
 @requirement("E2E-15")
@@ -75,10 +88,12 @@ def test_streamed_answer_equals_the_whole_one(served: ServerUnderTest) -> None:
             return f"{message.reasoning.strip()} {message.text.strip()}".strip()
 
         whole, streamed = answer(stream=False), answer(stream=True)
+        if not (whole or streamed):
+            raise Inconclusive("both answers are empty, so there is nothing to compare")
         if streamed != whole:
             if answer(stream=False) != whole or answer(stream=True) == whole:
-                raise Refused("the server does not answer the same twice, so a stream cannot be compared")
-            raise Violation("stream-differs", f"streamed {streamed[:200]!r}, but whole {whole[:200]!r}")
+                raise Inconclusive("the server does not answer the same twice, so a stream cannot be compared")
+            raise Violation("stream-differs", f"streamed {excerpt(streamed)}, but whole {excerpt(whole)}")
 
     judge(served, check)
 
@@ -92,7 +107,7 @@ def test_tool_call_has_all_its_arguments(served: ServerUnderTest, stream: bool) 
         message = finished(client, stream=stream, tools=[TOOL], tool_choice="required", parallel_tool_calls=False)
         if not message.calls:
             if not (stream and finished(client, stream=False, tools=[TOOL], tool_choice="required").calls):
-                raise Refused("the server makes no tool calls with this model's template")
+                raise MaybeTooWeak("no-tool-call", "the server makes no tool call, though one is required")
             raise Violation("tool-call-damaged", "the stream has no tool call, though the whole answer has")
         for name, arguments in message.calls.values():
             assert_fits_schema(arguments if name == "get_weather" else name, "tool-call-damaged", "the tool call")

@@ -10,15 +10,14 @@ from statistics import median
 import pytest
 
 from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least, note, note_series, note_speed
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.steadiness import unsteadiness
 from tqconf.e2e.timing import RUNS, Timing, Workload
 from tqconf.plugin.markers import needs, requirement
 from tqconf.plugin.state import Run
-from tqconf.servers.server_spec import GIVEN
-from tqconf.spec.floors import SLOWER
+from tqconf.spec.floors import SLOWER, UNKNOWN_GPU
 from tqconf.spec.needs import Need
 
 pytestmark = [pytest.mark.throughput, needs(Need.HTTP_SERVER, Need.TIMING)]
@@ -30,14 +29,6 @@ def timed(served: ServerUnderTest, workload: Workload, seed: int) -> Timing:
     timing = Timing(served, workload, seed)
     timing.add_series()
     return timing
-
-
-def floor_name(served: ServerUnderTest) -> str:
-    """Return the name that the server's floors are kept under."""
-    source = served.spec.source
-    if isinstance(source, str):
-        return served.connect().info().model
-    return f"{source.name}+canary" if source.canary and served.spec.name == GIVEN else source.name
 
 
 def confirmed(timing: Timing, check: Callable[[], None]) -> None:
@@ -58,21 +49,24 @@ def test_decode_speed(
 ) -> None:
     workload = Workload(depth, concurrency)
     timing = timed(served, workload, seed)
-    recipe = floor_name(served)
+    recipe = served.spec.floor_name
     floors = run.floors
-    card = run.target.gpu.name if run.target.gpu else "unknown"  # nothing tells which GPU a running server has
+    card = run.target.gpu.name if run.target.gpu else UNKNOWN_GPU
     earlier_speeds = run.baseline.speeds.get(request.node.nodeid, {}) if run.baseline else {}
+    if run.baseline and (run.baseline.gpu or UNKNOWN_GPU).lower() != card.lower():
+        earlier_speeds = {}
     if median(timing.tested.rates) < SLOWER * earlier_speeds.get("tokens/s", 0):
         timing.add_series()
     floor = floors.speed(card, recipe, str(workload))
     for name, value in {"card": card, "recipe": recipe, "workload": workload}.items():
         note(name, value)
     note("prompt tokens", workload.sizes(served.context_length())[0])
-    by_floor = f"its floor is {floor.tokens_per_second:g}" if floor else f"no floor is known for this card ({card})"
-    compared = (
-        "compared with the control" if timing.control.rates else "no control" if floor else "not judged: no control"
-    )
-    note("judged", f"{compared}, and {by_floor}")
+    judges = {
+        "compared with the control": timing.control.rates,
+        f"its floor is {floor.tokens_per_second if floor else 0:g}": floor,
+        "compared with the baseline": earlier_speeds,
+    }
+    note("judged", ", and ".join(name for name in judges if judges[name]) or "not judged")
 
     def check() -> None:
         speed = median(timing.tested.rates[-RUNS:])
@@ -87,6 +81,11 @@ def test_decode_speed(
             assert_at_least("tokens/s", speed, floor.tokens_per_second, "too-slow", floor.source)
 
     confirmed(timing, check)
+    if not any(judges.values()):
+        raise Inconclusive(
+            f"the speed was measured, but there is no control, and no floor for this GPU ({card}). "
+            'Give --tq-control, or floors from `tqconf calibrate`, or leave speed out with -m "not throughput"'
+        )
 
 
 @requirement("E2E-12")
@@ -97,6 +96,6 @@ def test_speed_is_steady(served: ServerUnderTest, seed: int) -> None:
         note("tokens/s in each run", " ".join(f"{rate:.0f}" for rate in timing.tested.rates))
         if found := unsteadiness(timing.tested.rates):
             steady = not unsteadiness(timing.control.rates) if len(timing.control.rates) > RUNS else None
-            raise blame_by_control(Violation(*found), control_passes=steady, if_shared=HarnessError)
+            raise blame_by_control(Violation(*found), control_passes=steady, if_shared=Inconclusive)
 
     confirmed(timing, check)

@@ -12,7 +12,7 @@ from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.attention.properties import gate_settings
-from tqconf.core.errors import Violation
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.spec.attention import EngineConfig
 
 Call = tuple[str, tuple[object, ...]]  # a method of EngineDriver, and its arguments
@@ -119,3 +119,5 @@ def play_schedules(drivers: Drivers, config: EngineConfig, *, scripts: int, step
 
     machine: Any = hypothesis.seed(drivers.seed)(lambda: Scheduler(config, play))
     run_state_machine_as_test(machine, settings=hypothesis.settings(gate_settings(scripts), stateful_step_count=steps))
+    if not played:
+        raise Inconclusive("no script had a step, so nothing was played")

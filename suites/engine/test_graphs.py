@@ -23,7 +23,10 @@ def grouped(preset: str = "4bit_nc") -> Layer:
 @pytest.mark.parametrize(("model", "speculation"), [("dense", None), ("dense", "ngram"), ("hybrid", "mtp")])
 def test_capture_reads_nothing_back_to_the_host(drivers: Drivers, model: Any, speculation: Any) -> None:
     """The capture itself raises the violation, on either device."""
-    drivers.engine(EngineConfig(grouped(), model, speculation)).capture(requests=[2])
+    engine = drivers.engine(EngineConfig(grouped(), model, speculation))
+    engine.require_graphs()
+
+    engine.capture(requests=[2])
 
 
 @requirement("ENG-4")
@@ -38,6 +41,7 @@ def test_replayed_verify_step_reads_the_cached_context(
     step = engine.step(new_tokens=[4, 4])
 
     assert_matches_oracle(step)
+    engine.require_replay(step)
 
 
 def graph_matrix() -> list[Any]:
@@ -65,9 +69,14 @@ def test_replay_follows_lengths_pages_and_batch_size(
     engine.prefill(lengths=[15, 2, 6])
     new = engine.config.decode_len
 
-    assert_matches_oracle(engine.step(new_tokens=[new, new, new]))
+    def assert_replays(new_tokens: list[int]) -> None:
+        step = engine.step(new_tokens)
+        assert_matches_oracle(step)
+        engine.require_replay(step)
+
+    assert_replays([new, new, new])
     engine.reject(2, drafts)
     engine.finish(0)
-    assert_matches_oracle(engine.step(new_tokens=[new, new]))  # padded to three, and in other rows
-    assert_matches_oracle(engine.step(new_tokens=[new, 0]))
+    assert_replays([new, new])  # padded to three, and in other rows
+    assert_replays([new, 0])
     assert_matches_oracle(engine.step(new_tokens=[1, new + 2]))  # only a graph for mixed batches takes this

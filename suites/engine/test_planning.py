@@ -5,7 +5,7 @@ from operator import methodcaller
 import pytest
 
 from reference_kernels.formats import PRESETS
-from tqconf.core.errors import Refused, UnknownModel, Violation
+from tqconf.core.errors import Inconclusive, NotApplicable, Refused, UnknownModel, Violation
 from tqconf.core.measurements import assert_at_least, assert_at_most, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.models import attention_heads, layer_types
@@ -68,6 +68,10 @@ def test_decode_graphs_hold_whole_verify_steps(subject_process: SubjectProcess, 
     plan = plan_cache(subject_process, PlanRequest(model, "4bit_nc", drafts=drafts))
 
     note("graph mode", plan.graph_mode)
+    if not plan.graph_mode.startswith("FULL"):
+        raise NotApplicable(f"the graph mode {plan.graph_mode} has no full graphs")
+    if not plan.decode_graph_tokens:
+        raise Inconclusive(f"the graph mode is {plan.graph_mode}, but no full graph was seen to be planned")
     ragged = [tokens for tokens in plan.decode_graph_tokens if tokens % (drafts + 1)]
     assert_at_most(f"graph sizes that {drafts + 1} does not divide", len(ragged), 0, "ragged-graph", f"sizes {ragged}")
 

@@ -1,5 +1,7 @@
 """Scratch memory once serving has begun. The engine is locked only where the build's own runner locks it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
+from tqconf.core.errors import NotApplicable
 from tqconf.core.measurements import assert_at_most, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.attention import EngineConfig, Layer
@@ -17,21 +20,27 @@ LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the
 gpu = needs(Need.GPU)
 
 
-def boot(drivers: Drivers, config: EngineConfig) -> EngineDriver:
-    """Graphs for one request only: a server's largest graph is often smaller than its largest batch."""
+@contextmanager
+def after_the_lock(drivers: Drivers, config: EngineConfig) -> Iterator[EngineDriver]:
+    """Capture graphs for one request only, since a server's largest graph is often smaller than its largest batch.
+
+    Where the build does not lock, the steps are still checked, but they show nothing about a lock.
+    """
     engine = drivers.engine(config)
     engine.capture(requests=[1])
-    engine.lock_workspace()
-    return engine
+    locked = engine.lock_workspace()
+    yield engine
+    if not locked:
+        raise NotApplicable("the build's runner does not lock the workspace in this graph mode")
 
 
 @requirement("ENG-7")
 def test_first_decode_after_the_lock(drivers: Drivers) -> None:
     """In the build's own graph mode. One that captures no verify step has run no decode before the lock."""
-    engine = boot(drivers, EngineConfig(Layer(query_heads=8, kv_heads=2), "hybrid", "mtp"))
-    engine.prefill(lengths=[5, 9])
+    with after_the_lock(drivers, EngineConfig(Layer(query_heads=8, kv_heads=2), "hybrid", "mtp")) as engine:
+        engine.prefill(lengths=[5, 9])
 
-    assert_matches_oracle(engine.step(new_tokens=[1, 4]))
+        assert_matches_oracle(engine.step(new_tokens=[1, 4]))
 
 
 @requirement("ENG-7")
@@ -46,11 +55,12 @@ def test_first_decode_after_the_lock(drivers: Drivers) -> None:
     ],
 )
 def test_largest_batch_after_the_lock(drivers: Drivers, graphs: str, speculation: Any, chunked_prefill: bool) -> None:
-    engine = boot(drivers, EngineConfig(LAYER, "dense", speculation, 1, graphs, chunked_prefill, max_requests=8))
-    engine.prefill(lengths=[3] * 8)
+    config = EngineConfig(LAYER, "dense", speculation, 1, graphs, chunked_prefill, max_requests=8)
+    with after_the_lock(drivers, config) as engine:
+        engine.prefill(lengths=[3] * 8)
 
-    assert_matches_oracle(engine.step(new_tokens=[1] * 8))
-    assert_matches_oracle(engine.step(new_tokens=[engine.config.decode_len] * 8))
+        assert_matches_oracle(engine.step(new_tokens=[1] * 8))
+        assert_matches_oracle(engine.step(new_tokens=[config.decode_len] * 8))
 
 
 @requirement("ENG-7")
@@ -73,16 +83,17 @@ def test_longest_context_after_the_lock(drivers: Drivers, graphs: str, model: An
     Speculation is on because it makes some releases pick the runner that locks.
     """
     config = EngineConfig(LAYER, model, "ngram", graphs=graphs, chunked_prefill=chunked_prefill)
-    engine = boot(drivers, config)
-    engine.prefill(lengths=[config.max_context - LONG_CHUNK])
+    with after_the_lock(drivers, config) as engine:
+        engine.prefill(lengths=[config.max_context - LONG_CHUNK])
 
-    assert_matches_oracle(engine.step(new_tokens=[LONG_CHUNK]))
+        assert_matches_oracle(engine.step(new_tokens=[LONG_CHUNK]))
 
 
 @requirement("ENG-9")
 def test_workspace_stays_where_graphs_captured_it(drivers: Drivers) -> None:
     """Between the first capture and the lock, or with no lock, growth would leave a graph pointing at freed memory."""
     engine = drivers.engine(EngineConfig(LAYER, max_context=320))
+    engine.require_graphs()
     engine.capture()
     captured = engine.workspace()  # held, so that no new workspace can land on the same address
     engine.prefill(lengths=[160, 3, 3, 3])

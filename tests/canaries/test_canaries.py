@@ -10,7 +10,16 @@ from reference_kernels import oracle
 from reference_kernels.formats import PRESETS, SlotFormat
 from tqconf.canaries import CANARIES, Canary
 from tqconf.canaries.files import cached_canary
-from tqconf.canaries.tasks import BLOCK, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
+from tqconf.canaries.tasks import (
+    BLOCK,
+    TOKENS,
+    copy_task,
+    edge_task,
+    hop_task,
+    longest_prompt,
+    poison_prompt,
+    short_task,
+)
 from tqconf.canaries.vocabulary import POISON
 
 EVERY = pytest.mark.parametrize("canary", CANARIES.values(), ids=CANARIES)
@@ -77,7 +86,7 @@ def test_longest_task_fits_and_reads_from_every_page(context):
     first_seen = {token: at for at, token in reversed(list(enumerate(task.prompt)))}
     page = BLOCK if context < 240_000 else 2 * BLOCK
     assert {first_seen[token] // page for token in task.answer} >= set(range((len(task.prompt) - 4) // page))
-    assert 0.9 * context < len(task.prompt) + len(task.answer) <= context or context == 400
+    assert context - max(context // 10, 2 * TOKENS) < len(task.prompt) + len(task.answer) <= context
 
 
 @EVERY

@@ -1,4 +1,4 @@
-"""Both logs in tests/logs are from real servers: vLLM 0.35.0 on an H100."""
+"""tests/logs/README.md says where each log is from."""
 
 import io
 import json
@@ -12,9 +12,9 @@ from tests.support import tqconf
 from tqconf.diagnosis import diagnose, reading
 from tqconf.spec.catalog import faults
 
-CRASH, HEALTHY = (
-    (Path(__file__).parents[1] / "logs" / f"vllm-{name}.log").read_text() for name in ("workspace-locked", "healthy")
-)
+LOGS = Path(__file__).parents[1] / "logs"
+CRASH, HEALTHY = ((LOGS / f"vllm-{name}.log").read_text() for name in ("workspace-locked", "healthy"))
+SIGNATURE_LOGS = sorted((LOGS / "signatures").glob("*.log"))
 
 
 def each_line(change):
@@ -84,6 +84,12 @@ def test_no_signature_is_hidden_by_another(fault, signature):
     assert [finding.fault.slug for finding in of(text).findings] == [fault.slug]
 
 
+@pytest.mark.parametrize("path", SIGNATURE_LOGS, ids=lambda path: path.stem)
+def test_signature_matches_what_the_program_wrote(path):
+    for save in (WHOLE_LINES | WRAPPED).values():
+        assert [finding.fault.slug for finding in of(save(path.read_text())).findings] == [path.stem]
+
+
 def test_same_message_from_other_code_is_unknown():
     message = "RuntimeError: Cannot copy between CPU and CUDA tensors during CUDA graph capture"
 
@@ -113,3 +119,31 @@ def test_command_hides_secrets_and_names_bad_input(tmp_path):
     assert "planted" not in done.stdout
     missing = tqconf("diagnose", tmp_path / "absent")
     assert (missing.returncode, missing.stderr.count("\n")) == (2, 1)
+
+
+KEY = "ZQ" * 12  # any two letters of it show a leak
+NAMED_KEYS = [f"HF_TOKEN={KEY}", f"'api_key': ['{KEY}', '{KEY}']", f"Authorization: Bearer {KEY}", f"hf_{KEY}"]
+
+
+def leaks(text):
+    found = of(text)
+    assert found.cause or found.failure
+    return re.findall("ZQ|QZ", repr([found.failure, [finding.text for finding in found.findings]]))
+
+
+@pytest.mark.parametrize("secret", NAMED_KEYS, ids=range(len(NAMED_KEYS)))
+def test_key_at_a_cut_is_hidden(secret):
+    for shift in range(0, 60, 7):
+        end_of_shown = "OSError: " + "x" * (540 + shift)
+        start_of_read = "x" * (reading.LONGEST_LINE // 2 - shift)
+        end_of_read = "OSError: password=" + "x" * (reading.LONGEST_LINE - 20 - shift)
+
+        assert not leaks(f"{end_of_shown} {secret}")
+        assert not leaks(f"{secret} {start_of_read} Unsupported cache type: x")
+        assert not leaks(f"{end_of_read} {secret}")
+
+
+def test_key_hides_no_line_after_it():
+    found = of(f"+ llama-server --api-key {KEY}\nerror while handling argument: Unsupported cache type: x")
+
+    assert found.cause.text == "error while handling argument: Unsupported cache type: x"

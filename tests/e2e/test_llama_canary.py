@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests import llama
-from tests.faulty_proxy import proxy, replacing, unchanged
+from tests.faulty_proxy import cut_long_prompts, proxy, replacing
 from tests.support import Ran, outcomes, tqconf
 from tqconf.canaries import CANARIES, dense
 from tqconf.canaries.files import write_canary
@@ -44,8 +44,8 @@ def test_recipe_with_speculation_passes(tmp_path):
 
     assert ran.status == 0, ran.output
     passed = {result["requirement"] for result in ran.report["results"] if result["outcome"] == "passed"}
-    assert passed == {f"E2E-{number}" for number in (1, 2, 3, 5, 6, 7, 8, 9, 10, 19, 20, 21)}
-    assert outcomes(ran.report, "E2E-21") == {"passed"}
+    assert passed == {f"E2E-{number}" for number in (1, 2, 3, 5, 6, 7, 8, 9, 10, 11, 19, 20, 21)}
+    assert outcomes(ran.report) == {"passed"}
     assert not ran.report["scope"]["emulated"]
 
 
@@ -64,10 +64,11 @@ def test_running_server_is_spared_and_its_speed_is_not_judged(url, tmp_path):
         command=[sys.executable, "-X", "importtime", "-m", "tqconf", "run"],
     )
 
-    assert ran.status == 0, ran.output
+    assert ran.status == 3, ran.output
+    assert [r["requirement"] for r in ran.report["results"] if r["outcome"] != "passed"] == ["E2E-4"]
     assert "allow that with --tq-may-crash" in ran.output
     assert not {"E2E-7", "E2E-8", "E2E-10"} & {result["requirement"] for result in ran.report["results"]}
-    assert "not judged: no control, and no floor is known for this card" in ran.output
+    assert "there is no control, and no floor for this GPU" in ran.output
     assert " torch\n" not in ran.output
     assert "Tokens/s by run" in (ran.folder / "report.html").read_text()
 
@@ -105,7 +106,7 @@ def test_wrong_softmax_scale_shows_only_against_the_control(url, tmp_path, monke
 
 
 def test_server_that_cuts_a_long_prompt_short_fails(gguf, tmp_path):
-    with llama.running(gguf, SMALL, tmp_path) as url, proxy(url, unchanged, cut_prompts_to=300) as faulty:
+    with llama.running(gguf, SMALL, tmp_path) as url, proxy(url, change_request=cut_long_prompts) as faulty:
         ran = Ran(tmp_path, f"--tq-server={faulty}", "--tq-may-crash", "-k", "too_long")
 
     assert symptoms(ran.report) == {"E2E-10": "accepts-too-much"}
@@ -178,7 +179,7 @@ def test_nothing_is_left_behind_and_the_report_is_written(tmp_path, whom, how, s
 
 
 def test_isolate_names_what_fails(tmp_path):
-    recipe = llama.recipe(tmp_path, f"-ctk q4_0 -ctv q4_0 -fa off -c 120 {llama.NGRAM}")
+    recipe = llama.recipe(tmp_path, f"-ctk q4_0 -ctv q4_0 -fa off -c 200 {llama.NGRAM}")
 
     done = tqconf("isolate", recipe, "--logs", tmp_path)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import llama
-from tests.faulty_proxy import proxy, replacing, unchanged
+from tests.faulty_proxy import double_the_brace, drop_arguments, drop_third_delta, proxy, replacing, unchanged
 from tests.support import Ran, outcomes
 
 
@@ -13,28 +13,38 @@ def url(tmp_path_factory):
         yield url
 
 
-def test_healthy_server_passes_and_a_weak_model_is_not_blamed(url, tmp_path):
+def test_healthy_server_is_not_blamed_and_without_a_control_not_acquitted(url, tmp_path):
     ran = Ran(tmp_path, f"--tq-server={url}", "-m", "not throughput", "-k", "not (0.05 or 0.95)")
 
-    assert ran.status == 0, ran.output
+    assert (ran.status, ran.report["scope"]["quantization"]) == (3, "not shown"), ran.output
     assert all(outcomes(ran.report, f"E2E-{number}") == {"passed"} for number in (14, 15, 16, 17))
     assert [r["id"][-7:-1] for r in ran.report["results"] if r["outcome"] != "passed"] == ["korean"]
+    assert "only a control can tell a weak model from a broken build" in ran.output
     assert "only --tq-control can show" in ran.output
 
 
-def drop_arguments(choice, request, step):
-    for call in choice.get("delta", {}).get("tool_calls", []):
-        call["function"]["arguments"] = call["function"].get("arguments", "").replace("unit", "")
-
-
-def drop_third_delta(choice, request, step):
-    if step == 3 and "delta" in choice:
-        choice["delta"]["content"] = ""
-
-
-def double_the_brace(choice, request, step):
+def spaces_without_end(choice, request, step):
     if "message" in choice:
-        choice["message"]["content"] = "{" + choice["message"]["content"]
+        choice.update(message={"content": "{" + " " * 99}, finish_reason="length")
+
+
+def wrong_at_every_decode_step(choice, request, step):
+    for entry in (choice.get("logprobs") or {}).get("content", []) if step else []:
+        entry["top_logprobs"] = [{"token": " dock", "logprob": 0}, {"token": " amber", "logprob": -20}]
+
+
+def test_server_that_is_wrong_at_every_decode_step_fails_against_its_control(url, tmp_path):
+    with proxy(url, wrong_at_every_decode_step) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={url}", "suites/e2e/test_active.py")
+
+    assert (outcomes(ran.report, "E2E-5"), outcomes(ran.report, "E2E-11")) == ({"failed"}, {"failed"}), ran.output
+
+
+def test_garbled_needle_is_never_acquitted_by_the_servers_own_prefill(url, tmp_path):
+    with proxy(url, replacing(lambda step: True, " of")) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", "suites/e2e", "-k", "needle and 0.5")
+
+    assert [(r["outcome"], r["symptom"]) for r in ran.report["results"]] == [("error", "not-judged")], ran.output
 
 
 @pytest.mark.parametrize(
@@ -45,6 +55,8 @@ def double_the_brace(choice, request, step):
         (drop_arguments, "tool_call and true", "tool-call-damaged"),
         (drop_third_delta, "streamed_answer", "stream-differs"),
         (double_the_brace, "json_schema and false", "invalid-json"),
+        (spaces_without_end, "json_schema and false", "endless-answer"),
+        (replacing(lambda step: True, " the"), "needle and 0.5", "loop"),
     ],
 )
 def test_planted_fault_is_caught(url, tmp_path, change, cases, symptom):

@@ -1,7 +1,7 @@
 """Whose fault a real model's wrong answer is. `make test-servers` runs this."""
 
-from tests.e2e.test_llama_real_model import double_the_brace, url  # noqa: F401
-from tests.faulty_proxy import proxy, replacing, unchanged
+from tests.e2e.test_llama_real_model import url  # noqa: F401
+from tests.faulty_proxy import double_the_brace, proxy, replacing, unchanged
 from tests.support import Ran
 
 
@@ -18,12 +18,12 @@ def test_server_that_only_talks_nonsense_gets_no_pass(url, tmp_path):  # noqa: F
         ran = Ran(tmp_path, f"--tq-server={faulty}", "-k", "copies_sentences")
 
     assert ran.status == 3
-    assert "cannot copy one sentence" in ran.output
+    assert "only a control can tell a weak model from a broken build" in ran.output
 
 
 def test_server_with_only_chat_is_timed_on_right_answers(url, tmp_path):  # noqa: F811
     with proxy(url, unchanged, chat_only=True) as chat:
         ran = Ran(tmp_path, f"--tq-server={chat}", "-k", "decode_speed or does_not_loop")
 
-    assert [result["outcome"] for result in ran.report["results"]] == ["passed"] * 2, ran.output
+    assert [result["outcome"] for result in ran.report["results"]] == ["passed", "error"], ran.output
     assert "tokens/s" in ran.output

@@ -49,7 +49,7 @@ def test_server_far_slower_than_its_control_fails(url, tmp_path):
         (lambda request: 1 + request / 50, ["-k", "steady"], "speed-decays"),
         (lambda request: 1.3 if request % 9 >= 5 else 1, ["-k", "steady"], "speed-cycles"),
         (lambda request: 1 + request / 500, ["-m", "slow", "--tq-may-crash"], "speed-decays"),
-        (lambda request: 1, ["-m", "slow", "--tq-may-crash"], None),
+        (lambda request: 1, ["-m", "slow", "--tq-may-crash"], "not-judged"),  # only its memory is not seen
     ],
     ids=["decay", "five-fast-four-slow", "decay-in-a-soak", "healthy-soak"],
 )

@@ -73,14 +73,14 @@ def test_problem_of_the_machine_is_an_error_and_never_a_pass(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "how", "status"),
-    [([], signal.SIGKILL, -signal.SIGKILL), ([], signal.SIGTERM, 3), (["-n", "1"], signal.SIGKILL, 3)],
+    ("whom", "how", "status"),
+    [("run", signal.SIGKILL, -signal.SIGKILL), ("run", signal.SIGTERM, 3), ("worker", signal.SIGKILL, 3)],
 )
-def test_killed_run_leaves_no_earlier_verdict(tmp_path, arguments, how, status):
+def test_killed_run_leaves_no_earlier_verdict(tmp_path, whom, how, status):
     (tmp_path / "report").mkdir()
     (tmp_path / "report" / "report.json").write_text('{"verdict": "pass"}')
 
-    ran = Ran(tmp_path, planted("Dies"), SLOT_SIZES, *arguments, SIGNAL=str(int(how)))
+    ran = Ran(tmp_path, planted("Dies"), SLOT_SIZES, WHOM=whom, SIGNAL=str(int(how)))
 
     assert (ran.status, ran.report["verdict"]) == (status, "incomplete")
 

@@ -24,6 +24,9 @@ if mode == "never-ready":
     time.sleep(600)
 
 
+asked = []
+
+
 class Handler(BaseHTTPRequestHandler):
     def answer(self, status, body):
         self.send_response(status)
@@ -41,6 +44,20 @@ class Handler(BaseHTTPRequestHandler):
                 flush=True,
             )
             os._exit(1)
+        if mode == "busy-once" and not asked:
+            asked.append(True)
+            self.send_response(503)
+            self.send_header("Retry-After", "1")
+            self.end_headers()
+            return
+        if mode.startswith("endless"):
+            self.answer(200, "")
+            text = " t1" if mode == "endless" else ""
+            while not time.sleep(0.01):
+                self.wfile.write(f"data: {json.dumps({'choices': [{'text': text}]})}\n\n".encode())
+        if mode == "line-separator":
+            self.answer(200, 'data: {"choices": [{"text": "a\u2028b\x85c"}]}\n\ndata: [DONE]\n\n')
+            return
         if mode == "hang":
             time.sleep(600)
         if mode == "only-pings":
@@ -51,6 +68,8 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(
             int(mode) if mode.isdigit() else 200, f"data: {event}\n\n" + "data: [DONE]\n\n" * (mode != "cut-off")
         )
+        if mode == "dies-after":
+            os._exit(1)
 
 
 HTTPServer(("127.0.0.1", port), Handler).serve_forever()

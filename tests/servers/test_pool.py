@@ -126,11 +126,29 @@ def test_crash_is_a_failure_with_its_cause_and_the_next_case_gets_a_new_server(t
         ("cut-off", Violation, "stopped answering"),
         ("only-pings", Violation, "no answer within"),
         ("429", HarnessError, "too busy"),
+        ("endless", Violation, "far beyond max_tokens"),
+        ("endless-and-empty", Violation, "no answer within"),
     ],
 )
 def test_bad_answers(tmp_path, mode, error, text):
     with servers(tmp_path, tested=mode, seconds=2) as running, pytest.raises(error, match=text):
         running.get(TESTED).generate([1], 1)
+
+
+@pytest.mark.parametrize(("mode", "text"), [("busy-once", "t1"), ("line-separator", "a\u2028b\x85c")])
+def test_answers_that_are_not_bad(tmp_path, mode, text):
+    with servers(tmp_path, tested=mode) as running:
+        assert running.get(TESTED).generate([1], 1).text == text
+
+
+def test_server_that_dies_after_a_right_answer_is_a_failure_before_it_boots_again(tmp_path):
+    with servers(tmp_path, tested="dies-after") as running:
+        assert running.get(TESTED).generate([1], 1).tokens == [1]
+        with pytest.raises(Violation, match="after its last answer"):
+            running.get(TESTED)
+        assert running.get(TESTED).generate([2], 1).tokens == [2]
+        with pytest.raises(Violation, match="after its last answer"):
+            running.assert_alive(TESTED)
 
 
 def test_server_is_stopped_and_cleaned_up_when_memory_runs_low(tmp_path):

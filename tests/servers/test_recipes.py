@@ -107,6 +107,12 @@ def test_container_is_named_reaches_the_canary_and_is_removed(tmp_path, monkeypa
     assert (command.cleanup[:3], words[-4:]) == (["docker", "rm", "--force"], ["--host", "127.0.0.1", "--port", "1234"])
 
 
+def test_vllm_keeps_the_counters_that_cases_read(tmp_path):
+    recipe = load(tmp_path, "sh serve x --disable-log-stats --enforce-eager")
+
+    assert Launcher(None).command(recipe, 1).words[:5] == ["sh", "serve", "x", "--enforce-eager", "--host"]
+
+
 def test_unified_memory_boots_one_at_a_time_and_is_watched(tmp_path):
     launcher = Launcher(replace(GPU, unified=True))
 

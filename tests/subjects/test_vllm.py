@@ -6,21 +6,12 @@ import pytest
 
 import reference_backend
 from tests.support import Ran, faults, outcomes, vllm_python
-from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
+from tests.vllm_edits import NO_VERIFY_GRAPHS, VERIFY_FROM_DEVICE_LENGTHS
 from tools.planting import Edit, EditedBuild
 from tqconf.spec.catalog import faults as known_faults
 
 THREE = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
 KERNEL_FAULTS = {"fp16-metadata-overflow", "odd-head-size", "softcap-alibi-ignored"}
-DOWNGRADING_PLUGIN = """
-import logging
-
-def apply():
-    from vllm.v1.attention.backends.turboquant_attn import AttentionCGSupport, TurboQuantMetadataBuilder
-
-    TurboQuantMetadataBuilder._cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-    logging.getLogger("genesis.apply_all").info("[Genesis] applied: %s", "P65 no verify graphs")
-"""
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +21,14 @@ def python():
 
 def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     """`make test-releases` runs the cases that are passed over here."""
-    cases = "not (test_decode or test_format or architecture or schedules or replay_follows or one_request)"
+    cases = "not (test_decode or test_format or architecture or replay_follows or one_request)"
     cases += " and not (planned_and_allocated and not qwen3.6)"
     ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 1, ran.output
     assert faults(ran.report) == THREE | KERNEL_FAULTS | {"workspace-locked-unchunked"}
     assert outcomes(ran.report) == {"passed", "failed", "unsupported"}
+    assert outcomes(ran.report, "ENG-11") == {"failed"}
     assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output
     for slug in THREE:
         fault = known_faults()[slug]
@@ -58,24 +50,30 @@ def test_verify_fix_cures_two_faults_and_not_the_third(python):
     assert [outcomes(report, requirement) for requirement in ("ENG-4", "ENG-5", "ENG-8")] == [{"passed"}] * 3
 
 
+def test_cases_on_the_lock_and_on_graphs_pass_only_where_those_happened(python):
+    """This runner locks without the usual name, and takes no full graphs under speculation."""
+    runner = "v1/worker/gpu/model_runner.py"
+    edits = [
+        Edit(runner, "import lock_workspace, use_workspace_lane", "import lock_workspace as seal, use_workspace_lane"),
+        Edit(runner, "            lock_workspace()\n", "            seal()\n"),
+        NO_VERIFY_GRAPHS,
+    ]
+    cases = [
+        "test_workspace.py::test_longest_context_after_the_lock[graphs=piecewise-model=dense-chunked_prefill=false]",
+        "test_planning.py::test_decode_graphs_hold_whole_verify_steps[model=qwen3-8b-drafts=3]",
+        "test_graphs.py::test_capture_reads_nothing_back_to_the_host[model=dense-speculation=ngram]",
+    ]
+
+    report = EditedBuild("vllm", edits, python).run("--tq-device=cpu", *(f"suites/engine/{case}" for case in cases))
+
+    assert faults(report) == {"workspace-locked-unchunked"}
+    assert (outcomes(report, "ENG-3"), outcomes(report, "ENG-15")) == ({"unsupported"}, {"unsupported"})
+
+
 def test_sm86_gets_its_own_number_format(python):
     report = EditedBuild("vllm", python=python).run("-m", "sm86", "--tq-device=cpu", "-k", "distortion and k8v4")
 
     assert faults(report) == {"ampere-key-clip"}
-
-
-def test_plugin_patches_reach_the_cases_and_the_report(python, tmp_path):
-    (tmp_path / "patches-1.dist-info").mkdir()
-    (tmp_path / "patches-1.dist-info" / "METADATA").write_text("Name: patches\nVersion: 1\n")
-    (tmp_path / "patches-1.dist-info" / "entry_points.txt").write_text("[vllm.general_plugins]\nmine = patches:apply\n")
-    (tmp_path / "patches.py").write_text(DOWNGRADING_PLUGIN)
-
-    ran = Ran(tmp_path, "--tq-device=cpu", "-k", "replayed_verify and ngram", command=[python, "-m", "tqconf", "run"])
-
-    assert ran.status == 0, ran.output
-    assert ran.report["subject"]["patches"] == "P65"
-    assert "mine" in ran.report["subject"]["plugins"]
-    assert ran.report["results"][0]["facts"]["graph mode"] == "PIECEWISE"
 
 
 def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(python):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import outcomes, vllm_python
-from tools.mutate import hunt, load_mutants
+from tools.mutate import _compare, hunt, load_mutants
 from tools.planting import Edit, EditedBuild, StaleEdit
 
 MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
@@ -11,10 +11,11 @@ MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
 def test_reference_passes_everything():
     """`make conformance` runs the slowest cases, which are passed over here."""
-    cases = "not (2000 or control_copies or schedules or (compile_and_fit and not 256))"
+    cases = "not (2000 or control_copies or (compile_and_fit and not 256))"
     report = EditedBuild("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
 
     assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})
+    assert outcomes(report, "ENG-11") == {"passed"}
     assert {result["requirement"][:3] for result in report["results"]} == {"KER", "ENG", "E2E"}
 
 
@@ -61,6 +62,12 @@ def test_every_mutant_still_fits_its_subject(subject):
     for mutant in MUTANTS.values():
         if mutant.subject == subject:
             assert mutant.edit.applied_to(package) != (package / mutant.edit.file).read_text()
+
+
+def test_harmless_change_is_not_cleared_by_two_runs_that_judged_nothing():
+    errors = {"a case": {"outcome": "error", "fault": None}}
+
+    assert not _compare(errors, errors).as_expected
 
 
 def test_edit_that_does_not_fit_is_refused(tmp_path):

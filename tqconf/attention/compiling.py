@@ -8,7 +8,7 @@ from tqconf.attention.batch_runner import BatchRunner, Work
 from tqconf.attention.cache import PagedCache, Placement
 from tqconf.attention.kernel_driver import KernelDriver
 from tqconf.core.blame import subject_code
-from tqconf.core.errors import Refused, Violation
+from tqconf.core.errors import NotApplicable, Violation
 from tqconf.emulation.compiler import Resources, compiling
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 
@@ -41,6 +41,6 @@ def compile_kernels(subject: Subject, layer: Layer) -> list[Resources]:
             if "no CUDA-capable device" not in violation.message:
                 raise
     if not compiled:
-        raise Refused("the subject launches no Triton kernel")
+        raise NotApplicable("the subject launches no Triton kernel")
     compiled.sort(key=lambda variant: (variant.shared_bytes, variant.registers))
     return list({variant.kernel: variant for variant in compiled}.values())

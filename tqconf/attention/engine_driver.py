@@ -15,7 +15,7 @@ from tqconf.attention.cache import PagedCache, Placement
 from tqconf.attention.inputs import Inputs
 from tqconf.attention.kernel_driver import KernelDriver
 from tqconf.core.blame import subject_code
-from tqconf.core.errors import Violation
+from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import note
 from tqconf.emulation.operations import peak_bytes
 from tqconf.spec.attention import EngineConfig, Layer, Subject
@@ -76,9 +76,20 @@ class EngineDriver:
         """Capture graphs for batches of these sizes, or of the largest, if the build's graph mode has any."""
         self._runner.capture(requests or [self.config.max_requests])
 
-    def lock_workspace(self) -> None:
+    def require_graphs(self) -> None:
+        """End a case that is about full CUDA graphs if the build has chosen to capture none."""
+        if not self._backend.graph_mode.decode:
+            raise NotApplicable(f"in the graph mode {self._backend.graph_mode.name}, attention is never captured")
+
+    def require_replay(self, step: Step) -> None:
+        """End the case unjudged if a batch of decodes ran eagerly, though the graph mode has full graphs for it."""
+        if self._backend.graph_mode.decode and not step.replayed:
+            raise Inconclusive("the step was not replayed from a graph")
+
+    def lock_workspace(self) -> bool:
+        """Do to the workspace what the build's runner does after capturing, and tell whether it is then locked."""
         with subject_code():
-            self._backend.lock_workspace()
+            return self._backend.lock_workspace()
 
     def workspace(self) -> Tensor:
         with subject_code():

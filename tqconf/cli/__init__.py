@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from tqconf import __version__
+from tqconf.core.output import redact_terminal
 
 _TAKE_PYTEST_OPTIONS = ("calibrate", "repro", "matrix")
 
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    redact_terminal()
     if argv[:1] == ["run"]:  # every argument after it is pytest's
         return int(import_module("tqconf.cli.run").run(argv[1:]))
     parser = _parser()

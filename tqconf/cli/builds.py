@@ -9,10 +9,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import reference_kernels
 from tqconf.core.errors import BadInput, HarnessError
+from tqconf.core.output import redacted
 from tqconf.core.paths import CACHE, PACKAGE, ROOT
 
+SUITE_PACKAGES = [PACKAGE, PACKAGE.with_name("reference_kernels"), PACKAGE.with_name("reference_backend")]
+LARGEST_COPY = 2**21  # bytes; vLLM's largest Python file has a fifth of that
 TOOLS = re.findall(r'"(.+)",  # vLLM lacks it', (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 
@@ -29,7 +31,7 @@ def state_of(*paths: Path) -> str:
 def _output(*command: object, cwd: Path | None = None, **variables: str) -> str:
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
-        raise HarnessError(" ".join(done.stderr.split())[-400:])
+        raise HarnessError(" ".join(redacted(done.stderr).split())[-400:])
     return done.stdout
 
 
@@ -47,31 +49,48 @@ def locate(python: str, package: str) -> Path:
     return Path(origin).parent
 
 
-def link_copy(package: Path, folder: Path) -> Path:
-    """Copy a package into `folder` as links. Unlink a file before changing it."""
-    return Path(shutil.copytree(package, folder / package.name, copy_function=os.symlink))
+def copy_package(package: Path, folder: Path) -> Path:
+    """Copy a package into `folder`, so that a patch or a plugin can rewrite it. Compiled libraries are only linked."""
+
+    def copy(source: str, target: str) -> None:
+        if os.path.getsize(source) > LARGEST_COPY:
+            os.symlink(source, target)
+        else:
+            shutil.copy2(source, target)
+
+    return Path(shutil.copytree(package, folder / package.name, copy_function=copy))
+
+
+def state_of_environment(python: str) -> str:
+    """Return a digest that changes with any installed distribution, and with any file of vLLM or of its plugins."""
+    program = """
+import importlib.metadata as metadata, importlib.util, sys
+del sys.path[0]
+installed = [each for each in metadata.distributions() if each.name]
+print(sorted((each.name, each.version, each.read_text("RECORD") or "") for each in installed))
+plugins = [point for each in installed for point in each.entry_points if point.group.startswith("vllm.")]
+for name in sorted({"vllm", *(point.module.partition(".")[0] for point in plugins)}):
+    spec = importlib.util.find_spec(name)
+    print(*(spec.submodule_search_locations or [spec.origin]) if spec else [], sep="\\n")
+"""
+    distributions, *packages = _output(python, "-c", program).splitlines()
+    return digest(distributions, state_of(*map(Path, filter(None, packages))))
 
 
 def link_suite(folder: Path) -> None:
     """Make this very suite importable from `folder`, and nothing else of its environment."""
-    for package in (PACKAGE, Path(reference_kernels.__file__).parent):
+    for package in SUITE_PACKAGES:
         (folder / package.name).symlink_to(package)
 
 
-def apply_patch(diff: str, package: Path, folder: Path) -> None:
-    """Apply the diff to a copy of the package in `folder`. Changes outside it, such as to tests, are passed over."""
-    link_copy(package, folder)
+def apply_patch(diff: str, package: Path) -> None:
+    """Apply the diff to a copy of a package. Changes outside it, such as to tests, are passed over."""
+    folder = package.parent
     (folder / "change.diff").write_text(diff, encoding="utf-8")
     apply = ["git", "apply", f"--include={package.name}/*", "change.diff"]
     outside_any_repository = {"GIT_CEILING_DIRECTORIES": str(folder.parent)}
-    changed = _output(*apply, "--numstat", cwd=folder, **outside_any_repository).splitlines()
-    if not changed:
+    if not _output(*apply, "--numstat", cwd=folder, **outside_any_repository).strip():
         raise HarnessError(f"the patch changes nothing under {package.name}/")
-    for path in (folder / line.split("\t")[-1] for line in changed):
-        if path.is_symlink():
-            original = path.resolve()
-            path.unlink()
-            shutil.copy(original, path)
     _output(*apply, cwd=folder, **outside_any_repository)
 
 

@@ -10,7 +10,7 @@ from tqconf.spec.floors import SLOWER, SpeedFloor, read_floors, record_floors
 
 
 def main(options: Namespace) -> int:
-    """Record a floor for each speed case that passes: the speed of wrong output is worth nothing."""
+    """Record a floor for each speed case that does not fail: the speed of wrong output is worth nothing."""
     if options.output.exists():
         read_floors(options.output)  # so that a broken file is refused before the run
     report = run_cases(["suites/e2e/test_throughput.py", *options.pytest])
@@ -21,11 +21,11 @@ def main(options: Namespace) -> int:
             source=f"{SLOWER:.0%} of {speed:g}, measured on {datetime.date.today()}",
         )
         for result in report.results
-        if result.outcome == "passed" and (speed := result.speeds.get("tokens/s"))
+        if result.has_trusted_speed and (speed := result.speeds.get("tokens/s"))
     ]
     if floors:
         record_floors(options.output, floors)
         print(f"Recorded {len(floors)} floors. Use them with --tq-floors={options.output}")
     elif report.verdict != "fail":
         raise HarnessError("no speed was measured, so no floor was recorded")
-    return EXIT_CODES[report.verdict]
+    return EXIT_CODES["pass" if report.verdict != "fail" and report.complete_but_for_speeds else report.verdict]

@@ -4,7 +4,6 @@ from argparse import Namespace
 from dataclasses import replace
 
 from tqconf.core.errors import BadInput
-from tqconf.core.redaction import redact
 from tqconf.report import summary, tables
 from tqconf.report.baseline import Baseline
 from tqconf.report.files import read_report
@@ -41,5 +40,5 @@ def main(options: Namespace) -> int:
         parts.append("\n".join(["Speed", *lines]))
     differences = _differences(old, new)
     parts.append("\n".join(["What differs", *differences]) if differences else "Build and machine are the same.")
-    print(redact("\n\n".join(parts)))
+    print("\n\n".join(parts))
     return EXIT_CODES[new.verdict]

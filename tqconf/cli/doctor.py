@@ -10,7 +10,6 @@ from pathlib import Path
 
 from tqconf.core.errors import describe
 from tqconf.core.gpus import GIB, Gpu, visible_gpus
-from tqconf.core.redaction import redact
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines.base import CANARY_SERVER_BYTES, Recipe, Remark
 from tqconf.servers.recipe_files import load_recipe
@@ -96,5 +95,5 @@ def main(options: Namespace) -> int:
         found = list(check_recipe(recipe, gpus)) or [("ok", "no mistake found")]
         remarks += [(level, f"{recipe.name}: {text}") for level, text in found]
     for level, text in remarks:
-        print(redact(f"{level:8} {text}"))
+        print(f"{level:8} {text}")
     return 1 if any(level == "problem" for level, _ in remarks) else 0

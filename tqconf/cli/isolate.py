@@ -21,6 +21,7 @@ CASES = [
     "suites/e2e/test_canary.py",
     "suites/e2e/test_throughput.py::test_decode_speed[server=given-depth=shallow-concurrency=1]",
 ]
+BATCH_CASES = ["test_requests_side_by_side", "test_long_prompt_joins_a_running_request"]
 Speeds = dict[Variant, float | None]  # in tokens/s; None for a variant that is wrong
 
 
@@ -34,11 +35,19 @@ def _judge(pool: ServerPool, spec: ServerSpec, gpu: Gpu | None) -> tuple[float |
         url = pool.get(spec).transport.url
     except Violation as violation:
         return None, f"{violation} {violation.fault or ''}"
+    # A running server may not tell that it takes one request at a time, and these cases would then end unjudged.
+    lacking = [] if spec.settings.batches else BATCH_CASES
+    arguments = [
+        f"--tq-server={url}",
+        "--tq-may-crash",
+        *CASES,
+        *(f"--deselect={CASES[0]}::{case}" for case in lacking),
+    ]
     with lock_gpu(gpu, exclusive=True):
-        report = run_cases([f"--tq-server={url}", "--tq-may-crash", "-x", *CASES], output=DEVNULL)
+        report = run_cases([*arguments, "-x"], output=DEVNULL)
     if failures := report.failures():
         return None, f"{failures[0].requirement} {failures[0].message} {failures[0].fault or ''}"
-    if not report.complete:
+    if not report.complete_but_for_speeds:
         reasons = [*report.problems, *(result.message for result in report.results if result.outcome == "error")]
         raise HarnessError(f"{spec.recipe.name} could not be judged: {reasons[0]}")
     speed = report.results[-1].speeds["tokens/s"]

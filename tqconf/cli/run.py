@@ -13,15 +13,16 @@ import pytest
 
 from tqconf.core.errors import BadInput, HarnessError
 from tqconf.core.paths import CACHE, ROOT
-from tqconf.core.redaction import redact
+from tqconf.plugin.stale import remove_earlier_report
 from tqconf.report.files import read_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report
 
 
 def run(arguments: list[str]) -> int:
+    remove_earlier_report(arguments)  # pytest may refuse an argument before it has loaded the plugin
     isolated = [
         *("-c", str(Path(__file__).with_name("pytest.ini")), f"--rootdir={ROOT}", f"--confcutdir={ROOT}"),
-        *("--noconftest", "-p", "tqconf.plugin", "-o", f"cache_dir={CACHE / 'pytest'}"),
+        *("--noconftest", "-p", "xdist", "-p", "tqconf.plugin", "-o", f"cache_dir={CACHE / 'pytest'}"),
     ]
     status = pytest.main([*isolated, *arguments])
     return BAD_USAGE if status == pytest.ExitCode.USAGE_ERROR else int(status)
@@ -67,5 +68,5 @@ def exit_code_of(command: Callable[[], int]) -> int:
         sys.stdout = None
         return 128 + signal.SIGPIPE
     except (BadInput, HarnessError, KeyboardInterrupt, OSError) as error:
-        print(redact(f"ERROR: {str(error) or 'interrupted'}"), file=sys.stderr)
+        print(f"ERROR: {str(error) or 'interrupted'}", file=sys.stderr)
         return EXIT_CODES["incomplete"] if isinstance(error, (HarnessError, KeyboardInterrupt)) else BAD_USAGE

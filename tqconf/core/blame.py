@@ -1,22 +1,23 @@
 """Decide whose fault a failure is: the subject's or the harness's, and TurboQuant's or not."""
 
+import dis
 import re
+import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
-from tqconf.core.errors import HarnessError, Refused, Violation, describe, innermost_frame
+from tqconf.core.errors import HarnessError, Refused, Violation, describe, innermost_frame, is_in_package
 from tqconf.core.paths import PACKAGE, SUITES
+from tqconf.core.watchdog import Death, inside_subject
 
 NOT_TURBOQUANT = "wrong-without-turboquant"  # the symptom of a failure that the control has too
 
-# What a subject raises when the machine is short of something, or an adapter left one of its inputs unset.
-_NOT_ITS_FAULT = re.compile(
-    r"out of memory|No space left|NVIDIA driver|No CUDA GPUs|not compiled with CUDA|active drivers"
-    r"|Failed to find C compiler|failed to be inspected|'NoneType'"
-)
-_OUR_CODE = re.compile(rf"^{re.escape(str(PACKAGE))}/|^{re.escape(str(SUITES))}/|triton/runtime/interpreter\.py$")
+# How CUDA and torch's allocator say that the machine is short of something. They have no exception types for it.
+_SHORTAGE = re.compile(r"out of memory|can't allocate memory|NVIDIA driver|No CUDA GPUs")
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)  # as when memory runs out
 
 
 def blame_by_control(
@@ -39,6 +40,47 @@ def blame_by_control(
     return replace(failure, symptom=NOT_TURBOQUANT, message=message)
 
 
+def blame_for_death(death: Death) -> Exception:
+    """Return the exception for a case whose process ended. The subject is blamed if its code was running."""
+    loading = any(frame.endswith(" in _find_and_load") for frame in death.frames) and death.timed_out
+    if not death.inside_subject or loading or -(death.status or 0) in _SENT_FROM_OUTSIDE:
+        return HarnessError(f"the process that ran this case {death}")
+    return Violation("hang" if death.timed_out else "crash", f"the subject {death}")
+
+
+def _raised_by_statement(error: BaseException, frame: traceback.FrameSummary | None) -> bool:
+    """Tell whether the frame's own `raise` or `assert` made the exception, and not something that it called."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or frame is None:
+        return True
+    code = last.tb_frame.f_code
+    return code.co_filename == frame.filename and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _is_the_subjects(error: BaseException) -> bool:
+    """Tell whether an exception is the subject's, by its type and by where it was raised.
+
+    Only the words of torch and CUDA count. What a subject says in an exception of its own never excuses it.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = innermost_frame(frames)
+    from_library = not _raised_by_statement(error, frame)
+    if isinstance(error, (ImportError, MemoryError)) or (isinstance(error, OSError) and error.errno):
+        return False
+    if any(outer.name == "<module>" for outer in frames):  # it could not be imported
+        return False
+    if from_library and (_SHORTAGE.search(str(error)) or frames[-1].name == "_lazy_init"):
+        return False
+    if frame is None or (from_library and "CUDA error" in str(error)):  # a kernel's error surfaces in whoever waits
+        return True
+    file = Path(frame.filename)
+    if is_in_package(frame, "triton") and file.parent.name == "runtime":  # its stand-in for a GPU, or its C compiler
+        return file.name not in ("interpreter.py", "build.py", "driver.py")
+    return not (file.is_relative_to(PACKAGE) or file.is_relative_to(SUITES))
+
+
 @contextmanager
 def subject_code(*, configuring: bool = False) -> Iterator[None]:
     """Turn whatever a call into a subject raises into a Violation, Refused or HarnessError.
@@ -47,22 +89,17 @@ def subject_code(*, configuring: bool = False) -> Iterator[None]:
     never a failure. While `configuring`, a subject may refuse with a ValueError or NotImplementedError.
     """
     try:
-        yield
-    except Exception as error:
+        with inside_subject():
+            yield
+    except (Exception, SystemExit) as error:
         cause: BaseException = error
         while cause.__cause__ is not None and not isinstance(cause, (Violation, Refused, HarnessError)):
             cause = cause.__cause__
         if isinstance(cause, (Violation, Refused, HarnessError)):
             raise cause from cause.__cause__
-        text = describe(cause)
-        frames = traceback.extract_tb(cause.__traceback__)
-        frame = innermost_frame(frames)
-        importing = any(frame.name == "<module>" for frame in frames)
-        # A kernel's error surfaces in whoever waits for it.
-        ours = frame is not None and _OUR_CODE.search(frame.filename) and "CUDA error" not in text
-        if ours or importing or isinstance(cause, (ImportError, OSError, MemoryError)) or _NOT_ITS_FAULT.search(text):
-            raise HarnessError(f"cannot drive the subject: {text}") from error
+        if not _is_the_subjects(cause):
+            raise HarnessError(f"cannot drive the subject: {describe(cause)}") from error
         if configuring and isinstance(cause, (ValueError, NotImplementedError)):
-            raise Refused(text) from error
+            raise Refused(describe(cause)) from error
         compiling = type(error).__module__.startswith("triton.compiler")
-        raise Violation("compile-error" if compiling else "crash", text) from error
+        raise Violation("compile-error" if compiling else "crash", describe(cause)) from error

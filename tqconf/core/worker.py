@@ -1,41 +1,64 @@
 """A second Python process to call functions in."""
 
 import multiprocessing
-import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
+
+from tqconf.core.watchdog import Death, end_with_parent
 
 T = TypeVar("T")
 
 
-def _exit_with_parent() -> None:
-    def watch(parent: multiprocessing.process.BaseProcess) -> None:
-        parent.join()
-        os._exit(1)
+class WorkerDied(Exception):
+    def __init__(self, death: Death) -> None:
+        self.death = death
 
-    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+def _answer_calls(connection: Connection) -> None:
+    end_with_parent()
+    while True:
+        try:
+            function, args = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((function(*args), None))
+        except Exception as error:
+            connection.send((None, error))
 
 
 class WorkerProcess:
     """A process that starts when it is needed, and again after it has died."""
 
     def __init__(self) -> None:
-        self._pool: ProcessPoolExecutor | None = None
+        self._process: BaseProcess | None = None
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call an importable function in the process. Its arguments and its result must be picklable."""
-        if self._pool is None:
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _exit_with_parent)
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")
+            self._connection, theirs = context.Pipe()
+            self._process = context.Process(target=_answer_calls, args=(theirs,))
+            self._process.start()
+            theirs.close()
+        result: T
         try:
-            return self._pool.submit(function, *args).result()
-        except BrokenProcessPool:
-            self.close()
-            raise
+            self._connection.send((function, args))
+            result, error = self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            death = Death(self._process.exitcode)
+            self._process = None
+            raise WorkerDied(death) from None
+        if error:
+            raise error
+        return result
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
-            self._pool = None
+        if self._process is not None:
+            self._connection.close()
+            self._process.join(5)
+            self._process.kill()
+            self._process = None

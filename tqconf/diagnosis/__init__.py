@@ -16,7 +16,7 @@ _QUIET = ("DEBUG", "INFO", "WARNING")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
 _FATAL = (b"egmentationfault", b"GGML_ASSERT(", b"terminatecalled", b"errorloading", b"Error:", b"error:")
 _FATAL_LINE = re.compile(
-    r"^(.*\bERROR\b.* )?[\w.]*Error: |^(\S+( serve)?: )?error: |CUDA error: "
+    r"^[\w.]*Error: |^(?=.*\bERROR\b).* [\w.]*Error: |^(\S+( serve)?: )?error: |CUDA error: "
     r"|egmentation fault|GGML_ASSERT|terminate called|error loading"
 )
 _READY = (b"Applicationstartupcomplete", b"serverislistening")
@@ -108,9 +108,10 @@ def _traceback(piece: Piece, ready: int) -> FirstError | None:
         if first.level not in _QUIET and not harmless:
             rest = [line for line in islice(following, 400) if line.level not in _QUIET]
             end = next((i for i, line in enumerate(rest) if _EXCEPTION.match(line.text)), min(len(rest), 40) - 1)
-            lines = [redact(line.text)[:600] for line in [first, *rest[: end + 1]]]
+            lines = [line.text for line in [first, *rest[: end + 1]]]
             if not lines[-1].startswith(_ON_SHUTDOWN):
-                return FirstError(first.number, lines, first.level)
+                redacted = redact("\n".join(lines)).split("\n")
+                return FirstError(first.number, [line[:600] for line in redacted], first.level)
     return None
 
 

@@ -13,6 +13,7 @@ from tqconf.core.user_files import encoding_of
 
 PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
 BLOCK_BYTES, LONGEST_LINE = 2**11, 2**15
+CUT_MARGIN = 2**8
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) "
@@ -20,10 +21,10 @@ _WRAPPER = re.compile(
     rb"\n(?:[\w.-]+ +\| "  # docker compose
     rb"|\[pod/[^\]\n]+\] "  # kubectl logs --prefix
     rb"|" + _TIME + rb"(?:std(?:out|err) [FP] )?"  # --timestamps, and a node's own container logs
-    rb"|\([\w =:-]*pid=\d+[^)\n]*\) ?"  # vLLM's and Ray's workers
+    rb"|\((?=[\w =:-]{0,100}pid=\d)[^)\n]{0,200}\) ?"  # vLLM's and Ray's workers
     rb"|\[rank\d+\]: ?)+"
 )
-_JSON_LINE = re.compile(rb'\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
+_JSON_LINE = re.compile(rb'(?m)^\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
 _JSON_ESCAPES = {rb"\u001b": b"\x1b", rb"\u003c": b"<", rb"\u003e": b">", rb"\"": b'"', rb"\t": b"\t"}
 _LOGGER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ (?:\[?[\w./]+:\d+\] ?)?")
 
@@ -70,6 +71,10 @@ class Piece:
             end = text.find(b"\n", start)
             shown_end = end if 0 <= end < start + LONGEST_LINE else start + LONGEST_LINE
             line = text[start:shown_end].decode(errors="replace").rstrip()
+            if text[start - 1] != ord("\n"):  # what is next to a cut may be a key that can no longer be recognised
+                line = line[CUT_MARGIN:].partition(" ")[2]
+            if shown_end != end and shown_end < len(text):
+                line = line[:-CUT_MARGIN]
             logger = _LOGGER.search(line, 0, 200)
             yield Line(number, line[logger.end() :] if logger else line, logger[1] if logger else None)
             number += 1

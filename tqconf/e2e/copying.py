@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from threading import Event
 
 from tqconf.canaries.tasks import Task
 from tqconf.canaries.vocabulary import POISON
 from tqconf.core.blame import NOT_TURBOQUANT, blame_by_control
-from tqconf.core.errors import Violation
+from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import assert_at_least
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.servers.api import Reply, Server
+from tqconf.servers.server_spec import ServerSpec
 
+BATCH_TRIES = 3
+LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read late
 Send = Callable[[Server], Sequence[Reply]]  # sends some tasks to a server, in some way
 
 
@@ -47,6 +51,13 @@ def all_right(tasks: Sequence[Task], replies: Sequence[Reply]) -> bool:
     return [reply.tokens for reply in replies] == [task.answer for task in tasks]
 
 
+def _copies_there(served: ServerUnderTest, spec: ServerSpec, copies: Callable[[Server], bool]) -> bool:
+    """Tell whether another server copies. Trouble with that one must not hide the first one's wrong reply."""
+    with suppress(HarnessError, Violation):
+        return copies(served.source.get(spec))
+    return False
+
+
 def _diagnose(
     served: ServerUnderTest, miss: Violation, task: Task, reply: Reply, copies: Callable[[Server], bool]
 ) -> Exception:
@@ -60,15 +71,15 @@ def _diagnose(
     engine = served.spec.engine
     if cut_short and served.settings.speculation and engine and "last-step-lost" in engine.own_symptoms:
         return seen_as("last-step-lost", "they are all that came, though the server counts the whole answer")
-    control = served.boot_control()
-    if served.is_control or (control and not copies(control.connect())):
+    control_copies = served.ask_control(lambda control: copies(control.connect()))
+    if control_copies is False:
         return blame_by_control(miss, control_passes=False)
-    others = "; an unquantized cache gets it right" if control else ""
+    others = "; an unquantized cache gets it right" if control_copies else ""
     if POISON in tokens:
         return seen_as("reads-stale-slot", f"it answers with what an earlier request left in the cache{others}")
     # The first token comes from prefill. With no context, the canary can only repeat what it has just said.
     stuck = len(set(tokens[1:])) <= min(2, len(set(task.answer)) - 1)
-    if (plain := served.spec.without_speculation()) and copies(served.source.get(plain)):
+    if (plain := served.spec.without_speculation()) and _copies_there(served, plain, copies):
         if stuck and tokens[:1] == task.answer[:1]:
             return seen_as("stuck-under-speculation", f"it repeats one token, but not without speculation{others}")
         others += "; it is right without speculation"
@@ -89,12 +100,24 @@ def assert_copies(served: ServerUnderTest, *tasks: Task, send: Send | None = Non
     return replies
 
 
+def _shared_a_batch(replies: Sequence[Reply]) -> bool:
+    """Tell whether another request got a token while the first still had several steps to go."""
+    first, *others = replies
+    return any(sum(arrival > other.arrivals[0] for arrival in first.arrivals) >= LEAST_SHARED_STEPS for other in others)
+
+
 def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
     """Check the tasks in a batch. A failure has no measurement, since its size depends on when the requests meet."""
     assert_copies(served, *tasks[:2])
-    try:
-        assert_copies(served, *tasks, send=joining(tasks))
-    except Violation as violation:
-        if violation.symptom in ("crash", "hang", NOT_TURBOQUANT):
-            raise
-        raise Violation("wrong-in-a-batch", f"{violation.message}; it is right alone") from None
+    if not (served.settings.batches and served.connect().info().batches):
+        raise NotApplicable("the server takes one request at a time")
+    for _ in range(BATCH_TRIES):
+        try:
+            replies = assert_copies(served, *tasks, send=joining(tasks))
+        except Violation as violation:
+            if violation.symptom in ("crash", "hang", "endless-answer", NOT_TURBOQUANT):
+                raise
+            raise Violation("wrong-in-a-batch", f"{violation.message}; it is right alone") from None
+        if _shared_a_batch(replies):
+            return
+    raise Inconclusive("the requests never ran at the same time: does the server, or a proxy, take one at a time?")

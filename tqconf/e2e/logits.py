@@ -11,7 +11,7 @@ import numpy as np
 
 from tqconf.canaries import Canary
 from tqconf.canaries.vocabulary import CODE, SIZE, codes, tokens_in
-from tqconf.core.errors import Refused
+from tqconf.core.errors import Inconclusive
 from tqconf.servers.api import Reply
 
 TOP = 20  # the most that vLLM gives by default
@@ -24,9 +24,20 @@ class Readout:
     value_error: float  # root mean square, relative to the value
 
 
-def _enough(steps: Sequence[object]) -> None:
+class NoLogprobs(Inconclusive):
+    """The server gives no log-probabilities at all."""
+
+
+def decode_steps(replies: Sequence[Reply]) -> list[dict[str, float]]:
+    """Return the log-probabilities of each decode step that has any. llama-server has none for an accepted draft."""
+    if not any(step for reply in replies for step in reply.logprobs):
+        raise NoLogprobs("the server gives no log-probabilities")
+    return [step for reply in replies for step in reply.logprobs[1:] if step]
+
+
+def require_enough(steps: Sequence[object]) -> None:
     if len(steps) < FEWEST_STEPS:
-        raise Refused(f"the server gave log-probabilities for only {len(steps)} decode steps")
+        raise Inconclusive(f"log-probabilities could be used for only {len(steps)} decode steps")
 
 
 def read_canary(canary: Canary, replies: Sequence[Reply]) -> Readout:
@@ -36,7 +47,7 @@ def read_canary(canary: Canary, replies: Sequence[Reply]) -> Readout:
     code's overlap with the answer's, has the strength as its slope. What lies off the line is the value's error.
     """
     slopes, residuals = [], []
-    for step in (step for reply in replies for step in reply.logprobs[1:]):
+    for step in decode_steps(replies):
         top = {ids[0]: logprob for text, logprob in step.items() if len(ids := tokens_in(text)) == 1}
         top = {token: logprob for token, logprob in top.items() if 0 <= token < SIZE and logprob > -60}
         if len(top) > TOP // 2:
@@ -44,7 +55,7 @@ def read_canary(canary: Canary, replies: Sequence[Reply]) -> Readout:
             (slope, _), (squares,), *_ = np.polyfit(overlap, list(top.values()), 1, full=True)
             slopes.append(slope)
             residuals.append(squares / (len(top) - 2) / slope**2)
-    _enough(slopes)
+    require_enough(slopes)
     return Readout(float(np.mean(slopes)), math.sqrt(np.mean(residuals) * CODE * canary.kv_heads))
 
 
@@ -54,15 +65,13 @@ def _divergence(control: dict[str, float], tested: dict[str, float]) -> float:
     return max(sum(math.exp(p) * (p - tested.get(token, least)) for token, p in control.items()), 0)
 
 
-def mean_divergence(controls: Sequence[Reply], tested: Sequence[Reply]) -> float:
-    """Average the divergence over the decode steps at which both servers had still said the same."""
+def divergences(control: Reply, tested: Reply) -> list[float]:
+    """Return the divergence at each step, from the first, for as long as both servers had said the same before it."""
     found = []
-    for control, reply in zip(controls, tested, strict=True):
-        for step, (ours, theirs) in enumerate(zip(control.logprobs, reply.logprobs, strict=False)):
-            if not (ours and theirs):  # llama-server gives none for an accepted draft
-                break
-            found += [_divergence(ours, theirs)] if step else []
-            if max(ours, key=ours.__getitem__) != max(theirs, key=theirs.__getitem__):
-                break
-    _enough(found)
-    return sum(found) / len(found)
+    for ours, theirs in zip(control.logprobs, tested.logprobs, strict=False):
+        if not (ours and theirs):
+            break
+        found.append(_divergence(ours, theirs))
+        if max(ours, key=ours.__getitem__) != max(theirs, key=theirs.__getitem__):
+            break
+    return found

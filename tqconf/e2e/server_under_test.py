@@ -1,9 +1,10 @@
 """What an end-to-end case is given: the server under test, and the ones to compare it with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tqconf.canaries import Canary
-from tqconf.core.errors import Refused
+from tqconf.core.errors import HarnessError, Inconclusive
 from tqconf.core.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
@@ -19,7 +20,6 @@ class ServerUnderTest:
 
     source: ServerSource
     spec: ServerSpec
-    is_control: bool = False
 
     @property
     def settings(self) -> Settings:
@@ -51,9 +51,20 @@ class ServerUnderTest:
         except DoesNotBoot as failure:
             note("control", failure)
             return None
-        return ServerUnderTest(self.source, self.spec.control, is_control=True)
+        return ServerUnderTest(self.source, self.spec.control)
 
     def require_control(self) -> "ServerUnderTest":
         if (control := self.boot_control()) is None:
-            raise Refused("the unquantized control does not boot")
+            raise Inconclusive("the unquantized control does not boot, so there is nothing to compare with")
         return control
+
+    def ask_control(self, passes: Callable[["ServerUnderTest"], bool | None]) -> bool | None:
+        """Tell whether the control passes a check. Return None if there is no control, or it cannot answer."""
+        if self.spec.is_control:
+            return False  # the check has just failed on it
+        try:
+            control = self.boot_control()
+            return passes(control) if control else None
+        except HarnessError as failure:
+            note("control", failure)
+            return None

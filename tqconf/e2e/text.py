@@ -2,66 +2,93 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Refused, Violation
+from tqconf.core.errors import Inconclusive, NotApplicable, Violation
+from tqconf.core.measurements import note
+from tqconf.core.output import excerpt
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text_prompts import Cloze
 
 # Quantizing moves a logit by tenths of a nat, so it overturns close calls. A lead of 2.2 nats is none.
 SURE = math.log(0.9)
+LOOP_CHARACTERS = 48
 _LOOP = re.compile(r"(.{1,24}?)\1{7,}", re.DOTALL)
 
 
-class TooWeak(Refused):
-    """Nothing shows that this model could have answered."""
+class TooWeak(NotApplicable):
+    """The control shows that the model cannot do this with any cache."""
 
 
 def looping(text: str) -> str | None:
     """Return the few words, if any, that a text repeats over and over. A weak model's own loops are whole sentences."""
-    return next((found[1] for found in _LOOP.finditer(text) if len(found[0]) >= 48), None)
+    return next((found[1] for found in _LOOP.finditer(text) if len(found[0]) >= LOOP_CHARACTERS), None)
 
 
-def _sure_of(witness: ServerUnderTest, cloze: Cloze, departure: int) -> bool:
-    """Tell whether the witness is sure of the answer where the server left it. Each token gets a prefill of its own."""
+def blame_unless_too_weak(
+    served: ServerUnderTest, failure: Violation, can: Callable[[ServerUnderTest], bool | None]
+) -> Exception:
+    """Return the exception for an answer that a weak model might give too. Only the control can acquit the build."""
+    control_can = served.ask_control(can)
+    if control_can is None:
+        return Inconclusive(f"{failure}; only a control can tell a weak model from a broken build")
+    return blame_by_control(failure, control_passes=control_can, if_shared=TooWeak)
+
+
+def _sure_of(witness: ServerUnderTest, cloze: Cloze, departure: int) -> bool | None:
+    """Tell whether the witness is sure of the answer where the server left it. None if it gives no probabilities."""
     said = cloze.answer[: max(cloze.answer.rfind(" ", 0, departure + 1), 0)]
-    while len(said) <= departure:
+    while len(said) <= departure:  # each token gets a prefill of its own
         reply = witness.connect().generate(cloze.prompt + said, 1, logprobs=1)
         said += reply.text
-        right = reply.text and cloze.answer.startswith(said[: len(cloze.answer)])
-        sure = any(logprob >= SURE for step in reply.logprobs[:1] for logprob in step.values())
-        if not right or (len(said) > departure and not sure):
+        if not (reply.text and cloze.answer.startswith(said[: len(cloze.answer)])):
             return False
-    return True
+    return max(reply.logprobs[0].values()) >= SURE if reply.logprobs and reply.logprobs[0] else None
 
 
 def assert_continued(served: ServerUnderTest, cloze: Cloze, text: str) -> None:
-    """Check a continuation. The witness for a wrong one is the control, or else the server's own prefill."""
+    """Check a continuation. A wrong one fails if it loops, or if a witness is sure of the right one.
+
+    The witness is the control. Without one, the server's own prefill can convict its decode. It cannot acquit it,
+    since both read the same cache.
+    """
     if text.startswith(cloze.answer):
         return
     departure = next(at for at in range(len(cloze.answer)) if text[at : at + 1] != cloze.answer[at])
-    told = f"it says {text[max(departure - 30, 0) : departure + 40]!r}"
-    told += f" for {cloze.answer[max(departure - 30, 0) : departure + 40]!r}"
-    control = served.boot_control()
-    if control and control.context_length() < min(served.settings.context or 0, len(cloze.prompt) / 3):
-        control = None  # its context was cut to fit the GPU
-    witness = "an unquantized cache" if control else "its own prefill"
-    failure = Violation("loop" if looping(text) else "wrong-text", told)
-    sure = _sure_of(control or served, cloze, departure)
-    raise blame_by_control(failure, control_passes=sure, if_shared=TooWeak, control=witness)
+    start = max(departure - 30, 0)
+    told = f"it says {excerpt(text, 70, start)} for {excerpt(cloze.answer, 70, start)}"
+
+    def fits(control: ServerUnderTest) -> bool:  # its context may have been cut to fit the GPU
+        return control.context_length() >= min(served.settings.context or 0, len(cloze.prompt) / 3)
+
+    def does_not_loop(control: ServerUnderTest) -> bool | None:
+        return not looping(control.connect().generate(cloze.prompt, cloze.tokens).text) if fits(control) else None
+
+    if looping(text):
+        raise blame_by_control(
+            Violation("loop", told), control_passes=served.ask_control(does_not_loop), if_shared=TooWeak
+        )
+    failure = Violation("wrong-text", told)
+    blamed = blame_unless_too_weak(served, failure, lambda c: _sure_of(c, cloze, departure) if fits(c) else None)
+    if isinstance(blamed, Inconclusive) and _sure_of(served, cloze, departure):
+        raise Violation("wrong-text", f"{told}, of which its own prefill is sure")
+    raise blamed
 
 
 def assert_continues(served: ServerUnderTest, *clozes: Cloze) -> None:
-    """Check each continuation. Those that are beyond the model are passed over, unless all are."""
-    excuses = []
+    """Check each continuation. Those that the control shows to be beyond the model are passed over, unless all are."""
+    too_hard, undecided = [], []
     for cloze in clozes:
         try:
             assert_continued(served, cloze, served.connect().generate(cloze.prompt, cloze.tokens).text)
         except TooWeak as excuse:
-            excuses.append(excuse)
-    if len(excuses) == len(clozes):
-        raise excuses[0]
+            too_hard.append(excuse)
+            note("beyond the model", f"{len(too_hard)} of {len(clozes)}")
+        except Inconclusive as doubt:
+            undecided.append(doubt)
+    if undecided or len(too_hard) == len(clozes):
+        raise (undecided or too_hard)[0]
 
 
 def says(text: str, words: str) -> bool:
@@ -81,10 +108,9 @@ def assert_repeats(served: ServerUnderTest, sentences: Sequence[str]) -> None:
         said.append(answer(served, sentence))
         if says(said[-1], sentence):
             return
-    failure = Violation("loop" if looping(said[0]) else "wrong-text", f"it says {said[0][:100]!r} for {sentences[0]!r}")
+    failure = Violation(
+        "loop" if looping(said[0]) else "wrong-text", f"it says {excerpt(said[0], 100)} for {sentences[0]!r}"
+    )
     if all(map(looping, said)):
         raise failure
-    if not (control := served.boot_control()):
-        raise TooWeak(f"{failure}, and no unquantized control shows that the model can")
-    repeats = all(says(answer(control, sentence), sentence) for sentence in sentences)
-    raise blame_by_control(failure, control_passes=repeats, if_shared=TooWeak)
+    raise blame_unless_too_weak(served, failure, lambda control: all(says(answer(control, s), s) for s in sentences))

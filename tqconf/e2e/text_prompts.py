@@ -88,6 +88,12 @@ def counting_in_chat(tokens: int, count: int, seed: object) -> Cloze:
     return Cloze(f"{_filler(tokens - 2 * count, generator)}\n\n{question}".lstrip(), " ".join(numbers[: count // 10]))
 
 
+def more_openings() -> list[str]:
+    """Return further prompts, for when the others have left too few steps to compare."""
+    generator = random.Random("more openings")
+    return [f"{_filler(60, generator)}{who} {generator.choice(_DID)}" for who in _WHO * 3]
+
+
 def openings() -> list[str]:
     """Return prompts that leave a model some choice, so that its probabilities have something to show."""
     generator = random.Random("openings")

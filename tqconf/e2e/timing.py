@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tqconf.canaries.tasks import copy_task
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least
+from tqconf.core.output import excerpt
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import TooWeak, assert_continued, looping, says
@@ -55,12 +56,17 @@ def checked_run(served: ServerUnderTest, length: int, count: int, seeds: Sequenc
     replies = _together(served.connect(), [cloze.prompt for cloze in clozes], count)
     for cloze, reply in zip(clozes, replies, strict=True):
         if not in_chat:
-            assert_continued(served, Cloze(cloze.prompt, cloze.answer[: len(reply.text)]), reply.text)
+            try:
+                assert_continued(served, Cloze(cloze.prompt, cloze.answer[: len(reply.text)]), reply.text)
+            except TooWeak as excuse:
+                raise Inconclusive(f"the model cannot count, so its speed is not taken: {excuse}") from None
             assert_at_least("characters in the answer", len(reply.text), count // 2, "wrong-text")
         elif looping(reply.text):
-            raise Violation("loop", f"asked to repeat numbers, it says {reply.text[:100]!r}")
+            raise Violation("loop", f"asked to repeat numbers, it says {excerpt(reply.text, 100)}")
         elif not says(reply.text, cloze.answer):
-            raise TooWeak(f"asked to repeat numbers, it says {reply.text[:100]!r}, so its speed is not taken")
+            raise Inconclusive(
+                f"asked to repeat numbers, it says {excerpt(reply.text, 100)}, so its speed is not taken"
+            )
     return replies
 
 
@@ -68,7 +74,7 @@ def decode_rate(replies: Sequence[Reply]) -> float:
     """Return the tokens that these replies decoded each second. The first token of each belongs to prefill."""
     span = max(r.first_seconds + r.decode_seconds for r in replies) - min(r.first_seconds for r in replies)
     if span < 1e-3:
-        raise HarnessError("the whole answer came at once, so decoding cannot be timed: does a proxy buffer it?")
+        raise Inconclusive("the whole answer came at once, so decoding cannot be timed: does a proxy buffer it?")
     return sum(reply.count - 1 for reply in replies) / span
 
 

@@ -1,6 +1,8 @@
 """The pytest plugin: options, markers, and putting a run together. It does nothing unless `suites/` is run."""
 
+import os
 import pickle
+import re
 import sys
 from collections.abc import Generator
 from pathlib import Path
@@ -8,28 +10,45 @@ from pathlib import Path
 import pytest
 
 from tqconf.core.errors import BadInput, HarnessError
+from tqconf.core.output import redact_terminal
 from tqconf.core.paths import ROOT, SUITES
-from tqconf.core.redaction import redact
 from tqconf.plugin.collecting import Collector
 from tqconf.plugin.markers import INTERNAL_MARKERS
 from tqconf.plugin.options import RunOptions, add_options
 from tqconf.plugin.recording import Recorder
 from tqconf.plugin.reporting import Reporter
 from tqconf.plugin.selection import MARKERS
+from tqconf.plugin.stale import remove_earlier_report
 from tqconf.plugin.state import RUN, Run
+from tqconf.plugin.supervising import Supervised, Supervisor
 from tqconf.report.model import BAD_USAGE
 
+REPORTING = pytest.StashKey[bool]()  # set once the report folder holds this run's report
+_NOT_RUNNING = re.compile(r"(?<!\S)(--(co|collect-?only|fixtures|funcargs|markers|cache-show|help|version)|-[hV])\b")
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
+    config = pluginmanager.get_plugin("pytestconfig")
+    assert isinstance(config, pytest.Config)
+
+    def unless_started() -> None:
+        if RUN not in config.stash and not config.stash.get(REPORTING, False):
+            remove_earlier_report(config.invocation_params.args)
+
+    config.add_cleanup(unless_started)  # for arguments that pytest refuses before any other hook is called
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+def pytest_cmdline_main() -> Generator[None, int, int]:
     try:
-        return (yield)
+        status = yield
+        if hidden := _NOT_RUNNING.search(os.environ.get("PYTEST_ADDOPTS", "")):
+            raise pytest.UsageError(f"PYTEST_ADDOPTS has {hidden[0]}, so no case has run")
+        return status
     except pytest.UsageError as error:
-        print(*(redact(f"ERROR: {message}") for message in error.args), sep="\n", file=sys.stderr)
+        redact_terminal()
+        print(*(f"ERROR: {message}" for message in error.args), sep="\n", file=sys.stderr)
         return BAD_USAGE
 
 
@@ -47,15 +66,18 @@ def _runs_suites(config: pytest.Config) -> bool:
 
 
 def _start(config: pytest.Config) -> Run:
+    remove_earlier_report(config.invocation_params.args)
     try:
         options = RunOptions(config)
         reporter = Reporter(config, options)
-        run = options.prepare()
+        config.stash[REPORTING] = True
+        try:
+            run = options.prepare()
+            reporter.start(run)
+        except HarnessError as problem:
+            reporter.give_up(str(problem))
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
-    except HarnessError as problem:
-        reporter.give_up(str(problem))
-    reporter.start(run)
     return run
 
 
@@ -65,8 +87,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("help") or config.getoption("markers") or not _runs_suites(config):
         return
 
-    worker = getattr(config, "workerinput", None)
-    run: Run = pickle.loads(worker["tqconf"]) if worker else _start(config)
+    redact_terminal()
+    if worker := getattr(config, "workerinput", None):
+        run: Run = pickle.loads(worker["tqconf"])
+        config.pluginmanager.register(Supervised(worker, run, config.option.tq_timeout))
+    else:
+        run = _start(config)
+        config.pluginmanager.register(Supervisor(config, run))
     config.stash[RUN] = run
     config.pluginmanager.register(Collector(run))
     config.pluginmanager.register(Recorder(run))

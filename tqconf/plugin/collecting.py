@@ -1,14 +1,17 @@
 """Decide which cases a run holds, and what they are called."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import asdict
+from contextlib import suppress
 from typing import Any
 
 import pytest
 
 from reference_kernels.formats import PRESETS
+from tqconf.core.paths import ROOT, SUITES
 from tqconf.plugin.markers import needs_of, presets_of, requirement_of, server_of
+from tqconf.plugin.options import named_paths
 from tqconf.plugin.state import Collected, Run
+from tqconf.report.model import is_under
 from tqconf.spec.architectures import TARGETS
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import OF_THE_SUBJECT, Need, unmet
@@ -34,6 +37,7 @@ def _without_presets(names: Sequence[str], rows: list[Any]) -> tuple[list[str], 
 class Collector:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._made: dict[str, pytest.Item] = {}  # every case that pytest made, whatever dropped it later
 
     def pytest_make_parametrize_id(self, val: object, argname: str) -> str:
         return f"{argname}={_spell(val)}"
@@ -57,6 +61,22 @@ class Collector:
                 for spec in suited or servers[:1]  # if none suits, one stands in, to be listed as left out
             ]
             metafunc.parametrize("served", params, indirect=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+        made = yield
+        self._made |= {item.nodeid: item for item in made} if isinstance(made, list) else {}
+        return made
+
+    def _cases_named(self, session: pytest.Session) -> list[pytest.Item]:
+        """Return all cases that the arguments name, also from files that --ignore or --lf kept pytest from reading."""
+        paths = named_paths(session.config)
+        read = {item.path for item in self._made.values()}
+        for file in sorted(set(SUITES.glob("*/test_*.py")) - read):
+            if is_under(str(file.relative_to(ROOT)), [path.partition("::")[0] for path in paths]):
+                with suppress(pytest.Collector.CollectError):  # which has been reported already
+                    pytest.Module.from_parent(session, path=file).collect()
+        return [item for item in self._made.values() if is_under(item.nodeid, paths)]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Add the markers that `-m` selects by. Every case gates every architecture; the target decides how it runs."""
@@ -84,35 +104,31 @@ class Collector:
                     left_out.setdefault(id, {})[preset] = str(why[0]) if why else "not selected"
         return left_out
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(
-        self, config: pytest.Config, items: list[pytest.Item]
-    ) -> Generator[None, None, None]:
-        everything = list(items)
-        yield  # to -m, -k and --deselect
-        selected = set(items)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Account for every case, once all options and plugins have had their say, and keep those that can run."""
+        config = session.config
+        items = session.items
+        selected = {item.nodeid for item in items}
         named = [argument.partition("::")[2] for argument in config.args]
         self._run.collected = collected = Collected()
         reasons: dict[pytest.Item, str | None] = {}
-        for item in everything:
+        for item in ({case.nodeid: case for case in [*self._cases_named(session), *items]}).values():
             asked_for = self._run.slow or item.name in named or item.name.partition("[")[0] in named
             if item.get_closest_marker("slow") and not asked_for:
                 reasons[item] = self._why_left_out(item) or "it runs only with -m slow"
                 collected.not_selected.append(item.nodeid)
-            elif item not in selected:
+            elif item.nodeid not in selected:
                 reasons[item] = "not selected"
                 collected.not_selected.append(item.nodeid)
                 collected.deselected += 1
-            elif reason := self._why_left_out(item):
-                reasons[item] = collected.left_out[item.nodeid] = reason
             else:
-                reasons[item] = None
+                reasons[item] = self._why_left_out(item)
+                collected.selected_requirements.append(requirement_of(item))
+                if reason := reasons[item]:
+                    collected.left_out[item.nodeid] = reason
         collected.presets_left_out = self._presets_left_out(reasons)
         config.hook.pytest_deselected(items=[item for item in items if reasons[item]])
         order = [*self._run.servers, None]  # each server's cases go together
         items[:] = sorted((item for item in items if not reasons[item]), key=lambda item: order.index(server_of(item)))
         collected.cases = {item.nodeid: requirement_of(item) for item in items}
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput["tqconf"] = asdict(self._run.collected)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from tqconf.core.gpus import lock_gpu
+from tqconf.core.watchdog import deadline
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs_of, presets_of, server_of
 from tqconf.plugin.options import path_option
@@ -39,7 +40,8 @@ def seed(pytestconfig: pytest.Config) -> int:
 def subject_process(run: Run) -> Iterator[SubjectProcess]:
     """Start the subject in a second process. Each file gets its own, since planning leaves one unfit for compiling."""
     with closing(SubjectProcess(run.target)) as process:
-        run.collected.subject = run.collected.subject or process.call(methodcaller("describe"))
+        with deadline():
+            run.subject = process.call(methodcaller("describe"))
         yield process
 
 
@@ -58,7 +60,7 @@ def drivers(run: Run, seed: int, presets: tuple[str, ...]) -> Iterator["Drivers"
     subject = load_subject(run.target)
     from tqconf.attention.drivers import Drivers
 
-    run.collected.subject = run.collected.subject or subject.describe()
+    run.subject = run.subject or subject.describe()
     if run.context_lost:
         pytest.skip("an earlier case killed this process's CUDA context")
     drivers = Drivers(subject, run.target, seed, presets)
@@ -79,9 +81,9 @@ def servers(
     elif config.option.tq_server:
         yield RemoteServers(config.option.tq_timeout)
     else:
-        if run.target.kind.adapter and not run.collected.subject:
-            with closing(SubjectProcess(run.target)) as process:  # which makes no CUDA context
-                run.collected.subject = process.call(methodcaller("describe"))
+        if run.target.kind.adapter and not run.subject:
+            with closing(SubjectProcess(run.target)) as process, deadline():  # which makes no CUDA context
+                run.subject = process.call(methodcaller("describe"))
 
         def say(line: str) -> None:
             capture = config.pluginmanager.getplugin("capturemanager")
@@ -96,12 +98,13 @@ def servers(
         logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
         with closing(ServerPool(Launcher(run.target.gpu), wanted, logs, config.option.tq_timeout, say)) as pool:
             yield pool
+            pool.assert_none_died()
 
 
 @pytest.fixture
 def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> Iterator[ServerUnderTest]:
     yield ServerUnderTest(servers, request.param)
-    run.collected.subject = run.collected.subject or servers.describe(request.param)
+    run.subject = run.subject or servers.describe(request.param)
 
 
 @pytest.fixture(autouse=True)

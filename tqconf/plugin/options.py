@@ -1,6 +1,7 @@
 """The options, and what they come to: one subject, on one device, with the servers that it will be asked for."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from tqconf.core.errors import BadInput, HarnessError
 from tqconf.core.gpus import Gpu, choose_gpus, gpus_with_room
+from tqconf.core.paths import ROOT
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.plugin.selection import parse_selection
 from tqconf.plugin.state import Run
@@ -19,7 +21,7 @@ from tqconf.servers.pool import DEFAULT_SECONDS
 from tqconf.servers.recipe_files import load_recipe
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.architectures import DEFAULT_ARCH
-from tqconf.spec.floors import Floors, read_floors
+from tqconf.spec.floors import UNKNOWN_GPU, Floors, read_floors
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target, kind_of
 from tqconf.subjects.ggml import is_cpu_build
@@ -37,13 +39,27 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-server", metavar="URL", help="test a running server; its key goes in TQCONF_API_KEY")
     add("--tq-control", metavar="URL", help="a running server with the same model and an unquantized cache")
     add("--tq-may-crash", action="store_true", help="also run the cases that can crash a faulty running server")
+    add("--tq-assume-quantized", action="store_true", help="let a server pass that cannot show its cache's type")
     add("--tq-floors", metavar="FILE", help="this runner's own floors, from `tqconf calibrate`")
-    add("--tq-timeout", type=float, default=DEFAULT_SECONDS, metavar="SECONDS", help="the longest silence of a server")
+    add(
+        "--tq-timeout",
+        type=float,
+        default=DEFAULT_SECONDS,
+        metavar="SECONDS",
+        help="the limit for a case, or a silence",
+    )
 
 
 def path_option(config: pytest.Config, name: str) -> Path | None:
     option = config.getoption(name)
     return config.invocation_params.dir / Path(option).expanduser() if option else None
+
+
+def named_paths(config: pytest.Config) -> list[str]:
+    """Return the folders, files and cases that the arguments name, as case ids spell them. Empty is all."""
+    named = [argument.partition("::") for argument in config.args]
+    paths = [f"{Path(file).resolve().relative_to(ROOT)}{colons}{case}" for file, colons, case in named]
+    return [] if "suites" in paths else paths
 
 
 class RunOptions:
@@ -83,6 +99,8 @@ class RunOptions:
             raise BadInput("--tq-control goes with --tq-server")
         if option.tq_canary and not option.tq_recipe:
             raise BadInput("--tq-canary goes with --tq-recipe")
+        if option.tq_assume_quantized and not (option.tq_server or option.tq_recipe):
+            raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if not option.tq_timeout > 0:
             raise BadInput("--tq-timeout must be more than 0 seconds")
 
@@ -127,5 +145,10 @@ class RunOptions:
             os.environ.update({name: value for name, value in self.recipe.environment if "VISIBLE_DEVICES" not in name})
         arch = self.arch or (gpus[0].arch if gpus else DEFAULT_ARCH)
         target = Target(self.subject, arch, gpus[0] if gpus else None)
+        if self.recipe:
+            target = replace(target, server_arguments=tuple(self.recipe.arguments))
+        servers = self._find_servers()
+        if self._own_floors:
+            self._own_floors.check_applies(arch, gpus[0].name if gpus else UNKNOWN_GPU, [s.floor_name for s in servers])
         floors = Floors.of(self._own_floors, arch)
-        return Run(target, self._slow, gpus, self._find_servers(), floors, self._baseline)
+        return Run(target, self._slow, gpus, servers, floors, self._baseline, self._option.tq_assume_quantized)

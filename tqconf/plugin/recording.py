@@ -1,4 +1,4 @@
-"""Turn each case's end into a Result, in the process that ran it."""
+"""Turn each case's end into a Result, and tell pytest of it in the verdict's terms."""
 
 import math
 from collections.abc import Generator
@@ -7,12 +7,12 @@ from typing import Any
 
 import pytest
 
-from tqconf.core.errors import HarnessError, Refused, Violation, describe
+from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Refused, Violation, describe
 from tqconf.core.measurements import Notes, take_notes
-from tqconf.core.redaction import redact
-from tqconf.plugin.markers import requirement_of
+from tqconf.e2e.logits import NoLogprobs
+from tqconf.plugin.markers import server_of
 from tqconf.plugin.state import Run
-from tqconf.report.model import Result
+from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
 from tqconf.spec.catalog import known_fault, requirements
 
 
@@ -20,11 +20,10 @@ def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
-def result_of(case: str, requirement: str, error: BaseException | None, notes: Notes, seconds: float) -> Result:
+def result_of(run: Run, case: str, error: BaseException | None, notes: Notes, engine: str | None = None) -> Result:
     """Return a case's result. Only a Violation or a refusal counts against the subject; other exceptions are ours."""
-    facts = {name: redact(value) for name, value in notes.facts.items()}
-    result = Result(case, requirement, "passed", facts=facts, speeds=notes.speeds, series=notes.series)
-    result.seconds = round(seconds, 2)
+    requirement = run.collected.cases[case]
+    result = Result(case, requirement, "passed", facts=notes.facts, speeds=notes.speeds, series=notes.series)
     result.message = str(error or "")
     result.measured, result.limit = _finite(notes.measured), _finite(notes.limit)
     match error:
@@ -33,18 +32,45 @@ def result_of(case: str, requirement: str, error: BaseException | None, notes: N
             result.symptom = error.symptom
             result.fault = error.fault
             result.measured, result.limit = _finite(error.measured), _finite(error.limit)
+        case NoLogprobs() if run.assume_quantized:  # the user has said that the engine has no such means
+            result.outcome = "unsupported"
+            result.symptom = NOT_APPLICABLE
+        case NotApplicable():
+            result.outcome = "unsupported"
+            result.symptom = NOT_APPLICABLE
         case Refused():
             result.outcome = "unsupported" if requirements()[requirement].optional else "failed"
             result.symptom = "refused"
+        case Inconclusive():
+            result.outcome = "error"
+            result.symptom = NOT_JUDGED
         case pytest.skip.Exception():
             result.outcome = "skipped"
         case BaseException():
             result.outcome = "error"
             result.message = str(error) if isinstance(error, HarnessError) else describe(error)
     if result.outcome == "failed" and not result.fault:
-        result.fault = known_fault(requirement, str(result.symptom), result.message)
-    result.message = redact(result.message)
+        result.fault = known_fault(requirement, str(result.symptom), result.message, engine or run.target.kind.engine)
     return result
+
+
+def attach(result: Result, report: pytest.TestReport, run: Run, config: pytest.Config) -> None:
+    """Put a result into pytest's report, and make that report's outcome, and so -x and JUnit, follow the verdict."""
+    report.__dict__["tqconf_result"] = asdict(result)  # xdist carries plain attributes to the controller
+    gpu = run.target.gpu.name if run.target.gpu else ""
+    worse = run.baseline and run.baseline.how_worse(result, config.option.tq_seed, gpu)
+    if run.baseline and not worse and result.outcome == "failed":
+        report.outcome = "skipped"
+        report.wasxfail = f"as {run.baseline.name} expects"
+        report.longrepr = None
+    elif worse and result.outcome != "failed":
+        report.outcome = "failed"
+        report.longrepr = f"{result.requirement} {worse}"
+    elif result.outcome == "unsupported":
+        report.outcome = "skipped"
+        report.longrepr = report.location[0], 0, f"unsupported: {result.message}"
+    elif report.failed and (config.option.tbstyle in ("auto", "no") or isinstance(report.longrepr, str)):
+        report.longrepr = f"{result.requirement} {result.fault or result.symptom or 'error'}: {result.message}"
 
 
 class Recorder:
@@ -55,27 +81,29 @@ class Recorder:
         take_notes()
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
+        """Fail a case whose server is dead at its end, however right the answers were."""
+        served: Any = item.funcargs.get("served")
+        try:
+            yield
+        except (Refused, HarnessError):
+            if served:
+                served.source.assert_alive(served.spec)
+            raise
+        if served:
+            served.source.assert_alive(served.spec)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        if call.when != "call" and call.excinfo is None:
-            return report
-        error = call.excinfo.value if call.excinfo else None
-        result = result_of(item.nodeid, requirement_of(item), error, take_notes(), call.duration)
-        report.tqconf_result = asdict(result)  # xdist carries plain attributes to the controller
-        baseline = self._run.baseline
-        gpu = self._run.target.gpu
-        worse = baseline and baseline.how_worse(result, item.config.getoption("tq_seed"), gpu.name if gpu else "")
-        if baseline and not worse and result.outcome == "failed":  # so that -x and JUnit follow the verdict
-            report.outcome, report.wasxfail = "skipped", f"as {baseline.name} expects"
-            report.longrepr = None
-        elif worse and result.outcome != "failed":
-            report.outcome, report.longrepr = "failed", f"{result.requirement} {worse}"
-        elif result.outcome == "unsupported":
-            report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"unsupported: {result.message}")
-        elif report.failed and item.config.getoption("tbstyle") in ("auto", "no"):
-            report.longrepr = f"{result.requirement} {result.fault or result.symptom or 'error'}: {result.message}"
-        elif report.failed:
-            report.longrepr = redact(str(report.longrepr))
+        report.tqconf_subject = self._run.subject
+        if call.when == "call" or call.excinfo:
+            server = server_of(item)
+            engine = (server.engine and server.engine.owned_by) or "unknown" if server else None
+            error = call.excinfo.value if call.excinfo else None
+            result = result_of(self._run, item.nodeid, error, take_notes(), engine)
+            result.seconds = round(call.duration, 2)
+            attach(result, report, self._run, item.config)
         return report
 
     @pytest.hookimpl(tryfirst=True)

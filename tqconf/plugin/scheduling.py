@@ -1,11 +1,20 @@
 """How `pytest -n` deals out cases."""
 
-from xdist.scheduler import LoadScopeScheduling
+from typing import Any
+
+from xdist.scheduler import LoadScheduling
 
 # Cases under each of these share servers or a child process, which cost more to start than the cases do to run.
 _TOGETHER = ("suites/e2e/", "suites/kernels/test_architecture.py", "suites/engine/test_planning.py")
 
 
-class SharingScheduling(LoadScopeScheduling):  # type: ignore[misc]
-    def _split_scope(self, nodeid: str) -> str:
-        return next((prefix for prefix in _TOGETHER if nodeid.startswith(prefix)), nodeid)
+class SharingScheduling(LoadScheduling):  # type: ignore[misc]
+    """A scheduler that deals out cases in their order, two at a time, but never splits those that belong together."""
+
+    def _send_tests(self, node: Any, num: int) -> None:
+        waiting = [self.collection[index] for index in self.pending]
+        count = min(num, 2)
+        for group in _TOGETHER:
+            while count < len(waiting) and waiting[count - 1].startswith(group) and waiting[count].startswith(group):
+                count += 1
+        super()._send_tests(node, count)

@@ -13,14 +13,14 @@ from tqconf.spec.target import Target
 
 @dataclass
 class Collected:
-    """What only a process that collects and runs cases learns. Under xdist, workers send it to the controller."""
+    """What only a process that collects the cases learns. A worker hands it to the controller."""
 
-    cases: dict[str, str | None] = field(default_factory=dict)  # id: requirement
+    cases: dict[str, str] = field(default_factory=dict)  # id: requirement
     left_out: dict[str, str] = field(default_factory=dict)  # id: reason
     presets_left_out: dict[str, dict[str, str]] = field(default_factory=dict)
     deselected: int = 0
     not_selected: list[str] = field(default_factory=list)
-    subject: dict[str, str] = field(default_factory=dict)
+    selected_requirements: list[str] = field(default_factory=list)  # of the cases that run or are left out
 
 
 @dataclass
@@ -31,7 +31,10 @@ class Run:
     servers: list[ServerSpec]
     floors: Floors
     baseline: Baseline | None
+    assume_quantized: bool
     collected: Collected = field(default_factory=Collected)
+    subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded
+    problems: list[str] = field(default_factory=list)  # what went wrong outside any case
     context_lost: bool = False  # a kernel's error leaves the CUDA context unusable for good
 
 

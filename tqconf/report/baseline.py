@@ -4,7 +4,9 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from tqconf.report.model import Change, Comparison, Report, Result, SpeedChange
+from tqconf.report.identity import first_release_identity
+from tqconf.report.model import NOT_APPLICABLE, Change, Comparison, Report, Result, SpeedChange
+from tqconf.spec.catalog import ANY_ENGINE, known_fault
 from tqconf.spec.floors import SLOWER
 
 # A failure's distance from its limit is the same in each run on one device, and moves by 1e-3 between devices.
@@ -38,6 +40,12 @@ class Baseline:
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)
     left_out: set[str] = field(default_factory=set)  # the reasons for which cases did not run
     passed: set[str] | None = None  # only a report lists these
+    made_for: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def of_first_release(self) -> bool:
+        """Whether it is from when a case passed on a subject that lacked what the case is about."""
+        return "recipe" not in self.made_for
 
     @classmethod
     def of(cls, report: Report, name: str) -> "Baseline":
@@ -50,6 +58,7 @@ class Baseline:
             speeds={result.id: result.speeds for result in report.results if result.speeds},
             left_out=set(report.scope.left_out.values()),
             passed={result.id for result in report.results if result.outcome == "passed"},
+            made_for=report.scope.made_for or first_release_identity(report),
         )
 
     def _expects_pass(self, case: str) -> bool:
@@ -65,16 +74,25 @@ class Baseline:
             old, new = self.failed.get(result.id), ExpectedFailure.of(result)
             if old is None:
                 return "new failure"
-            if old.way.lower() != new.way.lower():
+            # The first release gave any engine's failure the name of vLLM's fault with the same symptom.
+            misnamed = known_fault(str(result.requirement), str(result.symptom), result.message, ANY_ENGINE)
+            if old.way.lower() not in (new.way.lower(), misnamed):
                 return f"fails differently: it was {old.way}"
             if seed == self.seed and result.limit is not None and None not in (old.measured, new.measured):
                 before, now = (abs((failure.measured or 0) - result.limit) for failure in (old, new))
                 if now > BY_MORE * before and not result.speeds:
                     return f"fails by more: it was {old.measured:.4g}"
-        if result.outcome == "unsupported" and self._expects_pass(result.id):
+        passed_vacuously = result.symptom == NOT_APPLICABLE and self.of_first_release
+        if result.outcome == "unsupported" and self._expects_pass(result.id) and not passed_vacuously:
             return "passed, and is now refused"
         slower = [c for c in self.speed_changes(result) if c.new < SLOWER * c.old and gpu.lower() == self.gpu.lower()]
         return f"slower: {slower[0].new:g} {slower[0].name}, from {slower[0].old:g}" if slower else None
+
+    def matches_nothing(self, report: Report) -> bool:
+        """Tell whether the baseline has entries, and all are for cases that this subject does not have."""
+        entries = {*self.failed, *self.refused, *self.speeds, *(self.passed or ())}
+        ran = {result.id for result in report.results}
+        return bool(entries) and all(report.scope.selects(case) for case in entries - ran) and not entries & ran
 
     def compare(self, report: Report) -> Comparison:
         found = Comparison(self.name)

@@ -11,6 +11,7 @@ from tqconf.core.errors import BadInput
 from tqconf.core.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 from tqconf.report.baseline import Baseline, ExpectedFailure
 from tqconf.report.files import MOST_REPORT_MIB, parse_report, report_file
+from tqconf.report.identity import identity_by_reasons
 from tqconf.report.model import Report
 
 _NEW_FILE = f"""\
@@ -35,6 +36,7 @@ class _ExpectationsFile(Section):
     seed: int = 0
     card: str = ""
     left_out: list[str] = []  # noqa: RUF012
+    made_for: dict[str, str] = {}  # noqa: RUF012
     cases: dict[str, _Expected] = {}  # noqa: RUF012
     speeds: dict[str, dict[str, float]] = {}  # noqa: RUF012
 
@@ -58,6 +60,7 @@ def load_baseline(path: Path) -> Baseline:
         refused={case for case, entry in cases.items() if entry.refused},
         speeds={case.lower(): speeds for case, speeds in file.speeds.items()},
         left_out=set(file.left_out),
+        made_for={name.lower(): value for name, value in file.made_for.items()} or identity_by_reasons(file.left_out),
     )
 
 
@@ -87,7 +90,8 @@ def write_expectations(report: Report, path: Path) -> Baseline:
     old = validate(_ExpectationsFile, document.unwrap(), path)
     new = Baseline.of(report, path.name)
     reasons = new.left_out | set(old.left_out if report.scope.deselected or report.scope.paths else ())
-    for key, value in {"seed": new.seed, "card": new.gpu, "left_out": sorted(reasons)}.items():
+    settings = {"seed": new.seed, "card": new.gpu, "left_out": sorted(reasons), "made_for": new.made_for}
+    for key, value in settings.items():
         if value != getattr(old, key):
             document[spelled(document, key)] = value
     cases: dict[str, dict[str, object]] = {

@@ -1,12 +1,14 @@
 """Write and read a report's files."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
 
 from tqconf.core.errors import BadInput
-from tqconf.core.user_files import SCHEMA, read_text, replace_file, validate
+from tqconf.core.output import redacted
+from tqconf.core.user_files import SCHEMA, parse_json, read_text, replace_file, validate
 from tqconf.report import markdown, summary, tables
 from tqconf.report.model import Report
 from tqconf.report.plots import plots
@@ -23,13 +25,22 @@ def _html(report: Report) -> str:
 
 
 def write_report(report: Report, folder: Path) -> None:
-    contents = {
-        "report.json": json.dumps({"schema": SCHEMA, **report.to_dict()}, indent=1, allow_nan=False) + "\n",
-        "report.md": markdown.render(report),
-        "report.html": _html(report),
-    }
-    for name, content in contents.items():
-        replace_file(folder / name, content)
+    """Write all three files without secrets, or none of them."""
+    report = redacted(report)
+    try:
+        replace_file(folder / "report.md", markdown.render(report))
+        replace_file(folder / "report.html", _html(report))
+        text = json.dumps({"schema": SCHEMA, **report.to_dict()}, indent=1, allow_nan=False)
+        replace_file(folder / "report.json", f"{text}\n")
+    except BadInput:
+        remove_report(folder)
+        raise
+
+
+def remove_report(folder: Path) -> None:
+    for kind in ("json", "md", "html"):
+        with suppress(OSError):  # a folder that cannot be changed is reported when the new report is written
+            (folder / f"report.{kind}").unlink()
 
 
 def report_file(path: Path) -> Path:
@@ -40,8 +51,8 @@ def report_file(path: Path) -> Path:
 def parse_report(text: str, path: Path) -> Report:
     """Parse a report.json. Keys that a later release added under the same schema are passed over."""
     try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        data = parse_json(text, path)
+    except ValueError as error:
         raise BadInput(f"{path} is not a whole report.json: {error}") from None
     if not isinstance(data, dict) or "schema" not in data:
         raise BadInput(f"{path} is not a report.json: it has no schema")

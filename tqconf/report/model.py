@@ -11,6 +11,14 @@ Outcome = Literal["passed", "failed", "error", "unsupported", "skipped"]
 Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 BAD_USAGE = 2
+Quantization = Literal["shown", "assumed", "not selected", "not shown"]
+NOT_JUDGED = "not-judged"  # the symptom of an `error` whose case ran, but could not decide
+NOT_APPLICABLE = "not-applicable"  # and of an `unsupported` whose subject lacks what the case is about
+
+
+def is_under(case: str, paths: list[str]) -> bool:
+    """Tell whether a case lies under one of these folders, files or cases. No paths stand for all."""
+    return not paths or any(re.match(rf"{re.escape(path)}(/|::|\[|$)", case) for path in paths)
 
 
 def layer_of(case: str) -> str:
@@ -38,6 +46,11 @@ class Result:
         return layer_of(self.id) == "e2e"
 
     @property
+    def has_trusted_speed(self) -> bool:
+        """Whether the case measured a speed on right output, even if there was nothing to judge that speed by."""
+        return bool(self.speeds) and (self.outcome == "passed" or self.symptom == NOT_JUDGED)
+
+    @property
     def cause(self) -> str:
         """The name of a failure's known fault, or else its requirement and symptom."""
         return self.fault or f"{self.requirement} {self.symptom}"
@@ -58,10 +71,12 @@ class Scope:
     ruled_out: list[str] = field(default_factory=list)  # conditions of faults that the recipe does not meet
     untested: list[str] = field(default_factory=list)  # parts of the recipe that its canary run dropped
     presets_left_out: dict[str, dict[str, str]] = field(default_factory=dict)  # requirement: preset: why no case ran
+    narrowed_by: list[str] = field(default_factory=list)  # options such as --lf, which drop cases without naming them
+    made_for: dict[str, str] = field(default_factory=dict)  # what a run has to share to use this one as its baseline
+    quantization: Quantization | None = None  # of a served model's cache
 
     def selects(self, case: str) -> bool:
-        named = not self.paths or any(re.match(rf"{re.escape(path)}(/|::|\[|$)", case) for path in self.paths)
-        return named and case not in self.not_selected
+        return is_under(case, self.paths) and case not in self.not_selected
 
 
 @dataclass(frozen=True)
@@ -111,10 +126,30 @@ class Report:
         return not (self.problems or counts["error"] or counts["skipped"]) and counts["passed"] + counts["failed"] > 0
 
     @property
+    def complete_but_for_speeds(self) -> bool:
+        """Whether every case was judged, except for speeds that had nothing to be judged by."""
+        open_cases = [result for result in self.results if result.outcome in ("error", "skipped")]
+        return not self.problems and all(result.has_trusted_speed for result in open_cases)
+
+    @property
     def verdict(self) -> Verdict:
         if self.baseline.worse if self.baseline else self.counts()["failed"]:
             return "fail"
-        return "pass" if self.complete else "incomplete"
+        return "pass" if self.complete and not self.doubts() else "incomplete"
+
+    def doubts(self) -> list[str]:
+        """Return what keeps the run from a pass, beside its cases' own outcomes and its problems."""
+        doubts = []
+        if self.counts()["failed"] and not self.counts()["passed"] and self.baseline and not self.baseline.worse:
+            doubts.append("No case passed. The baseline expects each failure, but nothing was shown to work.")
+        if self.scope.quantization == "not shown":
+            doubts.append(
+                "Nothing showed that the cache is quantized, and the other cases pass without that too. Give a canary "
+                "or a control; or, for an engine that has no means to show it, --tq-assume-quantized."
+            )
+        if "failed plugins" in self.subject:
+            doubts.append("A plugin failed to load, so this is not the build that was meant to be tested.")
+        return doubts
 
     def to_dict(self) -> dict[str, Any]:
         seen = [faults()[slug] for slug in sorted({result.fault for result in self.results if result.fault})]

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from tqconf.report.model import Change, Comparison, Report, Result, Scope, layer_of
+from tqconf.report.model import NOT_JUDGED, Change, Comparison, Report, Result, Scope, layer_of
 from tqconf.spec.catalog import faults, requirements
 
 
@@ -23,6 +23,13 @@ def headline(report: Report) -> str:
     tally = ", ".join(f"{count} {outcome}" for outcome, count in report.counts().most_common()) or "nothing ran"
     if found := report.baseline:
         tally += f"; against {found.name}, {len(found.worse)} worse and {len(found.fixed)} fixed"
+    scope = report.scope
+    if scope.narrowed_by and scope.deselected:
+        tally += f"; {scope.deselected} more were dropped by {' and '.join(scope.narrowed_by)}"
+    if scope.quantization == "assumed":
+        tally += "; a quantized cache is only assumed (--tq-assume-quantized)"
+    elif scope.quantization == "not selected" and report.verdict == "pass":
+        tally += "; whether the cache is quantized was not checked"
     return f"{report.verdict.upper()}: {what_and_where(report)}: {tally}"
 
 
@@ -65,6 +72,8 @@ def explain(group: list[Result], scope: Scope, change: str | None = None) -> str
     if first.outcome == "failed":
         requirement = requirements().get(first.requirement or "")
         lines = [f"{first.requirement}  {requirement.must if requirement else ''}", first.message]
+    elif first.symptom == NOT_JUDGED:
+        lines = [f"NOT JUDGED  {first.requirement} ran, but can neither blame nor acquit the subject.", first.message]
     else:
         title = "ERROR  No verdict, and no fault of the subject." if first.outcome == "error" else "NOT RUN"
         lines = [title, first.message]
@@ -114,7 +123,14 @@ def findings(report: Report) -> list[str]:
         parts += _listed("WORSE", (change for change in found.worse if change.id not in failed))
         parts += _listed("FIXED", found.fixed)
         parts += _listed("STALE", (Change(case, stale) for case in found.unmatched))
-    return parts + report.problems
+    doubts = report.doubts() if report.verdict == "incomplete" else []
+    return [*_not_applied(report), *parts, *report.problems, *doubts]
+
+
+def _not_applied(report: Report) -> list[str]:
+    """Return a paragraph for each kind of plugin or patch that did not take effect in the build."""
+    kinds = [kind for kind in ("failed plugins", "failed patches", "skipped patches") if kind in report.subject]
+    return ["\n  ".join([kind.upper(), *report.subject[kind].split("; ")]) for kind in kinds]
 
 
 def _left_out(scope: Scope) -> list[str]:
@@ -139,7 +155,9 @@ def remarks(report: Report) -> list[str]:
     if scope.untested:
         lines.append(f"untested on the canary: {', '.join(scope.untested)}")
     if scope.deselected:
-        lines.append(f"not selected: {scope.deselected} cases")
+        lines.append(f"not selected: {scope.deselected} cases" + (f", by {scope.selection}" if scope.selection else ""))
+    if scope.paths:
+        lines.append(f"not selected: all but {' '.join(scope.paths)}")
     if found := report.baseline:
         unselected = f"; {found.not_selected} of its cases were not selected" if found.not_selected else ""
         faster = f"; speed {change}" if (change := speed_change(found)) else ""

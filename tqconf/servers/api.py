@@ -15,7 +15,12 @@ class Reply:
     count: int = 0  # of tokens
     logprobs: list[dict[str, float]] = field(default_factory=list)  # by token text, at each step; may be empty
     first_seconds: float = 0.0  # from the request to the first token
-    decode_seconds: float = 0.0  # from the first token to the last
+    arrivals: list[float] = field(default_factory=list)  # when each piece of text came, by `time.perf_counter`
+
+    @property
+    def decode_seconds(self) -> float:
+        """The time from the first token to the last."""
+        return self.arrivals[-1] - self.arrivals[0] if self.arrivals else 0
 
     @property
     def tokens(self) -> list[int]:
@@ -33,6 +38,8 @@ class Settings:
     context: int | None
     chunk: int  # the most prompt tokens in one step
     gpus: int = 1
+    batches: bool = True  # False if it is known to serve one request at a time
+    caches_prefixes: bool = True  # False if its prefix cache is known to be off
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class ServerInfo:
     preset: str | None = None  # the same as `Settings.cache` has it
     capacity: int | None = None  # tokens in the KV cache
     version: str | None = None
+    batches: bool = True
+    caches_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,9 @@ class Counters:
 
     def __add__(self, other: "Counters") -> "Counters":
         return Counters(self.drafted + other.drafted, self.accepted + other.accepted, self.cached + other.cached)
+
+    def __sub__(self, other: "Counters") -> "Counters":
+        return Counters(self.drafted - other.drafted, self.accepted - other.accepted, self.cached - other.cached)
 
 
 class Server(Protocol):

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqconf.core.errors import HarnessError
-from tqconf.core.redaction import redact_settings
+from tqconf.core.errors import HarnessError, Inconclusive
 from tqconf.servers.api import Counters, Prompt, Reply, ServerInfo
 from tqconf.servers.engines.base import ServingEngine
 from tqconf.servers.transport import Transport
 
 CHAT = "/v1/chat/completions"
+MOST_EVENTS_PER_TOKEN = 8  # a parser of tool calls may send one token in several parts
 
 
 @dataclass
@@ -50,6 +50,12 @@ def _top_logprobs(logprobs: dict[str, Any]) -> list[dict[str, float]]:
     return [step or {} for step in logprobs.get("top_logprobs") or []]
 
 
+def _has_tokens(event: dict[str, Any]) -> bool:
+    choices = event.get("choices") or []
+    parts = [part for choice in choices for name, part in (choice.get("delta") or {}).items() if name != "role"]
+    return any(parts) or any(choice.get("text") for choice in choices)
+
+
 class Client:
     def __init__(self, transport: Transport, engines: Sequence[ServingEngine], *, chat_only: bool = False) -> None:
         """Talk to a server that is one of these engines. Each ignores the others' fields and lacks their endpoints.
@@ -65,6 +71,12 @@ class Client:
     def healthy(self) -> bool:
         paths = {engine.health_path for engine in self._engines}
         return not self.transport.broken and any(map(self.transport.optional, paths))
+
+    def assert_alive(self) -> None:
+        """Fail if the server has died since its last answer. One that has failed a case already is passed over."""
+        for path in {engine.health_path for engine in self._engines}:
+            if not self.transport.broken:
+                self.transport.assert_alive(path)
 
     def model_entry(self) -> dict[str, Any]:
         with _openai_format():
@@ -83,15 +95,31 @@ class Client:
         if self.transport.broken:
             return {}
         info = self.info()
-        return redact_settings({"model": info.model} | ({"version": str(info.version)} if info.version else {}))
+        return {"model": info.model} | ({"version": str(info.version)} if info.version else {})
 
     def detokenize(self, token: int) -> str:
         answer = self.transport.optional_json("/detokenize", {"model": self.info().model, "tokens": [token]})
         return str(answer.get("prompt") or answer.get("content") or "")
 
-    def counters(self) -> Counters:
-        kept_by_server = [engine.read_counters(self.transport) for engine in self._engines]
-        return sum([*kept_by_server, *self._counted_in_replies], Counters())
+    def counters(self) -> Counters | None:
+        """Return the server's counters, or None if it has shown none so far."""
+        kept_by_server = filter(None, (engine.read_counters(self.transport) for engine in self._engines))
+        sources = [*kept_by_server, *self._counted_in_replies]
+        return sum(sources, Counters()) if sources else None
+
+    def counted_since(self, before: Counters | None) -> Counters:
+        """Return what the server has counted since an earlier call of `counters`. Raise if it has none."""
+        if (now := self.counters()) is None:
+            raise Inconclusive("the server shows no counters of drafts and cache hits: are its statistics turned off?")
+        return now - (before or Counters())
+
+    def _events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """Yield the events of a stream, and cut it off if it goes on far beyond the tokens that were asked for."""
+        room = MOST_EVENTS_PER_TOKEN * (body["max_tokens"] + 4)
+        for event in self.transport.events(path, body, _has_tokens):
+            if _has_tokens(event) and (room := room - 1) < 0:
+                raise self.transport.failure("endless-answer", "the stream goes on far beyond max_tokens")
+            yield event
 
     def _body(self, count: int, cached: bool) -> dict[str, Any]:
         """Return a request for greedy tokens. It overrides the server's defaults, since a penalty punishes copying."""
@@ -121,10 +149,10 @@ class Client:
         if logprobs:
             body["logprobs"] = logprobs
         reply = Reply()
-        counters = Counters()
+        counters = None
         start = time.perf_counter()
         with _openai_format():
-            for event in self.transport.events(CHAT if self._chat_only else "/v1/completions", body):
+            for event in self._events(CHAT if self._chat_only else "/v1/completions", body):
                 counters = next(filter(None, (engine.counters_in(event) for engine in self._engines)), counters)
                 for choice in event.get("choices") or []:
                     reply.logprobs += _top_logprobs(choice.get("logprobs") or {})
@@ -135,16 +163,16 @@ class Client:
                                 on_first()
                         reply.text += text
                         reply.count += 1
-                        reply.decode_seconds = time.perf_counter() - start - reply.first_seconds
+                        reply.arrivals.append(time.perf_counter())
                 reply.count = (event.get("usage") or {}).get("completion_tokens") or reply.count
-        self._counted_in_replies.append(counters)
+        self._counted_in_replies += [counters] if counters else []
         return reply
 
     def chat(self, question: str, count: int, *, stream: bool, **options: Any) -> Message:
         message = Message()
         body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": question}], **options}
         with _openai_format():
-            for event in self.transport.events(CHAT, body) if stream else [self.transport.request(CHAT, body)]:
+            for event in self._events(CHAT, body) if stream else [self.transport.request(CHAT, body)]:
                 for choice in event.get("choices") or []:
                     message.add(choice)
         return message

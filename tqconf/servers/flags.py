@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tqconf.core.errors import BadInput
 
@@ -36,14 +37,18 @@ class Flags:
     def words(self) -> list[str]:
         return [word for item in self.items for word in item]
 
+    @cached_property
+    def _last_values(self) -> dict[str, str]:
+        return {item[0]: " ".join(item[1:]) for item in self.items}
+
     def __contains__(self, name: str) -> bool:
-        return name in self.names
+        return name in self._last_values
 
     def value(self, name: str) -> str | None:
         """Return the value of the last flag with this name: empty for a switch, and None if there is no such flag."""
-        return next((" ".join(item[1:]) for item in reversed(self.items) if item[0] == name), None)
+        return self._last_values.get(name)
 
     def number(self, name: str) -> int | None:
         """Return a flag's value if it is a positive number. As in vLLM, 32k is 32,000 and 32K is 32,768."""
-        found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", self.value(name) or "")
+        found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kKmM]?)", self.value(name) or "")
         return (int(float(found[1]) * _UNITS[found[2]]) or None) if found else None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tqconf.core.blame import blame_by_control
@@ -17,6 +18,7 @@ from tqconf.servers.transport import Transport
 DEFAULT_SECONDS = 300  # of silence after a request; a first one can spend minutes compiling kernels
 BOOT_FACTOR = 3  # times that
 PROGRESS_SECONDS = 20
+LAST_MOMENT_SECONDS = 0.5
 
 
 class DoesNotBoot(HarnessError):
@@ -47,12 +49,25 @@ class ServerPool(ServerSource):
         self._boots = 0
 
     def get(self, spec: ServerSpec) -> Client:
+        self.assert_alive(spec)
         if not self._is_up(spec.recipe):
             control_passes = spec.control is not None and self._is_up(spec.control.recipe)
             failure = self._boot_failures[spec.recipe]
             raise blame_by_control(failure, control_passes=control_passes, if_shared=DoesNotBoot)
         self._started[spec.recipe] = server = self._started.pop(spec.recipe)
+        server.client.transport.is_control = spec.is_control
         return server.client
+
+    def assert_alive(self, spec: ServerSpec) -> None:
+        if (server := self._started.get(spec.recipe)) and server.ready:
+            server.client.assert_alive()
+
+    def assert_none_died(self) -> None:
+        """Fail if a server has died since the last case that used it. The last of them gets a moment to do so."""
+        time.sleep(LAST_MOMENT_SECONDS)
+        for server in self._started.values():
+            if server.ready and not server.process.alive and not server.client.transport.is_control:
+                server.client.assert_alive()
 
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         server = self._started.get(spec.recipe)
@@ -70,8 +85,8 @@ class ServerPool(ServerSource):
     def _is_up(self, recipe: Recipe) -> bool:
         """Boot the server if it is not up, and tell whether that worked. A boot that failed is not tried again."""
         server = self._started.get(recipe)
-        if server and server.ready and not server.client.healthy():
-            self._stop(recipe)  # an earlier case killed it, or left it hanging
+        if server and server.ready and server.client.transport.broken:
+            self._stop(recipe)  # it has failed a case by crashing or hanging
         if recipe not in self._started and recipe not in self._boot_failures:
             if len(self._started) >= self._capacity:
                 self._stop(next(iter(self._started)))
@@ -87,7 +102,8 @@ class ServerPool(ServerSource):
         self._boots += 1
         port = free_port()
         process = ServerProcess(self._launcher.command(recipe, port), self._logs / f"{self._boots}-{recipe.name}.log")
-        transport = Transport(f"http://{HOST}:{port}", self._seconds, explain=process.root_cause)
+        explain = partial(process.root_cause, recipe.engine.owned_by)
+        transport = Transport(f"http://{HOST}:{port}", self._seconds, explain=explain)
         client = Client(transport, [recipe.engine], chat_only=not recipe.engine.has_completions)
         self._started[recipe] = _Started(process, client)
         self._say(f"starting server {recipe.name}; its log is {process.log}")
@@ -101,7 +117,7 @@ class ServerPool(ServerSource):
             if not process.alive or process.age > deadline:
                 late = f"not ready after {deadline:g} s; " if process.alive else ""
                 self._stop(recipe)
-                cause, fault = process.root_cause()
+                cause, fault = process.root_cause(recipe.engine.owned_by)
                 message = f"the server does not boot: {late}{cause}"
                 self._boot_failures[recipe] = Violation("crash", message, fault=fault)
                 return

@@ -18,9 +18,10 @@ import psutil
 from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import memory_by_process
-from tqconf.core.redaction import redact
+from tqconf.core.output import redacted
 from tqconf.diagnosis import diagnose
 from tqconf.servers import guard
+from tqconf.spec.catalog import ANY_ENGINE
 
 HOST = "127.0.0.1"
 _LOG_PREFIX = re.compile(r"^.*?\[[\w./]+:\d+\] ")
@@ -65,7 +66,7 @@ class ServerProcess:
         assert self._guard.stdout
         with file, self._guard.stdout as output:
             for raw in output:
-                file.write(line := redact(raw.decode(errors="replace")))
+                file.write(line := redacted(raw.decode(errors="replace")))
                 self.last_line = _LOG_PREFIX.sub("", line).strip()[:100] or self.last_line
 
     @property
@@ -92,14 +93,15 @@ class ServerProcess:
             self._guard.wait()
             self._copier.join(5)
 
-    def root_cause(self) -> tuple[str, str | None]:
-        """Return what the log gives as the cause of a failure, and the known fault if it is one."""
+    def root_cause(self, engine: str | None = ANY_ENGINE) -> tuple[str, str | None]:
+        """Return what the log gives as the cause of a failure, and its name if that engine has such a known fault."""
         self._copier.join(2)  # a dying server is still writing
         if self._guard.poll() == guard.LOW_MEMORY:
             raise HarnessError("the server was stopped because the machine's available memory ran low")
         with self.log.open("rb") as file:
             found = diagnose(file)
-        if found.cause:
-            return f"{found.cause.text} (log: {self.log})", found.cause.fault.slug
+        for finding in found.of_kind("fault"):
+            if finding.fault.can_be_in(engine):
+                return f"{finding.text} (log: {self.log})", finding.fault.slug
         cause = found.failure.lines[-1] if found.failure else f"its last words were {self.last_line!r}"
         return f"{cause} (log: {self.log})", None

@@ -1,18 +1,17 @@
 """Read a recipe: one that ships with the suite, a YAML file, or a file with a pasted command."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from tqconf.canaries import CANARIES
 from tqconf.core.errors import BadInput
 from tqconf.core.paths import FIXTURES
 from tqconf.core.redaction import redact, remember
-from tqconf.core.user_files import Section, read_text, validate
+from tqconf.core.user_files import Section, one_line, parse_yaml, read_text, validate
 from tqconf.servers import shell
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines import all_engines, engine_launched_by
@@ -23,7 +22,9 @@ from tqconf.spec.catalog import load_fixture
 SHIPPED = FIXTURES / "recipes"
 DEFAULT_LAUNCH = "vllm serve"
 _OURS_TO_SET = r"--(model|host|port|api-key|api-key-file|uds|slot-save-path)"
-_YAML_START = re.compile(r"""(?:[ \t]*(?:#.*|---|```.*)?\n)*\s*(\{|["']?[\w-]+["']? *:(\s|$))""")
+_LAUNCH_VARIABLE = re.compile(r"(?:--env=|-e=?)?(?P<name>[\w.-]+)=(?P<value>.*)", re.DOTALL)
+_FIRST_STATEMENT = re.compile(r"(?m)^[ \t]*(?!#|---$|```)(\S.*)")
+_YAML_START = re.compile(r"""\{|["']?[\w-]+["']? *:(\s|$)""")
 
 
 class _RecipeFile(Section):
@@ -35,21 +36,29 @@ class _RecipeFile(Section):
 
 
 def remember_secrets(recipe: Recipe) -> None:
-    remember(dict(recipe.environment) | {item[0]: item[-1] for item in recipe.flags.items if len(item) > 1})
-    remember(dict(word.split("=", 1) for word in recipe.launch if "=" in word))
+    """Hide from now on the secrets of a recipe's variables, launch command, model and flags."""
+    remember(dict(recipe.environment))
+    remember({"launch": shlex.join(recipe.launch), "model": str(recipe.model)})
+    for word in recipe.launch:  # NAME=value, alone or as the value of docker's option, may hold spaces
+        if variable := _LAUNCH_VARIABLE.fullmatch(word):
+            remember({variable["name"]: variable["value"]})
+    for name, *values in recipe.flags.items:
+        for value in values:
+            remember({name: value})
 
 
 def _known_geometry(model: str) -> str | None:
     def letters(name: str) -> str:
         return re.sub(r"[^a-z0-9]", "", name.lower())
 
-    return next((name for name in load_fixture("models") if letters(name) in letters(model)), None)
+    spelling = letters(model)
+    return next((name for name in load_fixture("models") if letters(name) in spelling), None)
 
 
 def _anchored(word: str, folder: Path) -> str:
     """Make a word absolute if it is a path that starts at the recipe's folder, or else at the current one."""
     if re.fullmatch(r"[^\s{]{1,255}", word) and re.search(r"[/.]\w*[A-Za-z]|\./", word):
-        return next((str((base / word).absolute()) for base in (folder, Path()) if (base / word).exists()), word)
+        return next((str((base / word).absolute()) for base in (folder, Path()) if os.path.exists(base / word)), word)
     return word
 
 
@@ -91,11 +100,7 @@ def _build(path: Path, launch: Sequence[str], words: Sequence[str], environment:
 
 
 def _from_yaml(path: Path, text: str) -> Recipe:
-    try:
-        data = yaml.load(re.sub(r"(?m)^```.*", "", text), yaml.BaseLoader)  # every value stays as it is spelt
-    except yaml.YAMLError as error:
-        raise BadInput(f"it is not valid YAML: {' '.join(str(error).split())}") from None
-    file = validate(_RecipeFile, data, path)
+    file = validate(_RecipeFile, parse_yaml(re.sub(r"(?m)^```.*", "", text), path), path)
     variables, launch = shell.split(file.launch)
     if not launch:
         raise BadInput("launch is empty")
@@ -122,8 +127,10 @@ def load_recipe(name: str, *, on_canary: bool = False) -> Recipe:
             raise BadInput(redact(f"there is no file or recipe {name!r}; the suite has {', '.join(shipped)}"))
         path = shipped[name.lower()]
     text = read_text(path)
+    first = _FIRST_STATEMENT.search(text)
     try:
-        recipe = _from_yaml(path, text) if _YAML_START.match(text) else _from_command(path, text)
+        recipe = _from_yaml(path, text) if first and _YAML_START.match(first[1]) else _from_command(path, text)
     except BadInput as error:
-        raise BadInput(redact(f"{path}: {str(error).removeprefix(f'{path}: ').removeprefix(f'{path} ')}")) from None
+        names_the_file = str(error).startswith((f"{path}: ", f"{path} "))
+        raise BadInput(one_line(str(error) if names_the_file else f"{path}: {error}")) from None
     return recipe.engine.on_canary(recipe) if on_canary or recipe.canary else recipe

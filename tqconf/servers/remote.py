@@ -2,18 +2,19 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 
 import httpx
 
 from tqconf.canaries.tasks import hop_task
 from tqconf.canaries.vocabulary import MARK, canary_named_in
 from tqconf.core.errors import BadInput, HarnessError, Violation
-from tqconf.core.redaction import redact, remember
+from tqconf.core.redaction import remember
 from tqconf.servers.api import Settings
 from tqconf.servers.client import Client
 from tqconf.servers.engines import all_engines
 from tqconf.servers.engines.base import ServingEngine
-from tqconf.servers.server_spec import GIVEN, ServerSource, ServerSpec
+from tqconf.servers.server_spec import CONTROL, GIVEN, ServerSource, ServerSpec
 from tqconf.servers.transport import Transport
 from tqconf.spec.needs import Need
 
@@ -26,20 +27,21 @@ def connect(url: str, seconds: float, *, chat_only: bool = False) -> Client:
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
     except httpx.InvalidURL:
         parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise BadInput(f"{redact(url)!r} is not a server's URL, such as http://127.0.0.1:8000")
     remember({"password": parsed.password, **parsed.params})
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise BadInput(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
     root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1"))
     transport = Transport(root, seconds, os.environ.get("TQCONF_API_KEY", "").strip())
     return Client(transport, all_engines(), chat_only=chat_only)
 
 
 def _speculates(client: Client) -> bool:
-    """Tell whether a canary's server drafts, on a prompt that any drafter has a go at."""
+    """Tell whether a canary's server may draft: it does on a prompt that any drafter has a go at, or has no counter."""
     task = hop_task(100, "probe", stride=32)
     with suppress(Violation):  # the first case will meet this again, and report it
         client.generate(task.prompt, len(task.answer))
-        return client.counters().drafted > 0
+        counters = client.counters()
+        return counters is None or counters.drafted > 0
     return False
 
 
@@ -50,11 +52,11 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
         info = client.info()
         owner = client.model_entry().get("owned_by") or ""
     except Violation as failure:
-        raise HarnessError(f"no server answers at {redact(url)}: {failure}") from None
+        raise HarnessError(f"no server answers at {url}: {failure}") from None
     engine = next((engine for engine in all_engines() if engine.owned_by == owner), None)
     canary = canary_named_in(client.detokenize(MARK)) or canary_named_in(info.model)
     speculation = "unknown" if canary and _speculates(client) else None
-    control = probe(control_url, None, seconds, may_crash=may_crash) if control_url else None
+    control = replace(probe(control_url, None, seconds, may_crash=may_crash), name=CONTROL) if control_url else None
     if control and control.canary != canary:
         raise BadInput("--tq-control serves another model than --tq-server")
     has_completions = engine.has_completions if engine else not client.transport.lacks("/v1/completions")
@@ -67,7 +69,7 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
     }
     features = {need for need in met if met[need]} | (engine.features(None) if engine else set())
     settings = Settings(info.preset, speculation, ASSUMED_DRAFTS, info.context, (engine or ServingEngine).default_chunk)
-    return ServerSpec(GIVEN, url, engine, canary, settings, control, frozenset(features))
+    return ServerSpec(GIVEN, url, engine, canary, settings, control, frozenset(features), floor_name=info.model)
 
 
 class RemoteServers(ServerSource):
@@ -82,6 +84,7 @@ class RemoteServers(ServerSource):
         if spec not in self._clients:
             self._clients[spec] = connect(url, self._seconds, chat_only=chat_only)
         client = self._clients[spec]
+        client.transport.is_control = spec.is_control
         if client.transport.broken:
             try:
                 impatient = connect(url, min(self._seconds, 20), chat_only=chat_only)
@@ -90,6 +93,10 @@ class RemoteServers(ServerSource):
                 raise HarnessError("the server has not come back since an earlier case") from None
             client.transport.broken = False
         return client
+
+    def assert_alive(self, spec: ServerSpec) -> None:
+        if spec in self._clients:
+            self._clients[spec].assert_alive()
 
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         return self._clients[spec].describe() if spec in self._clients else {}

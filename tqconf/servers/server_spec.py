@@ -9,6 +9,7 @@ from tqconf.servers.engines.base import Recipe, ServingEngine
 from tqconf.spec.needs import Need
 
 GIVEN = "given"  # a user's server, in case ids: the same for every recipe, so that reports compare
+CONTROL = "control"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class ServerSpec:
     settings: Settings
     control: "ServerSpec | None"
     features: frozenset[Need]
+    floor_name: str  # what its floors are kept under
     slow: bool = False  # whether its cases run only with `-m slow`
 
     @classmethod
@@ -28,8 +30,13 @@ class ServerSpec:
         control = replace(engine.control(recipe), name=f"{recipe.name}-control")
         features = {Need.MAY_CRASH, Need.CACHE_EVIDENCE, Need.KNOWN_CONTEXT, Need.TIMING, *engine.features(recipe)}
         features.add(Need.COMPLETIONS if engine.has_completions else Need.CHAT_ONLY)
-        control_spec = cls.of(control, "control") if recipe.settings.cache else None
-        return cls(name, recipe, engine, recipe.canary, recipe.settings, control_spec, frozenset(features))
+        control_spec = cls.of(control, CONTROL) if recipe.settings.cache else None
+        floor_name = f"{recipe.name}+canary" if recipe.canary and name == GIVEN else recipe.name
+        return cls(name, recipe, engine, recipe.canary, recipe.settings, control_spec, frozenset(features), floor_name)
+
+    @property
+    def is_control(self) -> bool:
+        return self.name == CONTROL
 
     @property
     def recipe(self) -> Recipe:
@@ -59,6 +66,10 @@ class ServerSource(ABC):
     @abstractmethod
     def get(self, spec: ServerSpec) -> Server:
         """Return the server, ready for requests. That may boot it, and stop another to make room."""
+
+    def assert_alive(self, spec: ServerSpec) -> None:
+        """Fail if the server has died since its last answer."""
+        return
 
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         """Return what the server says of its build, if it is up."""

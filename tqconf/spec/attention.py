@@ -103,8 +103,8 @@ class Backend(Protocol):
     def run(self, plan: Any, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
         """Store the new tokens and attend."""
 
-    def lock_workspace(self) -> None:
-        """Do what the build's runner does to the workspace once it has captured its graphs."""
+    def lock_workspace(self) -> bool:
+        """Do what the build's runner does to the workspace after capturing. Tell whether it can then no longer grow."""
 
     def workspace(self) -> Tensor:
         """Return the scratch memory that layers share."""

@@ -11,6 +11,7 @@ import yaml
 from tqconf.core.paths import FIXTURES
 
 T = TypeVar("T")
+ANY_ENGINE = "any"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Requirement:
     optional: bool = False
     only_with: tuple[str, ...] = ()
     leads: bool = False
+    shows_quantization: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Fault:
     target: str | None = None
     only_with: tuple[str, ...] = ()
     kind: Literal["fault", "echo", "benign"] = "fault"
+    engine: str = "vllm"
+
+    def can_be_in(self, engine: str | None) -> bool:
+        return ANY_ENGINE in (engine, self.engine) or engine == self.engine
 
 
 @cache
@@ -77,9 +83,11 @@ def faults() -> dict[str, Fault]:
     return load_entries("faults", Fault, key="slug") | load_entries("fork-faults", Fault, key="slug")
 
 
-def known_fault(requirement: str, symptom: str, message: str) -> str | None:
-    """Return the slug of the first fault that fails a case in this way."""
+def known_fault(requirement: str, symptom: str, message: str, engine: str) -> str | None:
+    """Return the slug of the first fault of this engine that fails a case in this way."""
     for fault in faults().values():
-        if any(sighting.matches(requirement, symptom, message) for sighting in fault.seen_as):
+        if fault.can_be_in(engine) and any(
+            sighting.matches(requirement, symptom, message) for sighting in fault.seen_as
+        ):
             return fault.slug
     return None

@@ -9,6 +9,7 @@ from typing import Annotated
 import pydantic
 import tomlkit
 
+from tqconf.core.errors import HarnessError
 from tqconf.core.paths import FIXTURES
 from tqconf.core.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 from tqconf.spec.architectures import TARGETS, architecture
@@ -16,6 +17,8 @@ from tqconf.spec.architectures import TARGETS, architecture
 # Below this share of an earlier speed, a server counts as slower. A GPU that warms up loses about 4%, and a loss of
 # a fifth has to be seen through noise.
 SLOWER = 0.85
+UNKNOWN_GPU = "unknown"  # what floors are kept under where nothing tells the GPU, as for a running server
+WORKLOADS = ("shallow x1", "deep x1", "shallow x2", "shallow x4")
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
@@ -47,6 +50,17 @@ class FloorsFile(Section):
         if unknown := [name for name in ratios if name.lower() not in ("default", *TARGETS)]:
             raise ValueError(f"unknown key {unknown[0]!r}; choose default or {', '.join(TARGETS)}")
         return {name.lower(): value for name, value in ratios.items()}
+
+    def check_applies(self, arch: int, gpu: str, recipes: list[str]) -> None:
+        """Raise a HarnessError if no entry is for this run, since its speed would then be held to nothing."""
+        ratios = [self.ratios.get(name, _Ratios()) for name in (f"sm{arch}", "default")]
+        keys = {_key(gpu, recipe, workload) for recipe in recipes for workload in WORKLOADS}
+        if not any(ratio != _Ratios() for ratio in ratios) and not any(floor.key in keys for floor in self.speeds):
+            has = [*self.ratios, *(f"{floor.recipe} on {floor.card}, {floor.workload}" for floor in self.speeds)]
+            raise HarnessError(
+                f"No entry of --tq-floors is for this run. It is for sm{arch}, and serves {', '.join(recipes[:4])} on "
+                f"the GPU {gpu!r}. The file has {'; '.join(has[:4]) or 'nothing'}."
+            )
 
 
 def _key(gpu: str, recipe: str, workload: str) -> tuple[str, ...]:

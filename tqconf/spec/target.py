@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import Gpu
+from tqconf.spec.catalog import ANY_ENGINE
 from tqconf.spec.needs import MinContext, Need
 
 
@@ -19,6 +20,7 @@ class SubjectKind:
     reasons: dict[Need | MinContext, str] = field(default_factory=dict)  # in place of a need's own
     uses_torch: bool = True  # for its own work, which can then be emulated
     package: str | None = None  # that has to be installed
+    engine: str = ANY_ENGINE  # whose known faults it can have; a user's kernels may be a copy of any engine's
 
 
 _PAGED_KERNELS = {Need.KERNELS, Need.BLOCKS, Need.TRITON}
@@ -31,11 +33,12 @@ _KINDS = [
         meets_with_gpu={Need.GPU, Need.E2E, Need.HTTP_SERVER},
         reasons={Need.E2E: "serving with vLLM needs a GPU"},
         package="vllm",
+        engine="vllm",
     ),
     SubjectKind(
         "server", None, {Need.E2E, Need.HTTP_SERVER}, reasons={Need.ENGINE: Need.KERNELS.reason}, uses_torch=False
     ),
-    SubjectKind("ggml:.+", "ggml.kernels:GgmlSubject", {Need.KERNELS}, uses_torch=False),
+    SubjectKind("ggml:.+", "ggml.kernels:GgmlSubject", {Need.KERNELS}, uses_torch=False, engine="llamacpp"),
     SubjectKind(r"[\w.]+:[A-Za-z_]\w*", "external:ExternalSubject", _PAGED_KERNELS),
 ]
 
@@ -52,6 +55,7 @@ class Target:
     subject: str  # "reference", "vllm", "server", "ggml:DIR" or "module:Class"
     arch: int
     gpu: Gpu | None  # None: run on the CPU, and emulate `arch` if the subject allows it
+    server_arguments: tuple[str, ...] = ()  # a recipe's model and then its flags; empty without a recipe
 
     @property
     def kind(self) -> SubjectKind:

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tqconf.core.errors import HarnessError, describe
+from tqconf.core.watchdog import deadline
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from tqconf.spec.attention import Subject
 
 
-def _prepare_process(target: Target, compile_only: bool) -> None:
+def prepare_process(target: Target, compile_only: bool) -> None:
     """Fix the device and Triton's mode. Neither can change once Triton is imported."""
     interpret = "0" if target.gpu or compile_only else "1"
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != interpret:
@@ -37,11 +38,12 @@ def _prepare_process(target: Target, compile_only: bool) -> None:
 def _load(target: Target, compile_only: bool) -> "Subject | HarnessError":
     module, name = str(target.kind.adapter).split(":")
     try:
-        _prepare_process(target, compile_only)
-        subject: Subject = getattr(import_module(f"{__name__}.{module}"), name)(target)
+        with deadline():
+            prepare_process(target, compile_only)
+            subject: Subject = getattr(import_module(f"{__name__}.{module}"), name)(target)
     except HarnessError as error:
         return error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return HarnessError(f"cannot load the subject {target.subject}: {describe(error)}")
     return subject
 

@@ -1,13 +1,12 @@
 """A second process with the same subject, for work that needs Triton's compiler or changes the process for good."""
 
 from collections.abc import Callable
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tqconf.core.blame import subject_code
-from tqconf.core.errors import HarnessError
-from tqconf.core.worker import WorkerProcess
+from tqconf.core.blame import blame_for_death, subject_code
+from tqconf.core.watchdog import inside_subject
+from tqconf.core.worker import WorkerDied, WorkerProcess
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 
@@ -30,7 +29,8 @@ class SubjectProcess(WorkerProcess):
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Return `function(subject, *args)`, computed in the process."""
         try:
-            result: T = super().call(_call, self._target, function, *args)
-        except BrokenProcessPool as error:
-            raise HarnessError("the child process died") from error
+            with inside_subject():
+                result: T = super().call(_call, self._target, function, *args)
+        except WorkerDied as died:
+            raise blame_for_death(died.death) from None
         return result

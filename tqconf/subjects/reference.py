@@ -49,8 +49,8 @@ class ReferenceBackend:
         self._kernels.attention(queries, cache, requests, self._workspace, out)
         return out
 
-    def lock_workspace(self) -> None:
-        """Do nothing: the workspace has its final size from the start."""
+    def lock_workspace(self) -> bool:
+        return True  # it has its final size from the start
 
     def workspace(self) -> Tensor:
         return self._workspace

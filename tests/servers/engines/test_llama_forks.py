@@ -3,7 +3,7 @@
 import pytest
 
 from tests import llama
-from tests.faulty_proxy import proxy, unchanged
+from tests.faulty_proxy import forget_drafts_on_a_cache_hit, proxy
 from tests.support import Ran, outcomes
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
@@ -91,14 +91,10 @@ def test_server_that_takes_another_cache_type_fails(tmp_path):
 
 
 def test_drafts_that_stop_on_a_cache_hit_fail(tmp_path):
-    def forget(event):
-        if event.get("timings", {}).get("cache_n"):
-            event["timings"].pop("draft_n", None)
-
     model = cached_canary(CANARIES["dense"], gguf=True) / GGUF
     with (
         llama.running(model, f"-c 256 {llama.NGRAM}", tmp_path) as url,
-        proxy(url, unchanged, change_event=forget) as faulty,
+        proxy(url, change_event=forget_drafts_on_a_cache_hit) as faulty,
     ):
         (result,) = Ran(tmp_path, f"--tq-server={faulty}", "-k", "every_repeat").report["results"]
 

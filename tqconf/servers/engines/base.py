@@ -41,6 +41,11 @@ class Recipe:
     def settings(self) -> Settings:
         return self.engine.settings(self)
 
+    @property
+    def arguments(self) -> list[str]:
+        """The model and the flags, as a report shows them."""
+        return [self.canary.name if self.canary else str(self.model), *self.flags.words]
+
     def with_flags(self, *words: str) -> "Recipe":
         """Add flags, in place of any that have their names."""
         new = Flags.parse(words, self.engine.aliases)
@@ -78,7 +83,7 @@ class ServingEngine(ABC):
     """All that differs between engines. The defaults suit a plain server with the OpenAI API."""
 
     program: ClassVar[str]  # a regular expression for the last word of a launch command
-    owned_by: ClassVar[str | None] = None  # what its /v1/models calls it
+    owned_by: ClassVar[str | None] = None  # what its /v1/models calls it, and so do its faults in fixtures/
     aliases: ClassVar[dict[str, str]] = {}  # the long name of each short flag that is read here
     needs_model: ClassVar[bool] = True  # whether a recipe must name one
     health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
@@ -150,9 +155,9 @@ class ServingEngine(ABC):
         """Return what the server says of itself, given its entry in /v1/models. None if that is nothing."""
         return None
 
-    def read_counters(self, transport: Transport) -> Counters:
-        """Return the counters that the server keeps itself."""
-        return Counters()
+    def read_counters(self, transport: Transport) -> Counters | None:
+        """Return the counters that the server keeps itself, if it does."""
+        return None
 
     def counters_in(self, event: dict[str, Any]) -> Counters | None:
         """Return a request's own counters, if this event of its stream has them."""

@@ -43,7 +43,10 @@ class LlamaServerApi:
     def read_info(self, transport: Transport, model: dict[str, Any]) -> ServerInfo | None:
         props = transport.optional_json("/props")
         context = props.get("default_generation_settings", {}).get("n_ctx")
-        return ServerInfo(model["id"], context, version=props.get("build_info")) if props else None
+        slots = props.get("total_slots")
+        capacity = context * slots if context and slots else None  # less, if the slots share their cells
+        info = ServerInfo(model["id"], context, capacity=capacity, version=props.get("build_info"), batches=slots != 1)
+        return info if props else None
 
     def counters_in(self, event: dict[str, Any]) -> Counters | None:
         if not (timings := event.get("timings")):
@@ -85,6 +88,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
             drafts=(flags.number("--spec-draft-n-max") or flags.number("--draft-max") or 16) if speculation else 0,
             context=flags.number("--ctx-size"),
             chunk=flags.number("--ubatch-size") or self.default_chunk,
+            caches_prefixes="--no-cache-prompt" not in flags,
         )
 
     def control(self, recipe: Recipe) -> Recipe:

@@ -17,6 +17,7 @@ from tqconf.canaries import CANARIES, Canary
 from tqconf.canaries.files import cached_canary
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import GIB, Gpu
+from tqconf.core.user_files import parse_json
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.engines.base import Fallback, Recipe, Remark, ServingEngine
 from tqconf.servers.process import Command
@@ -63,6 +64,8 @@ class Vllm(ServingEngine):
             context=flags.number("--max-model-len"),
             chunk=flags.number("--max-num-batched-tokens") or self.default_chunk,
             gpus=(flags.number("--tensor-parallel-size") or 1) * (flags.number("--pipeline-parallel-size") or 1),
+            batches=flags.number("--max-num-seqs") != 1,
+            caches_prefixes="--no-enable-prefix-caching" not in flags,
         )
 
     def control(self, recipe: Recipe) -> Recipe:
@@ -100,7 +103,7 @@ class Vllm(ServingEngine):
             "graphs": graph_mode(recipe) != "NONE",
             "full-graphs": graph_mode(recipe).startswith("FULL"),
             "async-scheduling": "--no-async-scheduling" not in flags,
-            "batching": flags.number("--max-num-seqs") != 1,
+            "batching": recipe.settings.batches,
             "unchunked-prefill": "--no-enable-chunked-prefill" in flags,
             "8-bit-keys": recipe.settings.cache == "k8v4",
             "bfloat16": flags.value("--dtype") not in ("float16", "half"),
@@ -137,6 +140,7 @@ class Vllm(ServingEngine):
         return super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
+        recipe = recipe.without_flags("--disable-log-stats")  # cases read the counters, and no answer depends on them
         folder = cached_canary(recipe.canary) if recipe.canary else None
         if folder and gpu:  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
@@ -156,14 +160,21 @@ class Vllm(ServingEngine):
         if not model.get("max_model_len"):
             return None
         cache = next((sample.labels for sample in _metrics(transport) if sample.name == "vllm:cache_config_info"), {})
-        tokens = cache.get("kv_cache_size_tokens", "")
-        capacity = int(tokens) if tokens.isdigit() else None
-        cache_type = cache.get("cache_dtype")
-        version = transport.optional_json("/version").get("version")
-        return ServerInfo(model["id"], model["max_model_len"], cache_type, _preset(cache_type), capacity, version)
+        sizes = {name: int(value) for name, value in cache.items() if value.isdigit()}
+        return ServerInfo(
+            model["id"],
+            context=model["max_model_len"],
+            cache_type=cache.get("cache_dtype"),
+            preset=_preset(cache.get("cache_dtype")),
+            capacity=sizes.get("kv_cache_size_tokens", sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)),
+            version=transport.optional_json("/version").get("version"),
+            caches_prefixes=cache.get("enable_prefix_caching") != "False",
+        )
 
-    def read_counters(self, transport: Transport) -> Counters:
+    def read_counters(self, transport: Transport) -> Counters | None:
         samples = _metrics(transport)
+        if not any(re.fullmatch("vllm:.*_total", sample.name) for sample in samples):
+            return None
 
         def total(name: str) -> int:
             return round(sum(sample.value for sample in samples if sample.name == f"vllm:{name}_total"))
@@ -185,7 +196,7 @@ def _preset(cache_dtype: str | None) -> str | None:
 def _json_flag(recipe: Recipe, name: str) -> dict[str, Any]:
     """Return the fields of a flag that takes JSON, together with those of its dotted spellings."""
     try:
-        whole = json.loads(recipe.flags.value(name) or "{}")
+        whole = parse_json(recipe.flags.value(name) or "{}", f"{recipe.name}: {name}")
     except ValueError as error:
         raise BadInput(f"{recipe.name}: {name} is not valid JSON: {error}") from None
     dotted = [item for item in recipe.flags.items if item[0].startswith(f"{name}.")]

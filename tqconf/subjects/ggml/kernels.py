@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -17,8 +16,9 @@ from torch.nn.functional import pad
 
 from reference_kernels import ggml
 from reference_kernels.codecs import RowFormat
+from tqconf.core.blame import blame_for_death
 from tqconf.core.errors import HarnessError, Refused, Violation
-from tqconf.core.worker import WorkerProcess
+from tqconf.core.worker import WorkerDied, WorkerProcess
 from tqconf.spec.attention import Layer
 from tqconf.spec.target import Target
 from tqconf.subjects.ggml import library, library_folder
@@ -56,10 +56,12 @@ class GgmlSubject:
         self._log.truncate(0)
         try:
             return self._worker.call(library.call, self._folder, self.on_gpu, Path(self._log.name), method, *args)
-        except BrokenProcessPool:
+        except WorkerDied as died:
+            if isinstance(blamed := blame_for_death(died.death), HarnessError):
+                raise blamed from None
             said = Path(self._log.name).read_text(errors="replace").strip().splitlines()
             words = " ".join(said[-4:]) or "without a word, as on a segmentation fault"
-            raise Violation("crash", f"ggml ended its process: {words}") from None
+            raise Violation("crash", f"ggml ended its process: {words} (at its end, it {died.death})") from None
 
     def _find_types(self) -> dict[str, Type]:
         found: dict[str, Type] = {}

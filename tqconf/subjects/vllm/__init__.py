@@ -1,7 +1,7 @@
 """Whichever vLLM `import vllm` finds: a release, a nightly, a fork or a patched tree.
 
-The adapter finds features by looking for them, never by version. Its other modules import vLLM at
-the top, so each is imported only once the platform and the plugins are in place.
+The adapter finds features by looking for them, never by version. The modules that import vLLM at
+the top are imported only once `startup` has put the platform and the plugins in place.
 """
 
 import os
@@ -12,6 +12,7 @@ import torch
 from tqconf.spec.attention import Backend, EngineConfig, Kernels, Layer
 from tqconf.spec.planning import CachePlan, PlanRequest
 from tqconf.spec.target import Target
+from tqconf.subjects.vllm.startup import start_like_a_server
 
 
 class VllmSubject:
@@ -21,33 +22,30 @@ class VllmSubject:
         self._device = torch.device(target.device)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        if target.gpu is None:
-            from tqconf.subjects.vllm.platform import emulate_gpu
-
-            emulate_gpu(target.arch)
-        from tqconf.subjects.vllm.plugins import load_plugins
-
-        self._plugins = load_plugins()
+        self._plugins = start_like_a_server(target)
 
     def describe(self) -> dict[str, str]:
         import vllm
 
-        from tqconf.subjects.vllm.plugins import commit, edited_files
+        from tqconf.subjects.vllm.installation import commit, edited_files
 
         build = {"version": vllm.__version__, "commit": commit(), "path": str(Path(vllm.__file__).parent)}
-        return build | {"edited files": edited_files()} | self._plugins
+        return build | {"edited files": edited_files()} | self._plugins.describe()
 
     def kernels(self, layer: Layer) -> Kernels:
+        self._plugins.check_server_starts()
         from tqconf.subjects.vllm.attention import VllmKernels
 
         return VllmKernels(layer, self._device)
 
     def backend(self, config: EngineConfig) -> Backend:
+        self._plugins.check_server_starts()
         from tqconf.subjects.vllm.attention import VllmBackend
 
         return VllmBackend(config, self._device)
 
     def plan_cache(self, request: PlanRequest) -> CachePlan:
+        self._plugins.check_server_starts()
         from tqconf.subjects.vllm.planner import plan_cache
 
         return plan_cache(request)

@@ -17,6 +17,7 @@ from tqconf.core.errors import Refused
 from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
 from tqconf.spec.models import small_model
 from tqconf.subjects.vllm.config import engine_config, runner_module
+from tqconf.subjects.vllm.locking import lock_as_the_runner_does
 
 NAME = "model.layers.3.self_attn.attn"  # full attention in a hybrid, and no boundary layer in a dense model
 
@@ -129,10 +130,9 @@ class VllmBackend:
             output: Tensor = self.attention(queries.flatten(1), keys.flatten(1), values.flatten(1))
         return output.view(queries.shape)
 
-    def lock_workspace(self) -> None:
-        """Lock as the build's runner would: after capturing, so not without graphs. Some runners have no lock."""
-        if self._mode != CUDAGraphMode.NONE and hasattr(runner_module(self.config), "lock_workspace"):
-            workspace.lock_workspace()
+    def lock_workspace(self) -> bool:
+        """Lock as the build's runner would: after capturing, so not without graphs. Some runners never lock."""
+        return self._mode != CUDAGraphMode.NONE and lock_as_the_runner_does(runner_module(self.config))
 
     def workspace(self) -> Tensor:
         first_byte: Tensor = workspace.current_workspace_manager().get_simultaneous(((1,), torch.uint8))[0]

@@ -1,64 +1,114 @@
-"""What has been done to this vLLM: its plugins, the patches that they apply, and its edited files.
+"""Let vLLM load its plugins in this process, and record what became of them and of their patches."""
 
-All of it is only for the report's reader. No verdict depends on it.
-"""
-
-import base64
-import hashlib
-import logging
-import re
-import subprocess
-import sys
-from contextlib import suppress
+import os
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib import metadata
-from logging.handlers import BufferingHandler
-from pathlib import Path
+from typing import Any
+from unittest import mock
 
-import vllm
-from vllm import plugins
+from tqconf.core.errors import HarnessError, describe
+from tqconf.core.redaction import redact
+from tqconf.subjects.vllm import genesis
 
-_APPLIED = re.compile(r"\[Genesis\] applied: (\S+)")
-
-
-def load_plugins() -> dict[str, str]:
-    """Load vLLM's plugins as its workers do, and return their names. Genesis names its patches only in its log."""
-    logger = logging.getLogger("genesis")
-    log = BufferingHandler(capacity=10**6)
-    logger.setLevel(logging.INFO)
-    logger.addHandler(log)
-    try:
-        plugins.load_general_plugins()
-    finally:
-        logger.removeHandler(log)
-    applied = [found[1] for record in log.buffer if (found := _APPLIED.match(record.getMessage()))]
-    names = ", ".join(sorted(plugins.load_plugins_by_group("vllm.general_plugins"))) or "none"
-    return {"plugins": names} | ({"patches": ", ".join(applied)} if applied else {})
+BACKEND = "tqconf_backend"  # the suite's own plugin
+GENERAL = "vllm.general_plugins"
+PLATFORM = "vllm.platform_plugins"
+_HARMLESS_PACKAGES = {"vllm.plugins", "reference_backend"}  # they write no files and read no flags
 
 
-def commit() -> str:
-    """Return the commit of a checkout that is installed in place, marked if it has changes, or else the built one."""
-    root = Path(vllm.__file__).parents[1]
-    if (root / ".git").exists():
-        with suppress(OSError, subprocess.SubprocessError):
-            describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-            return subprocess.check_output(describe, cwd=root, text=True, timeout=30).strip()
-    built = getattr(sys.modules.get("vllm._version"), "commit_id", None) or vllm.__version__.partition("+")[2]
-    return str(built or "unknown").removeprefix("g")
+def _listing(reasons: Iterable[tuple[str, str]], width: int) -> str:
+    """Join names and their reasons with "; ". Each reason is cut to `width`, and loses its own semicolons."""
+    entries = []
+    for name, reason in reasons:
+        short = textwrap.shorten(redact(reason).replace(";", ","), width, placeholder=" ...")
+        entries.append(f"{name}: {short or 'no reason given'}")
+    return "; ".join(entries)
 
 
-def _digest(path: Path, algorithm: str) -> str:
-    content = path.read_bytes() if path.is_file() else b""
-    return base64.urlsafe_b64encode(hashlib.new(algorithm, content).digest()).decode().rstrip("=")
+@dataclass
+class PluginReport:
+    """What became of the plugins."""
+
+    loaded: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)  # the reason for each plugin
+    patches: list[genesis.Patch] = field(default_factory=list)
+    fatal: str | None = None  # the failed plugin that stops a server. vLLM goes on without the others.
+
+    def stop(self, name: str, reason: str) -> None:
+        self.failed[name] = f"stops the server with {reason}"
+        self.fatal = name
+
+    def add_failures_of(self, other: "PluginReport") -> None:
+        self.failed = other.failed | self.failed
+        self.patches += [patch for patch in other.patches if patch.status == "failed" and patch not in self.patches]
+
+    def check_server_starts(self) -> None:
+        """Raise HarnessError if a plugin stops the server, since what is left of the build is never served."""
+        if self.fatal:
+            raise HarnessError(f"the plugin {self.fatal} {self.failed[self.fatal]}")
+
+    def _with_status(self, status: str) -> list[tuple[str, str]]:
+        return [(patch.name, patch.reason) for patch in self.patches if patch.status == status]
+
+    def describe(self) -> dict[str, str]:
+        # Most patches are skipped because nobody switched them on. The others are what a reader looks for.
+        skipped = sorted(self._with_status("skipped"), key=lambda patch: patch[1] == genesis.NOT_SWITCHED_ON)
+        facts = {
+            "plugins": ", ".join(sorted(self.loaded)) or "none",
+            "patches": ", ".join(name for name, _ in self._with_status("applied")),
+            "failed plugins": _listing(self.failed.items(), width=700),
+            "failed patches": _listing(self._with_status("failed"), width=200),
+            "skipped patches": _listing(skipped, width=100),
+        }
+        return {key: text for key, text in facts.items() if text}
 
 
-def edited_files() -> str:
-    """List the Python files that differ from what the installer recorded."""
-    site = Path(vllm.__file__).parents[1]
-    recorded = [
-        (str(file), file.hash)
-        for distribution in list(metadata.distributions(name="vllm"))[:1]
-        for file in distribution.files or []
-        if file.hash and file.suffix == ".py" and file.parts[0] == "vllm"
-    ]
-    edited = [name for name, digest in recorded if _digest(site / name, digest.mode) != digest.value]
-    return ", ".join(edited) or ("none" if recorded else "unknown")
+def has_foreign_plugins() -> bool:
+    """Tell whether a plugin is installed that is neither vLLM's nor the suite's. Nothing is imported."""
+    return any(
+        not any(f"{entry.module}.".startswith(f"{package}.") for package in _HARMLESS_PACKAGES)
+        for group in (GENERAL, PLATFORM)
+        for entry in metadata.entry_points(group=group)
+    )
+
+
+@contextmanager
+def watching(report: PluginReport) -> Iterator[None]:
+    """Record each plugin that vLLM imports or calls in this block. vLLM itself only logs a failed import."""
+    load = metadata.EntryPoint.load
+
+    def watched_call(name: str, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except (Exception, SystemExit) as error:
+            report.stop(name, describe(error))
+            raise
+        report.loaded.append(name)
+
+    def watched_load(entry: metadata.EntryPoint) -> Any:
+        if entry.group not in (GENERAL, PLATFORM):
+            return load(entry)
+        try:
+            function = load(entry)
+        except Exception as error:
+            report.failed[entry.name] = f"cannot be imported, {describe(error)}"
+            raise
+        except SystemExit as error:
+            report.stop(entry.name, describe(error))
+            raise
+        return (lambda: watched_call(entry.name, function)) if entry.group == GENERAL else function
+
+    with mock.patch.object(metadata.EntryPoint, "load", watched_load), genesis.recorded_log() as log:
+        try:
+            yield
+        except (Exception, SystemExit):
+            if not report.fatal:
+                raise
+    report.patches += genesis.patches(log)
+    if os.environ.get("TQCONF_BACKEND") == "1" and BACKEND not in [*report.loaded, *report.failed]:
+        report.failed[BACKEND] = "TQCONF_BACKEND asks for it, but the suite is not installed, or VLLM_PLUGINS omits it"
+    if reason := genesis.why_it_gave_up(log):
+        report.failed["Genesis"] = reason

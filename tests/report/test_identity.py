@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.report.test_baseline import report
+from tqconf.report.baseline import Baseline
+from tqconf.report.identity import differences, identity_of
+from tqconf.report.model import NOT_APPLICABLE
+
+SAFE = ["/models/qwen", "-ctk", "q4_0", "-ctv", "q8_0", "--no-async-scheduling"]
+
+
+def identity(arguments, **variables):
+    return identity_of("server", "sm120", arguments, variables)
+
+
+@pytest.mark.parametrize(
+    ("new", "found"),
+    [
+        (identity(["/elsewhere/qwen", *SAFE[5:], *SAFE[1:5]], CUDA_VISIBLE_DEVICES="1"), None),
+        (identity(SAFE[:-1]), "recipe: the baseline has --no-async-scheduling, where this run has nothing"),
+        (identity([SAFE[0], "-ctk", "q8_0", "-ctv", "q4_0", SAFE[-1]]), "recipe: the baseline has -ctk q4_0 -ctv q8_0"),
+    ],
+)
+@pytest.mark.parametrize("first_release", [False, True])
+def test_recipe_is_held_to_its_baseline_but_its_program_and_paths_are_not(new, found, first_release):
+    old = replace(report(), subject={"name": "server", "command": f"docker run --rm image:1 {' '.join(SAFE)}"})
+    made_for = Baseline.of(old, "old").made_for if first_release else identity(SAFE)
+
+    assert [line[: len(found or "")] for line in differences(made_for, new)] == ([found] if found else [])
+
+
+def test_another_build_of_ggml_is_the_same_subject_and_other_variables_are_not_the_same_recipe():
+    assert differences(*(identity_of(f"ggml:{name}", None, [], {}) for name in ("old", "new"))) == []
+    assert differences(identity(SAFE, GENESIS_P65="1"), identity(SAFE)) != []
+
+
+def test_case_that_the_first_release_passed_without_its_stimulus_is_not_worse_now():
+    new = report(good={"outcome": "unsupported", "symptom": NOT_APPLICABLE})
+
+    assert Baseline.of(report(), "first release").compare(new).worse == []
+    assert Baseline.of(report({"made_for": identity(SAFE)}), "later").compare(new).worse != []

@@ -1,0 +1,32 @@
+"""Remove what an earlier run left, so that its verdict cannot be taken for this run's."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tqconf.report.files import remove_report, report_file
+
+
+def remove_earlier_report(arguments: Sequence[str]) -> None:
+    """Remove the report, logs and JUnit file that these arguments name, even if pytest cannot parse them.
+
+    A report that is also the baseline stays, since the user still needs it. That run is refused.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for names in (["--tq-report"], ["--tq-baseline"], ["--junitxml", "--junit-xml"]):
+        parser.add_argument(*names, nargs="?", type=lambda text: Path(text).expanduser() if text else None)
+    with suppress(ValueError):  # quotes that do not close
+        arguments = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *arguments]
+    named, _ = parser.parse_known_args(list(map(str, arguments)))
+    if not named.tq_report:
+        return
+    if named.tq_baseline and report_file(named.tq_baseline).resolve() == (named.tq_report / "report.json").resolve():
+        return
+    remove_report(named.tq_report)
+    with suppress(OSError):
+        for file in [*named.tq_report.glob("logs/[0-9]*-*.log"), *filter(None, [named.junitxml])]:
+            if file.is_file():
+                file.unlink()

@@ -1,0 +1,101 @@
+"""Run a subject's cases in worker processes, so that the run outlives a subject that exits, crashes or hangs."""
+
+import json
+import pickle
+import sys
+import tempfile
+from collections.abc import Generator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from tqconf.core import watchdog
+from tqconf.core.blame import blame_for_death
+from tqconf.core.measurements import Notes
+from tqconf.core.user_files import replace_file
+from tqconf.plugin.markers import server_of
+from tqconf.plugin.recording import attach, result_of
+from tqconf.plugin.state import Collected, Run
+from tqconf.servers.pool import BOOT_FACTOR
+
+LEAST_LOAD_SECONDS = 120  # for importing a subject, however short --tq-timeout is
+
+
+class Supervisor:
+    """The controlling process's half. xdist replaces a worker that dies, and this says what became of its case."""
+
+    def __init__(self, config: pytest.Config, run: Run) -> None:
+        self._config = config
+        self._run = run
+        self._scratch = tempfile.TemporaryDirectory(prefix="tqconf-workers-")
+        self._folder = Path(self._scratch.name)
+        self._started = 0
+        self._ready: set[Any] = set()
+        config.add_cleanup(self._scratch.cleanup)
+        option = config.option
+        debugging = config.getoption("usepdb", False) or config.getoption("trace", False)
+        if run.target.kind.adapter and hasattr(option, "tx") and not (option.tx or option.collectonly or debugging):
+            option.numprocesses, option.dist, option.tx = 1, "load", ["popen"]
+        option.maxworkerrestart = sys.maxsize  # each restart ends one case, so there is an end to them
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        run = self._run
+        gpu = run.gpus[self._started % len(run.gpus)] if run.gpus else None
+        self._started += 1
+        node.workerinput["tqconf"] = pickle.dumps(replace(run, target=replace(run.target, gpu=gpu)))
+        node.workerinput["tqconf_folder"] = str(self._folder)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        from tqconf.plugin.scheduling import SharingScheduling
+
+        return SharingScheduling(config, log)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
+        self._ready.add(node)
+        if (file := self._folder / "collected.json").exists():
+            self._run.collected = Collected(**json.loads(file.read_text()))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if getattr(node, "workeroutput", {}).get("exitstatus") == pytest.ExitCode.USAGE_ERROR:
+            raise pytest.UsageError("an argument names a case that is not found, or -k cannot be read")
+        if error:
+            self._death = watchdog.Death.read(self._folder / node.gateway.id)
+            if node not in self._ready:  # so would its replacement
+                self._run.problems.append(f"While it loaded the subject and the cases, a process {self._death}")
+                pytest.exit(self._run.problems[-1])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
+        report.when = "call"
+        result = result_of(self._run, crashitem, blame_for_death(self._death), Notes())
+        attach(result, report, self._run, self._config)
+
+
+class Supervised:
+    """A worker's half: it keeps the record, and holds each kernel or engine case to `--tq-timeout`."""
+
+    def __init__(self, workerinput: dict[str, Any], run: Run, seconds: float) -> None:
+        self._folder = Path(workerinput["tqconf_folder"])
+        self._name = workerinput["workerid"]
+        self._run = run
+        self._seconds = seconds
+
+    def pytest_sessionstart(self) -> None:
+        watchdog.keep_record(self._folder / self._name, max(BOOT_FACTOR * self._seconds, LEAST_LOAD_SECONDS))
+
+    @pytest.hookimpl(tryfirst=True)  # before xdist tells the controller; and after the collector, which registers later
+    def pytest_collection_finish(self) -> None:
+        replace_file(self._folder / "collected.json", json.dumps(asdict(self._run.collected)))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if server_of(item):  # a server's silence is bounded by its client
+            return (yield)
+        with watchdog.deadline(self._seconds):
+            return (yield)

@@ -1,0 +1,75 @@
+"""What a baseline was made for, and how a run differs from that. Builds may differ: that is what a baseline is for."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+
+from tqconf.core.redaction import redact, redact_settings
+from tqconf.report.model import Report
+
+# An expectations file of the first release does not say what it was made for, but these reasons give it away.
+_SUBJECT_BY_REASON = {
+    "serving with vLLM needs a GPU": "vllm",
+    "the reference has no planner": "reference",
+    "the reference has no server": "reference",
+    "ggml has neither pages nor Triton kernels": "ggml",
+}
+
+
+def _portable(words: Sequence[str]) -> str:
+    """Join a command's words, with each absolute path cut to its name: runners keep files in different places."""
+    return redact(shlex.join(PurePath(word).name if word.startswith("/") else word for word in words))
+
+
+def identity_of(
+    subject: str, target: str | None, arguments: Sequence[str], variables: Mapping[str, str]
+) -> dict[str, str]:
+    """Return a run's identity. `arguments` are a server's model and flags, without the program that is the build."""
+    settings = [
+        f"{name}={value}" for name, value in redact_settings(variables).items() if "VISIBLE_DEVICES" not in name
+    ]
+    return {
+        "subject": "ggml" if subject.startswith("ggml:") else subject,
+        "target": target or "none",
+        "recipe": _portable(arguments) or "none",
+        "variables": " ".join(sorted(settings)) or "none",
+    }
+
+
+def first_release_identity(report: Report) -> dict[str, str]:
+    """Return what a report of the first release tells. Its command still has the launcher before the model."""
+    seen = report.scope.emulated or "gpu" in report.environment
+    served = report.subject.get("model") if "url" in report.subject else ""
+    command = report.subject.get("command")
+    arguments = shlex.split(command) if command else [served] if served else []
+    identity = identity_of(report.subject["name"], report.scope.target if seen else None, arguments, {})
+    return {name: identity[name] for name in ("subject", "target")} | {"command": identity["recipe"]}
+
+
+def identity_by_reasons(left_out: Sequence[str]) -> dict[str, str]:
+    subject = next((_SUBJECT_BY_REASON[reason] for reason in left_out if reason in _SUBJECT_BY_REASON), None)
+    return {"subject": subject} if subject else {}
+
+
+def _parts(name: str, text: str) -> list[str]:
+    """Split a recipe into its model and its flags with their values, and variables into their settings."""
+    return re.split(r" (?=--?[A-Za-z])" if name == "recipe" else r" (?=\w+=)", text)
+
+
+def differences(baseline: Mapping[str, str], run: Mapping[str, str]) -> list[str]:
+    """Return a sentence for each thing in which a run is not what the baseline was made for."""
+    baseline = dict(baseline)
+    if command := baseline.pop("command", None):
+        model = _parts("recipe", run["recipe"])[0]
+        baseline["recipe"] = command[max(command.find(model), 0) :]
+    found = []
+    for name in (name for name in run if name in baseline):
+        theirs, ours = _parts(name, baseline[name]), _parts(name, run[name])
+        only_theirs = " ".join(part for part in theirs if part not in ours)
+        only_ours = " ".join(part for part in ours if part not in theirs)
+        if only_theirs or only_ours:
+            found.append(
+                f"{name}: the baseline has {only_theirs or 'nothing'}, where this run has {only_ours or 'nothing'}"
+            )
+    return found
