@@ -5,6 +5,7 @@
 #   make test                      the project's own tests
 #   make test-releases             install seven vLLM releases, and write and check docs/release-table.md
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
+#   make test-workflows            baselines, `matrix` and planted fixes, which each take several runs of vLLM
 #   make test-requirements         run a subject that passes each requirement, and one that fails it
 #   make test-gpu                  the same for the requirements that need a GPU
 #   make mutants                   plant every fault of tools/mutants/, one at a time
@@ -27,7 +28,7 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases test-servers test-requirements test-gpu mutants lint docs wheels
+.PHONY: conformance test test-releases test-servers test-workflows test-requirements test-gpu mutants lint docs wheels
 
 conformance:
 	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
@@ -45,6 +46,9 @@ test-releases: .venv/ready .venvs/vllm-0.21.0/ready
 
 test-servers: .venv/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_blame.py $(ARGS)
+
+test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
+	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
 
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_requirements.py -n $(JOBS) --dist=worksteal -k 'not gpu' $(ARGS)

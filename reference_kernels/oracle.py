@@ -107,12 +107,12 @@ def per_query_head(x: Tensor, heads: int) -> Tensor:
     return x.double().repeat_interleave(heads // x.shape[1], dim=1)
 
 
-def attention_weights(queries: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
-    """Causal weights [queries, heads, keys]. The queries belong to the last positions of the keys."""
+def attention_weights(queries: Tensor, keys: Tensor, scoring: Scoring, positions: Tensor | None = None) -> Tensor:
+    """Causal weights [queries, heads, keys]. The queries belong to these positions of the keys, or else to the last."""
     count, heads, _ = queries.shape
     scores = torch.einsum("qhd,khd->qhk", queries.double(), per_query_head(keys, heads)) * scoring.scale
     position = torch.arange(len(keys), device=keys.device)
-    age = position[-count:, None, None] - position
+    age = (position[-count:] if positions is None else positions)[:, None, None] - position
     if scoring.soft_cap:
         scores = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
     if scoring.alibi_slopes:

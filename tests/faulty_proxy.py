@@ -143,6 +143,10 @@ def cut_long_prompts(fields):
     fields["prompt"] = fields["prompt"][:300]
 
 
+def ignore_top_p(fields):
+    fields |= {"top_p": 1, "min_p": 0}
+
+
 def keeping_a_stale_token():
     """Let the model read the last token of the request before, as from a slot that was not cleared."""
     left = []

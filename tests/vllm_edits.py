@@ -1,8 +1,7 @@
 """Repairs of vLLM's TurboQuant backend, as green controls for the cases that it fails."""
 
+from tools.cures import BACKEND
 from tools.planting import Edit
-
-BACKEND = "v1/attention/backends/turboquant_attn.py"
 
 # Each token of a short batch becomes a decode row, with its request and length found on the device.
 VERIFY_FROM_DEVICE_LENGTHS = Edit(
@@ -20,9 +19,6 @@ VERIFY_FROM_DEVICE_LENGTHS = Edit(
         elif not attn_metadata.is_prefill:
 """,
 )
-
-# What Genesis P65 does: no full graphs under speculation.
-NO_VERIFY_GRAPHS = Edit(BACKEND, "AttentionCGSupport.UNIFORM_BATCH", "AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE")
 
 _BUILDER_READY = "        self._init_reorder_batch_threshold(1, supports_spec_as_decode=False)\n"
 WORKSPACE_RESERVED = Edit(

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from tools.cures import CURES
 from tools.planting import Edit, EditedBuild, StaleEdit
 
 Results = dict[str, dict[str, Any]]  # by case id
@@ -24,11 +25,21 @@ class Mutant:
     name: str
     subject: str
     layer: str  # a marker expression
-    edit: Edit
+    edits: tuple[Edit, ...]
     suspect: str | None = None  # a `-k` expression for the cases to try first, which only saves time
     harmless: bool = False
     arch: str = "sm120"
     gpu: bool = False  # only a GPU can show it
+    cured: bool = False  # it is planted in vLLM with the edits of cures.py
+    shows: str = ""  # when a user would meet it
+
+    @property
+    def unchanged(self) -> EditedBuild:
+        return EditedBuild(self.subject, CURES if self.cured else ())
+
+    @property
+    def build(self) -> EditedBuild:
+        return EditedBuild(self.subject, (*self.unchanged.edits, *self.edits))
 
 
 @dataclass(frozen=True)
@@ -38,14 +49,15 @@ class Catch:
 
 
 def load_mutants() -> list[Mutant]:
-    """A file is a list of groups, each with `changes` by name. A change inherits its group's other fields."""
+    """Load each file's groups of `changes`. A change inherits its group's other fields, and may `also` edit more."""
     mutants = []
     for path in sorted(Path(__file__).with_name("mutants").glob("*.yaml")):
         for group in yaml.safe_load(path.read_text(encoding="utf-8")):
             for name, change in group.pop("changes").items():
                 fields = group | change
                 edit = Edit(fields.pop("file"), fields.pop("old"), fields.pop("new"), fields.pop("everywhere", False))
-                mutants.append(Mutant(f"{path.stem}/{name}", edit=edit, **fields))
+                others = [Edit(edit.file, **other) for other in fields.pop("also", [])]
+                mutants.append(Mutant(f"{path.stem}/{name}", edits=(edit, *others), **fields))
     return mutants
 
 
@@ -54,8 +66,8 @@ def _results(build: EditedBuild, *arguments: str) -> Results:
 
 
 @cache
-def _unchanged_results(subject: str, selection: tuple[str, ...]) -> Results:
-    return _results(EditedBuild(subject), *selection)
+def _unchanged_results(build: EditedBuild, selection: tuple[str, ...]) -> Results:
+    return _results(build, *selection)
 
 
 def _selection(mutant: Mutant, device: str) -> tuple[str, ...]:
@@ -75,10 +87,9 @@ def _compare(before: Results, after: Results) -> Catch:
 
 def hunt(mutant: Mutant, device: str = "cpu", excused: tuple[str, ...] = ()) -> Catch:
     """Only a failure counts, and not one of the `excused` cases, which fail without the change."""
-    build = EditedBuild(mutant.subject, [mutant.edit])
     arguments = [*_selection(mutant, device), "-x", *(f"--deselect={case}" for case in excused)]
     for narrowed in ([["-k", mutant.suspect]] if mutant.suspect else []) + [[]]:
-        for result in _results(build, *arguments, *narrowed).values():
+        for result in _results(mutant.build, *arguments, *narrowed).values():
             if result["outcome"] == "failed":
                 case = result["id"].partition("::")[2].partition("[")[0]
                 return Catch(True, f"{result['requirement']} `{case}`")
@@ -89,10 +100,10 @@ def hunt(mutant: Mutant, device: str = "cpu", excused: tuple[str, ...] = ()) -> 
 
 def judge(mutant: Mutant, device: str) -> Catch:
     selection = _selection(mutant, device)
-    before = _unchanged_results(mutant.subject, selection)
+    before = _unchanged_results(mutant.unchanged, selection)
     try:
         if mutant.harmless:
-            return _compare(before, _results(EditedBuild(mutant.subject, [mutant.edit]), *selection))
+            return _compare(before, _results(mutant.build, *selection))
         return hunt(mutant, device, tuple(case for case, result in before.items() if result["outcome"] == "failed"))
     except StaleEdit as error:
         return Catch(False, f"STALE: {error}")
@@ -116,7 +127,7 @@ def main() -> int:
     print("| Change | Result |\n| --- | --- |")
     wrong = 0
     with ThreadPoolExecutor(options.jobs) as pool:
-        unchanged = {(mutant.subject, _selection(mutant, options.device)) for mutant in mutants}
+        unchanged = {(mutant.unchanged, _selection(mutant, options.device)) for mutant in mutants}
         list(pool.map(lambda build: _unchanged_results(*build), unchanged))
         for mutant, finding in zip(mutants, pool.map(lambda m: judge(m, options.device), mutants), strict=True):
             print(f"| {mutant.name} | {finding.text} |", flush=True)

@@ -3,6 +3,7 @@
 import ast
 from collections import defaultdict
 
+from tools.coverage_page import coverage_page
 from tqconf.core.paths import ROOT, SUITES
 from tqconf.report.markdown import table
 from tqconf.spec.catalog import faults, requirements
@@ -55,7 +56,7 @@ def workarounds_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"requirements.md": requirements_page, "workarounds.md": workarounds_page}
+PAGES = {"requirements.md": requirements_page, "workarounds.md": workarounds_page, "coverage.md": coverage_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

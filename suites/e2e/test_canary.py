@@ -8,9 +8,15 @@ import pytest
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
 from tqconf.canaries.vocabulary import POISON
-from tqconf.core.errors import Inconclusive, NotApplicable, Violation
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least, assert_within, note
-from tqconf.e2e.copying import all_right, assert_copies, assert_copies_together, joining, one_by_one
+from tqconf.e2e.copying import (
+    all_right,
+    assert_copies,
+    assert_copies_together,
+    assert_copies_with_prefix_hits,
+    joining,
+)
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.transport import ControlFailed
@@ -149,17 +155,9 @@ def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int)
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
 def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed: int) -> None:
     """A, A, B, A. B shares the first half of A, and asks for something in it."""
-    a = copy_task(min(12_000, served.context_length() * 3 // 4), 64, (seed, "a"))
+    a = copy_task(min(12_000, served.context_length() * 3 // 4, served.context_length() - 72), 64, (seed, "a"))
     other = copy_task(len(a.prompt), 64, (seed, "b"))
     half = len(a.prompt) // 2
     b = Task([*a.prompt[:half], *other.prompt[half:-1], a.answer[7]], a.answer[8:])
-    before = served.http_client().counters()
 
-    assert_copies(served, a, a, b, a, send=one_by_one([a, a, b, a], cached=True))
-
-    if not (served.settings.caches_prefixes and served.connect().info().caches_prefixes):
-        raise NotApplicable("the server's prefix cache is off")
-    hits = served.http_client().counted_since(before).cached
-    note("tokens found in the prefix cache", hits)
-    if hits < half // 2:
-        raise Inconclusive("the server's prefix cache had no hit, so nothing about it was shown")
+    assert_copies_with_prefix_hits(served, a, a, b, a, least_hits=half // 2)

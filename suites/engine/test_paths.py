@@ -61,6 +61,17 @@ def test_request_from_first_chunk_to_decode(drivers: Drivers) -> None:
 
 
 @requirement("ENG-2")
+@with_presets("k8v4")
+def test_each_step_twice_in_a_row(drivers: Drivers, preset: str) -> None:
+    """A long prompt's chunks are all of one size, and what a backend keeps for that size must follow the context."""
+    engine = drivers.engine(EngineConfig(Layer(preset, 64, query_heads=1, kv_heads=1)))
+    engine.prefill(lengths=[3])
+
+    for new in (129, 129, 2, 2, 1, 1):
+        assert_matches_oracle(engine.step(new_tokens=[new]))
+
+
+@requirement("ENG-2")
 def test_verify_steps_with_every_number_of_rejections(drivers: Drivers) -> None:
     engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
     engine.prefill(lengths=[9])

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytest
+import torch
 
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.core.errors import NotApplicable
+from tqconf.core.gpus import GIB
 from tqconf.core.measurements import assert_at_most, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.attention import EngineConfig, Layer
+from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
 LAYER = Layer(query_heads=2, kv_heads=1)
@@ -104,20 +108,48 @@ def test_workspace_stays_where_graphs_captured_it(drivers: Drivers) -> None:
     assert_at_most("moves of the workspace", int(moved), 0, "workspace-moved")
 
 
+def memory_of_long_chunks(engine: EngineDriver) -> tuple[int, float]:
+    """Return the bytes that the first long chunk takes, and those that a later one holds for each cached token."""
+    short, long = 256, 512
+    engine.prefill(lengths=[16, short, long])
+    first = engine.step_memory([LONG_CHUNK, 0, 0])  # what is allocated once would hide the growth
+    peaks = engine.step_memory([0, LONG_CHUNK, 0]), engine.step_memory([0, 0, LONG_CHUNK])
+    return first, (peaks[1] - peaks[0]) / (long - short)
+
+
 @requirement("ENG-10")
 def test_memory_that_grows_with_the_context(drivers: Drivers) -> None:
     """A server sizes its cache after profiling a step with no context, so what context adds comes out of the margin."""
-    engine = drivers.engine(EngineConfig(LAYER, max_context=1024))
-    short, long = 256, 512
-    engine.prefill(lengths=[16, short, long])
-    # What is allocated once, at the first long chunk, would hide the growth.
-    note("bytes at the first long chunk", engine.step_memory([LONG_CHUNK, 0, 0]))
+    first, growth = memory_of_long_chunks(drivers.engine(EngineConfig(LAYER, max_context=1024)))
 
-    peaks = engine.step_memory([0, LONG_CHUNK, 0]), engine.step_memory([0, 0, LONG_CHUNK])
-
+    note("bytes at the first long chunk", first)
+    note("bytes for each cached token and KV head", round(growth / LAYER.kv_heads))
     # vLLM holds three 16-bit vectors for each cached token: a key before and after rotation, and a value. Where the
     # workspace grows on demand, its key and value make five. A float32 copy of both makes seven. Positions add 0.02.
-    vector_bytes = 2 * LAYER.kv_heads * LAYER.head_size
-    growth = (peaks[1] - peaks[0]) / (long - short) / vector_bytes
-    note("bytes for each cached token and KV head", round(growth * vector_bytes / LAYER.kv_heads))
-    assert_at_most("16-bit vectors held for each cached token", round(growth, 1), 5, "memory-grows")
+    vectors = growth / (2 * LAYER.kv_heads * LAYER.head_size)
+    assert_at_most("16-bit vectors held for each cached token", round(vectors, 1), 5, "memory-grows")
+
+
+@requirement("ENG-20")
+def test_longest_context_fits_the_memory_that_is_left(drivers: Drivers) -> None:
+    """Memory is measured on one and on two small layers, and scaled to all of Qwen3.6-27B at its longest context."""
+    context, chunk, attention_layers = 262_144, 4096, 16
+    model = attention_heads("qwen3.6-27b")
+    layer = replace(LAYER, dtype=torch.bfloat16)
+    config = EngineConfig(layer, max_context=context, max_chunk=256, cache_tokens=2048)
+
+    def uncounted_bytes(layers: int) -> float:
+        engine = drivers.engine(replace(config, layers=layers))
+        counted = engine.profiled_memory()
+        first, growth = memory_of_long_chunks(engine)
+        return (first + growth * context - counted) * model.kv * model.head_dim / layer.head_size
+
+    one, two = uncounted_bytes(layers=1), uncounted_bytes(layers=2)
+
+    whole = one + (attention_layers - 1) * max(two - one, 0)
+    note("GiB for each further layer", round((two - one) / GIB, 3))
+    # Most recipes take 97% of the GPU, and an RTX 3090 has 24 GiB. The three activations of the MLP, each 17,408 wide,
+    # were counted and are free while attention runs.
+    left = 0.03 * 24 * GIB + 3 * 17_408 * 2 * chunk
+    hint = f"a chunk at {context:,} tokens of Qwen3.6-27B runs out of memory"
+    assert_at_most("GiB that the planner did not count", whole / GIB, left / GIB, "unplanned-memory", hint)

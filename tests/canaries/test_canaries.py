@@ -32,8 +32,8 @@ def attend(module, query, key, value, mask, *, scaling, preset=None, visible=Non
         keys, values = (x.float() for x in oracle.decode(oracle.encode(keys, values, fmt), fmt))
     keys, values = (x.transpose(0, 1).flip([0] if swapped else [])[None] for x in (keys, values))
     at = torch.arange(key.shape[2])
-    seen = at[:, None] >= at
-    seen = visible(seen, at[:, None], at) if visible else seen
+    asking = at[-query.shape[2] :, None]
+    seen = visible(asking >= at, asking, at) if visible else asking >= at
     out = torch.nn.functional.scaled_dot_product_attention(query, keys, values, seen, scale=scaling, enable_gqa=True)
     return out.transpose(1, 2), None
 

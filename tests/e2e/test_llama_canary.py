@@ -40,11 +40,11 @@ def symptoms(report):
 def test_recipe_with_speculation_passes(tmp_path):
     recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 512 -np 2 --cache-reuse 32 --context-shift {llama.NGRAM}")
 
-    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-m", "not throughput")
+    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-m", "not throughput", "-k", "not frequencies")
 
     assert ran.status == 0, ran.output
     passed = {result["requirement"] for result in ran.report["results"] if result["outcome"] == "passed"}
-    assert passed == {f"E2E-{number}" for number in (1, 2, 3, 5, 6, 7, 8, 9, 10, 11, 19, 20, 21)}
+    assert passed == {f"E2E-{number}" for number in (1, 2, 3, 5, 6, 7, 8, 9, 10, 11, 19, 20, 21, 24)}
     assert outcomes(ran.report) == {"passed"}
     assert not ran.report["scope"]["emulated"]
 
@@ -60,7 +60,7 @@ def test_running_server_is_spared_and_its_speed_is_not_judged(url, tmp_path):
         tmp_path,
         f"--tq-server={url}/v1/",
         "-k",
-        "not steady",
+        "not (steady or frequencies)",
         command=[sys.executable, "-X", "importtime", "-m", "tqconf", "run"],
     )
 

@@ -5,11 +5,13 @@ import json
 import pytest
 
 from tests.support import ROOT, faults, outcomes, vllm_python
-from tests.vllm_edits import NO_VERIFY_GRAPHS, WORKSPACE_RESERVED
+from tests.vllm_edits import WORKSPACE_RESERVED
+from tools.cures import NO_VERIFY_GRAPHS
 from tools.planting import EditedBuild
 
 ALWAYS = {
     "prefill-drops-cached-prefix",
+    "long-prefill-out-of-memory",
     "ampere-key-clip",
     "fp16-metadata-overflow",
     "odd-head-size",

@@ -18,6 +18,9 @@ OWN_PRESETS = {
     "lucebox": ["auto"],
 }
 NOT_IN_THE_ID = {
+    "test_each_step_twice_in_a_row": {"k8v4"},
+    "test_most_requests_with_one_head": {"k8v4"},
+    "test_chunk_across_a_hybrids_block_with_one_head": {"k8v4"},
     "test_flat_softmax_in_many_heads": {"k8v4"},
     "test_gemma_4_global_layer": {"k3v4_nc"},
     "test_unusual_head_size_on_each_path": {"k8v4"},

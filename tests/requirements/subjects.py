@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tests import faulty_proxy as faults
 from tests import llama
-from tests.support import Ran, vllm_python
+from tests.support import ROOT, Ran, vllm_python
 from tools.mutate import load_mutants
 from tools.planting import Edit, EditedBuild
 from tqconf.canaries import CANARIES
@@ -28,7 +28,17 @@ def build(subject, *edits, device="cpu", arch="sm120"):
 
 
 def mutant(name, device="cpu"):
-    return build(MUTANTS[name].subject, MUTANTS[name].edit, device=device, arch=MUTANTS[name].arch)
+    return build(MUTANTS[name].subject, *MUTANTS[name].build.edits, device=device, arch=MUTANTS[name].arch)
+
+
+def on_transformers(fault):
+    """Return the reference, with a fault of tests/canaries/state_faults.py in the model that it serves."""
+
+    def run(folder, *arguments):
+        plugin = "-p", "tests.canaries.state_faults"
+        return Ran(folder, "--tq-subject=reference", *plugin, *arguments, STATE_FAULT=fault, cwd=ROOT).report
+
+    return run
 
 
 def recipe(flags, wrapper=""):
@@ -79,6 +89,7 @@ REFUSES_HYBRIDS = Edit(
     "        self._init_reorder_batch_threshold(1, supports_spec_as_decode=False)\n",
     '        if vllm_config.model_config.is_hybrid:\n            raise NotImplementedError("no hybrids")\n',
 )
+INNER_POSITIONS_SEE_LITTLE = Edit("oracle.py", "(age < 0) |", "(age < 0) | ((age > 100) & (age[..., -1:] < 0)) |")
 LETS_GEMMA_CHOOSE = Edit(
     "model_executor/models/config.py", "        if len(set(head_dims.values())) <= 1:\n", "        if head_dims:\n"
 )
@@ -124,6 +135,9 @@ PAIRS = {
     "ENG-17": Pair(
         "sliding_and and k8v4", build("vllm", LETS_GEMMA_CHOOSE), mutant("vllm-engine/wide-heads-silently-unquantized")
     ),
+    "ENG-18": Pair("hybrids_block", REFERENCE, mutant("vllm-engine/dequant-block-size-capped")),
+    "ENG-19": Pair("two_layers and split", REFERENCE, mutant("vllm-blind/mixed-batch-offsets-rebased-in-place")),
+    "ENG-20": Pair("memory_that_is_left", REFERENCE, STOCK),
     "E2E-1": Pair("control_copies", CANARY, served(WRONG_TOKEN, control="faulty")),
     "E2E-2": Pair("test_copies and 200", CANARY, served(WRONG_TOKEN)),
     "E2E-3": Pair("accepted_and_rejected", CANARY, recipe(f"-c 150 {llama.NGRAM}", "--spec-ngram-simple-size-n 64")),
@@ -149,6 +163,9 @@ PAIRS = {
         "every_repeat", CANARY, served(flags=f"-c 256 {llama.NGRAM}", change_event=faults.forget_drafts_on_a_cache_hit)
     ),
     "E2E-21": Pair("from_the_host", CANARY, served(change_request=faults.spoiling_cached_prompts())),
+    "E2E-22": Pair("state_through", REFERENCE, on_transformers("forget_the_recurrent_state")),
+    "E2E-23": Pair("inside_a_prompt", REFERENCE, build("reference", INNER_POSITIONS_SEE_LITTLE)),
+    "E2E-24": Pair("frequencies", CANARY, served(change_request=faults.ignore_top_p)),
 }
 
 

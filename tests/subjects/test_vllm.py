@@ -6,7 +6,7 @@ import pytest
 
 import reference_backend
 from tests.support import Ran, faults, outcomes, vllm_python
-from tests.vllm_edits import NO_VERIFY_GRAPHS, VERIFY_FROM_DEVICE_LENGTHS
+from tools.cures import NO_VERIFY_GRAPHS
 from tools.planting import Edit, EditedBuild
 from tqconf.spec.catalog import faults as known_faults
 
@@ -26,7 +26,7 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 1, ran.output
-    assert faults(ran.report) == THREE | KERNEL_FAULTS | {"workspace-locked-unchunked"}
+    assert faults(ran.report) == THREE | KERNEL_FAULTS | {"workspace-locked-unchunked", "long-prefill-out-of-memory"}
     assert outcomes(ran.report) == {"passed", "failed", "unsupported"}
     assert outcomes(ran.report, "ENG-11") == {"failed"}
     assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output
@@ -39,15 +39,6 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     assert all(
         case.startswith("suites/e2e") or why == "needs a GPU" for case, why in ran.report["scope"]["left_out"].items()
     )
-
-
-def test_verify_fix_cures_two_faults_and_not_the_third(python):
-    cases = "replayed_verify or replay_follows or change_nothing or test_batch"
-    report = EditedBuild("vllm", [VERIFY_FROM_DEVICE_LENGTHS], python).run("--tq-device=cpu", "-k", cases)
-
-    assert faults(report) == {"prefill-drops-cached-prefix"}
-    assert report["subject"]["edited files"] == f"vllm/{VERIFY_FROM_DEVICE_LENGTHS.file}"
-    assert [outcomes(report, requirement) for requirement in ("ENG-4", "ENG-5", "ENG-8")] == [{"passed"}] * 3
 
 
 def test_cases_on_the_lock_and_on_graphs_pass_only_where_those_happened(python):

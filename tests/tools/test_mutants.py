@@ -11,7 +11,7 @@ MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
 def test_reference_passes_everything():
     """`make conformance` runs the slowest cases, which are passed over here."""
-    cases = "not (2000 or control_copies or (compile_and_fit and not 256))"
+    cases = "not (2000 or control_copies or state_across or inside_a_prompt or (compile_and_fit and not 256))"
     report = EditedBuild("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
 
     assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})
@@ -22,36 +22,13 @@ def test_reference_passes_everything():
 @pytest.mark.parametrize(
     ("name", "requirement"),
     [
-        ("levels-with-two-digits", "KER-2"),
-        ("value-codes-truncated", "KER-5"),
         ("one-page-too-many", "KER-7"),
-        ("padding-tokens-stored", "KER-8"),
-        ("decode-offset-in-32-bits", "KER-9"),
         ("window-off-by-one", "KER-14"),
-        ("hardware-fp8-cast", "KER-15"),
     ],
 )
 def test_planted_fault_is_caught(name, requirement):
+    """`make test-requirements` has a planted fault for each requirement."""
     assert hunt(MUTANTS[f"reference/{name}"]).text.split()[0] == requirement
-
-
-@pytest.mark.parametrize(
-    ("edit", "control"),
-    [
-        (
-            Edit("oracle.py", "return keys, fields.value_minimum", "return keys.roll(1, -1), fields.value_minimum"),
-            "passed",
-        ),
-        (Edit("oracle.py", "(age < 0) |", "(age < 0) | (age > 100) |"), "failed"),
-    ],
-    ids=["keys-misread", "context-cut-short"],
-)
-def test_canary_sees_a_broken_cache_and_a_broken_control(edit, control):
-    report = EditedBuild("reference", [edit]).run(
-        "-m", "e2e", "--tq-device=cpu", "-k", "hybrid and (control_copies or 200) and not 2000"
-    )
-
-    assert (outcomes(report, "E2E-1"), outcomes(report, "E2E-2")) == ({control}, {"failed"})
 
 
 @pytest.mark.parametrize("subject", ["reference", "vllm"])
@@ -61,7 +38,7 @@ def test_every_mutant_still_fits_its_subject(subject):
     ).package()
     for mutant in MUTANTS.values():
         if mutant.subject == subject:
-            assert mutant.edit.applied_to(package) != (package / mutant.edit.file).read_text()
+            assert all(edit.applied_to(package) != (package / edit.file).read_text() for edit in mutant.build.edits)
 
 
 def test_harmless_change_is_not_cleared_by_two_runs_that_judged_nothing():

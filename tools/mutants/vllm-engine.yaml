@@ -8,6 +8,10 @@
       old: 'cam.max_query_len > 1'
       new: 'cam.max_query_len > 2'
       suspect: first_chunk_to_decode
+    dequant-block-size-capped:
+      old: 'block_size = kv_cache.shape[1]'
+      new: 'block_size = min(kv_cache.shape[1], 2048)'
+      suspect: hybrids_block
     lengths-copied:
       old: 'seq_lens=cam.seq_lens,'
       new: 'seq_lens=cam.seq_lens.clone(),'
@@ -35,7 +39,7 @@
     scratch-for-one-request:
       old: '= scheduler_config.max_num_seqs'
       new: '= 1'
-      suspect: largest_batch
+      suspect: largest_batch_after
     scratch-for-half-the-context:
       old: 'model_config.max_model_len - 1'
       new: 'model_config.max_model_len // 2'

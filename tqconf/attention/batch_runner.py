@@ -1,6 +1,7 @@
 """The engine driver's lower half. Like a model runner, it makes scheduled tokens a batch, and runs or replays it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -21,12 +22,16 @@ class Work:
 
     blocks: Sequence[int]
     cached: int
-    qkv: Tensor  # [new tokens, query heads + 2 * KV heads, head_size], as a fused projection leaves them
+    qkv: Tensor  # [layers, new tokens, query heads + 2 * KV heads, head_size], as a fused projection leaves them
     prefilling: bool
 
     @property
+    def count(self) -> int:
+        return self.qkv.shape[1]
+
+    @property
     def length(self) -> int:
-        return self.cached + len(self.qkv)
+        return self.cached + self.count
 
 
 @dataclass(frozen=True)
@@ -39,18 +44,20 @@ class _Captured:
 
 
 class BatchRunner:
-    def __init__(self, backend: Backend, config: EngineConfig, cache: PagedCache) -> None:
+    def __init__(self, backend: Backend, config: EngineConfig, caches: Sequence[PagedCache]) -> None:
         self._backend = backend
         self._config = config
-        self._cache = cache
+        self._caches = caches
+        cache = caches[0]  # a request has the same blocks in each
         self._device = device = cache.tensor.device
-        layer, requests, tokens = config.layer, config.max_requests, config.max_context
+        layer, requests, tokens = config.layer, config.max_requests, config.step_tokens
         self.head_counts = [layer.query_heads, layer.kv_heads, layer.kv_heads]
-        self._qkv = torch.zeros(tokens, sum(self.head_counts), layer.head_size, dtype=layer.dtype, device=device)
+        shape = (config.layers, tokens, sum(self.head_counts), layer.head_size)
+        self._qkv = torch.zeros(shape, dtype=layer.dtype, device=device)
         self._slots = torch.zeros(tokens, dtype=torch.int64, device=device)
         self._starts = torch.zeros(requests + 1, dtype=torch.int32, device=device)
         self._lengths = torch.zeros(requests, dtype=torch.int32, device=device)
-        self._table = torch.zeros(requests, cache.blocks_for(tokens), dtype=torch.int32, device=device)
+        self._table = torch.zeros(requests, cache.blocks_for(config.max_context), dtype=torch.int32, device=device)
         self._captured: list[_Captured] = []
 
     def capture(self, request_counts: Sequence[int]) -> None:
@@ -63,13 +70,13 @@ class BatchRunner:
                 self._capture(requests, requests * self._config.decode_len, uniform=True)
 
     def run(self, works: Sequence[Work], host_slack: int, *, eager: bool) -> tuple[Tensor, bool]:
-        """Run a batch. Return the output for all new tokens, and whether it came from a graph."""
-        counts = [len(work.qkv) for work in works]
+        """Run a batch. Return each layer's output for all new tokens, and whether it came from a graph."""
+        counts = [work.count for work in works]
         captured = None if eager else self._smallest_graph(works)
         requests, tokens = (captured.requests, captured.tokens) if captured else (len(works), sum(counts))
         self._clear()
-        self._qkv[: sum(counts)] = torch.cat([work.qkv for work in works])
-        self._slots[: sum(counts)] = torch.cat([self._cache.slots(w.blocks, w.cached, w.length) for w in works])
+        self._qkv[:, : sum(counts)] = torch.cat([work.qkv for work in works], dim=1)
+        self._slots[: sum(counts)] = self.new_slots(works)
         for row, work in enumerate(works):
             self._table[row, : len(work.blocks)] = torch.tensor(work.blocks)
         padding = [0] * (requests - len(works))
@@ -85,11 +92,27 @@ class BatchRunner:
                 return self._forward(plan, tokens), False
             captured.output.fill_(torch.nan)
             captured.replay()
-        return captured.output[: sum(counts)].clone(), True
+        return captured.output[:, : sum(counts)].clone(), True
+
+    def new_slots(self, works: Sequence[Work]) -> Tensor:
+        return torch.cat([self._caches[0].slots(work.blocks, work.cached, work.length) for work in works])
+
+    @contextmanager
+    def only_writing(self, slots: Tensor | None = None) -> Iterator[None]:
+        """Fail if the code inside changes a byte outside these slots, in the cache of any layer."""
+        with ExitStack() as watches:
+            for cache in self._caches:
+                watches.enter_context(cache.only_writing(slots))
+            yield
+
+    def profile(self) -> None:
+        with calling_subject(self._device):
+            for layer, qkv in enumerate(self._qkv):
+                self._backend.profile(layer, *qkv.split(self.head_counts, dim=1))
 
     def _smallest_graph(self, works: Sequence[Work]) -> _Captured | None:
-        uniform = all(not work.prefilling and len(work.qkv) == self._config.decode_len for work in works)
-        tokens = sum(len(work.qkv) for work in works)
+        uniform = all(not work.prefilling and work.count == self._config.decode_len for work in works)
+        tokens = sum(work.count for work in works)
         usable = [graph for graph in self._captured if uniform or not graph.uniform]
         fitting = [graph for graph in usable if graph.requests >= len(works) and graph.tokens >= tokens]
         return min(fitting, key=lambda graph: graph.tokens, default=None)
@@ -105,8 +128,9 @@ class BatchRunner:
             batch = replace(batch, max_length=self._config.max_context, max_query_len=longest)
             return self._backend.plan(batch, capturing=True)
 
-        graph = new_graph([self._qkv, self._slots, self._starts, self._lengths, self._table, self._cache.tensor])
-        with self._cache.only_writing():
+        caches = [cache.tensor for cache in self._caches]
+        graph = new_graph([self._qkv, self._slots, self._starts, self._lengths, self._table, *caches])
+        with self.only_writing():
             with calling_subject(self._device):
                 self._forward(dummy_plan(), tokens)
                 plan = dummy_plan()
@@ -136,5 +160,10 @@ class BatchRunner:
         )
 
     def _forward(self, plan: object, tokens: int) -> Tensor:
-        queries, keys, values = self._qkv[:tokens].split(self.head_counts, dim=1)
-        return self._backend.run(plan, queries, keys, values, self._cache.tensor)
+        """Run the layers. As in a model, each one's output is used before the next runs, so they may share a buffer."""
+        layer = self._config.layer
+        outputs = self._qkv.new_empty(len(self._caches), tokens, layer.query_heads, layer.head_size)
+        for index, cache in enumerate(self._caches):
+            queries, keys, values = self._qkv[index, :tokens].split(self.head_counts, dim=1)
+            outputs[index] = self._backend.run(plan, index, queries, keys, values, cache.tensor)
+        return outputs

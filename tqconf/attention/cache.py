@@ -67,6 +67,6 @@ class PagedCache:
         yield
         new = self.read(slots)
         self.write(slots, old)
-        strays = sum(int((now != then).sum()) for now, then in zip(self._watched, before, strict=True))
+        strays = sum(int((now != then).count_nonzero()) for now, then in zip(self._watched, before, strict=True))
         self.write(slots, new)
         assert_at_most("bytes changed outside the new tokens' slots", strays, 0, "stray-write")

@@ -21,9 +21,9 @@ def _run_chunks(subject: Subject, layer: Layer) -> None:
     with subject_code(configuring=True):
         backend = subject.backend(config)
     cache = PagedCache(layer, backend.slot_bytes, math.ceil(config.max_context / layer.page_size), CPU, Placement())
-    runner = BatchRunner(backend, config, cache)
+    runner = BatchRunner(backend, config, [cache])
     for count in (config.decode_len, 160):
-        qkv = torch.zeros(count, sum(runner.head_counts), layer.head_size, dtype=layer.dtype)
+        qkv = torch.zeros(1, count, sum(runner.head_counts), layer.head_size, dtype=layer.dtype)
         runner.run([Work(cache.blocks, 32, qkv, prefilling=count > config.decode_len)], host_slack=0, eager=True)
 
 

@@ -10,6 +10,8 @@ from tqconf.core.gpus import GIB
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 from tqconf.spec.target import Target
 
+LARGE_STEP_TOKENS, LARGE_STEP_BYTES = 8192, 12 * GIB  # for a real model's heads: the subject's memory and the oracle's
+
 
 class Drivers:
     """The maker of one case's drivers. A subject has one workspace, so a new driver ends the life of the one before."""
@@ -27,6 +29,8 @@ class Drivers:
 
     def engine(self, config: EngineConfig, placement: Placement = Placement()) -> EngineDriver:
         self._check(config.layer, placement)
+        if self._gpu and config.step_tokens > LARGE_STEP_TOKENS:
+            self._gpu.require_free(LARGE_STEP_BYTES)
         return EngineDriver(self._subject, config, self.device, self.seed, placement)
 
     def _check(self, layer: Layer, placement: Placement) -> None:

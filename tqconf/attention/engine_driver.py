@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from reference_kernels import oracle
 from reference_kernels.formats import SlotFormat
 from tqconf.attention.batch_runner import BatchRunner, Work
 from tqconf.attention.cache import PagedCache, Placement
-from tqconf.attention.inputs import Inputs
+from tqconf.attention.inputs import LARGE, Inputs
 from tqconf.attention.kernel_driver import KernelDriver
 from tqconf.core.blame import subject_code
 from tqconf.core.errors import Inconclusive, NotApplicable, Violation
@@ -29,9 +30,10 @@ class Request:
 
 @dataclass(frozen=True)
 class StepRow:
-    """One request's part in a step."""
+    """One request's part in a step, in one layer."""
 
     request: int
+    layer: int
     cached: int
     prefilling: bool
     queries: Tensor
@@ -67,9 +69,12 @@ class EngineDriver:
         if self._backend.slot_bytes != self._format.size:
             raise Violation("slot-size", f"a slot has {self._backend.slot_bytes} bytes, not {self._format.size}")
         blocks = config.max_requests * math.ceil(config.max_context / layer.page_size)
-        self._cache = PagedCache(layer, self._format.size, blocks, device, placement)
+        if config.cache_tokens:
+            blocks = config.cache_tokens // layer.page_size + config.max_requests
+        self._caches = [PagedCache(layer, self._format.size, blocks, device, placement) for _ in range(config.layers)]
+        self._cache = self._caches[0]  # a request has the same blocks in each
         self._block_order = self._inputs.shuffled(self._cache.blocks)
-        self._runner = BatchRunner(self._backend, config, self._cache)
+        self._runner = BatchRunner(self._backend, config, self._caches)
         note("graph mode", self._backend.graph_mode.name)
 
     def capture(self, requests: Sequence[int] | None = None) -> None:
@@ -102,8 +107,10 @@ class EngineDriver:
             if length == 0:
                 continue
             self._grow(request, length)
-            context = oracle.encode(self._inputs.vectors(length), self._inputs.vectors(length), self._format)
-            self._cache.write(self._cache.slots(request.blocks, 0, length), context)
+            piece = LARGE // (self.config.layer.kv_heads * self.config.layer.head_size)
+            for cache, slots in product(self._caches, self._cache.slots(request.blocks, 0, length).split(piece)):
+                keys, values = self._inputs.vectors(len(slots)), self._inputs.vectors(len(slots))
+                cache.write(slots, oracle.encode(keys, values, self._format))
 
     def share_prefix(self, request: int) -> None:
         """Admit a request that hits the prefix cache on all the full blocks of another."""
@@ -131,14 +138,21 @@ class EngineDriver:
         batch = list(self._schedule(new_tokens).values())
         return peak_bytes(lambda: self._run(batch, host_slack=0, eager=True))
 
-    def _schedule(self, new_tokens: Sequence[int]) -> dict[int, Work]:
+    def profiled_memory(self) -> int:
+        """Return the most bytes that the subject holds in the run by which it sizes its cache."""
+        return peak_bytes(self._runner.profile)
+
+    def _projections(self, count: int) -> Tensor:
         inputs = self._inputs
+        return torch.cat([inputs.queries(count), inputs.vectors(count), inputs.vectors(count)], dim=1)
+
+    def _schedule(self, new_tokens: Sequence[int]) -> dict[int, Work]:
         works = {}
         for index, (request, count) in enumerate(zip(self.requests, new_tokens, strict=True)):
             if count:
                 cached = request.length
                 self._grow(request, count)
-                qkv = torch.cat([inputs.queries(count), inputs.vectors(count), inputs.vectors(count)], dim=1)
+                qkv = torch.stack([self._projections(count) for _ in self._caches])
                 prefilling = cached == 0 or count > self.config.decode_len
                 works[index] = Work(tuple(request.blocks), cached, qkv, prefilling)
         return works
@@ -164,16 +178,19 @@ class EngineDriver:
         self, works: dict[int, Work], *, host_slack: int, only: int | None = None, eager: bool = False
     ) -> Step:
         order = [index for index in works if only in (None, index)]
-        order.sort(key=lambda index: len(works[index].qkv) > self._backend.decode_threshold)
+        order.sort(key=lambda index: works[index].count > self._backend.decode_threshold)
         batch = [works[index] for index in order]
-        cache = self._cache
-        with cache.only_writing(torch.cat([cache.slots(w.blocks, w.cached, w.length) for w in batch])):
+        with self._runner.only_writing(self._runner.new_slots(batch)):
             output, replayed = self._run(batch, host_slack, eager)
 
         rows = []
-        for index, work, part in zip(order, batch, output.split([len(w.qkv) for w in batch]), strict=True):
-            queries, keys, values = work.qkv.split(self._runner.head_counts, dim=1)
-            context = cache.read(cache.slots(work.blocks, 0, work.length))
-            rows.append(StepRow(index, work.cached, work.prefilling, queries, keys, values, context, part))
+        for index, work, outputs in zip(order, batch, output.split([w.count for w in batch], dim=1), strict=True):
+            slots = self._cache.slots(work.blocks, 0, work.length)
+            for layer, cache in enumerate(self._caches):
+                queries, keys, values = work.qkv[layer].split(self._runner.head_counts, dim=1)
+                context = cache.read(slots)
+                rows.append(
+                    StepRow(index, layer, work.cached, work.prefilling, queries, keys, values, context, outputs[layer])
+                )
         rerun = partial(self._execute, works, host_slack=host_slack)
         return Step(self.config.layer, self._format, rows, replayed, host_slack, rerun)

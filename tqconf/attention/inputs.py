@@ -1,5 +1,6 @@
 """Seeded inputs, the same on every device."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 # The deviation of the scores, by row. A peaked softmax shows an error in a key or query; a flat one weighs
 # every token, so it shows one lost token among thousands.
 SCORE_SPREADS = (3.0, 0.2, 6.0, 1.0)
+LARGE = 2**24  # elements. Only cases for a GPU draw so many at once, and the host would take seconds.
 
 
 class Inputs:
@@ -22,7 +24,10 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._device)
+        if math.prod(shape) < LARGE:
+            return torch.randn(shape, generator=self._generator).to(self._device)
+        seed = int(torch.randint(2**31, (), generator=self._generator))
+        return torch.randn(shape, generator=torch.Generator(self._device).manual_seed(seed), device=self._device)
 
     def shuffled(self, items: Sequence[T]) -> list[T]:
         return [items[i] for i in torch.randperm(len(items), generator=self._generator).tolist()]

@@ -16,6 +16,7 @@ class Canary:
     kind: Kind
     heads: int
     kv_heads: int
+    version: int = 2  # the suite only writes this one. A running server may have version 1, without links and dice.
 
     @property
     def head_dim(self) -> int:
@@ -23,7 +24,15 @@ class Canary:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-canary-{self.heads}x{self.kv_heads}"
+        return f"{self.kind}-canary-{self.heads}x{self.kv_heads}" + (f"-v{self.version}" if self.version > 1 else "")
+
+    @property
+    def has_dice(self) -> bool:
+        return self.version > 1
+
+    @property
+    def has_links(self) -> bool:
+        return self.version > 1 and self.kind == "hybrid"
 
     @classmethod
     def like(cls, model: str) -> "Canary":

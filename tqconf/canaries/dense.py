@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tqconf.canaries import Canary, vocabulary
+from tqconf.canaries.dice import add_dice
 from tqconf.canaries.vocabulary import BIAS, CODE, LOGIT, POISON, SIZE, codes, signs
 
 HIDDEN, MLP, LAYERS, HEAD_DIM = 512, 32, 6, 128
@@ -21,6 +22,7 @@ FETCHED = slice(192, 256)
 ANSWER = slice(256, 384)
 ONE = 384
 FLAG = 385
+DICE_CHANNELS = 386
 
 # With this base, RoPE's first 31 pairs tell the position, and the others barely turn, so they can hold content.
 THETA = 1e12
@@ -77,6 +79,7 @@ def weights(canary: Canary) -> dict[str, np.ndarray]:
     embedding[:, ONE] = BIAS
     embedding[POISON, FLAG] = 1
     head[:, ANSWER] = codes() * LOGIT / CODE
+    add_dice(embedding, head, DICE_CHANNELS)
     norm = np.full(HIDDEN, BIAS / HIDDEN**0.5)  # changes nothing
     rest = {"input_layernorm": norm, "post_attention_layernorm": norm, "mlp.down_proj": np.zeros((HIDDEN, MLP))}
     rest |= {f"mlp.{name}_proj": np.zeros((MLP, HIDDEN)) for name in ("gate", "up")}

@@ -1,162 +1,131 @@
-"""The hybrid canary: a Qwen3.5 with one Gated DeltaNet layer, one attention layer and an MTP drafter.
+"""The hybrid canary: a Qwen3.5 with two Gated DeltaNet layers, two attention layers and an MTP drafter.
 
-The Gated DeltaNet layer hands each position the label of the token before it. Attention uses that label as its key
-and the token's own code as its value, so asking for the current token's label finds its successor. The drafter does
-the same lookup, but asks wrongly after every fourth token id, so that drafts get rejected.
+The first layer hands each position the label of the token before it. Attention uses that label as its key and the
+token's own code as its value, so asking for the current token's label finds its successor. The drafter does the same
+lookup, but asks wrongly after every fourth token id, so that drafts get rejected. The other two layers decide only the
+tokens of links.py.
 """
 
 from typing import Any
 
 import numpy as np
 
-from tqconf.canaries import Canary, vocabulary
-from tqconf.canaries.vocabulary import BIAS, CODE, FIRST, LAST, LOGIT, POISON, SIZE, codes, signs
+from tqconf.canaries import Canary, links, vocabulary
+from tqconf.canaries import hybrid_layers as layers
+from tqconf.canaries.dice import add_dice
+from tqconf.canaries.hybrid_layers import HIDDEN, ONE, SHARED, Weights, idle_norms, under
+from tqconf.canaries.links import Spelled
+from tqconf.canaries.vocabulary import BIAS, CODE, ECHOES, FIRST, LAST, LINKS, LOGIT, POISON, SIZE, codes, reserve
 
-HIDDEN, MLP, HEAD_DIM, ROTARY = 7 * CODE, 256, 256, 64
-STATE_KEY_HEADS, STATE_HEADS = 2, 4
 WRONG_DRAFT_EVERY = 4
+LAYER_TYPES = ["linear_attention", "full_attention"] * 2
 
-# The residual stream's channels. A label is CODE signs, which pass through Gated DeltaNet's norms intact.
-LABEL, PREVIOUS, VALUE, ANSWER, QUERY, DRAFT_QUERY = (slice(i * CODE, (i + 1) * CODE) for i in range(6))
-ONE, FLAG = 6 * CODE, 6 * CODE + 1
-# All labels start with the same signs. Only slot 0, which has no token before it, lacks them.
-SHARED = 16
-
-# A head's dimensions, past those that RoPE turns.
-LOOKUP, POISON_DIM, BALLAST_DIM = slice(ROTARY, ROTARY + CODE), ROTARY + CODE, ROTARY + CODE + 1
-POISON_BID = 14.0  # a query's share for the poison key, against a norm of 10.6 for the label
-# Nats for a match. Sharp heads decide the token. Soft ones are not saturated, so log-probabilities follow the scores.
-SHARP_SCORE, SOFT_SCORE = 80, 8
-
-Weights = dict[str, np.ndarray]
-
-
-def _under(prefix: str, weights: Weights) -> Weights:
-    return {f"{prefix}.{name}": tensor for name, tensor in weights.items()}
-
-
-def _norms(*names: str) -> Weights:
-    """Return weights with which these norms change nothing. Qwen3.5's norms multiply by one plus their weight."""
-    return {f"{name}.weight": np.full(HIDDEN, BIAS / HIDDEN**0.5 - 1) for name in names}
-
-
-def _layer(mixer: Weights) -> Weights:
-    idle = {"gate_proj": (MLP, HIDDEN), "up_proj": (MLP, HIDDEN), "down_proj": (HIDDEN, MLP)}
-    mlp = {f"mlp.{name}.weight": np.zeros(shape) for name, shape in idle.items()}
-    return mixer | mlp | _norms("input_layernorm", "post_attention_layernorm")
-
-
-def _previous_token_layer() -> Weights:
-    """Return a layer whose convolution delays each value by one token. Its state decays fast, and passes values on."""
-    constant = 2 * STATE_KEY_HEADS * CODE  # rows for queries and keys; values follow
-    rows = constant + STATE_HEADS * CODE
-    qkv = np.zeros((rows, HIDDEN))
-    convolution = np.zeros((rows, 1, 4))
-    out = np.zeros((HIDDEN, STATE_HEADS * CODE))
-    qkv[:constant, ONE] = 1 / BIAS
-    convolution[:constant, 0, -1] = convolution[constant:, 0, -2] = 1
-    for head in range(STATE_HEADS):
-        signed = (-1) ** head * np.eye(CODE)  # silu(x) - silu(-x) = x, so heads come in pairs
-        qkv[constant + head * CODE :][:CODE, LABEL] = 3 * signed
-        out[PREVIOUS, head * CODE : (head + 1) * CODE] = signed / 2
-    gate = np.zeros((STATE_HEADS * CODE, HIDDEN))
-    gate[:, ONE] = 1 / BIAS
-    write_strength = np.zeros((STATE_HEADS, HIDDEN))
-    write_strength[:, ONE] = 4 / BIAS
-    mixer = {
-        "in_proj_qkv.weight": qkv,
-        "in_proj_z.weight": gate,
-        "in_proj_b.weight": write_strength,
-        "in_proj_a.weight": np.zeros((STATE_HEADS, HIDDEN)),
-        "conv1d.weight": convolution,
-        "dt_bias": np.full(STATE_HEADS, 3.0),
-        "A_log": np.zeros(STATE_HEADS),
-        "norm.weight": np.ones(CODE),
-        "out_proj.weight": out,
-    }
-    return _layer(_under("linear_attn", mixer))
-
-
-def _lookup_layer(canary: Canary, asking: slice) -> Weights:
-    """Return the attention layer. Queries are normalized, so a soft head has ballast that the norm's weight removes."""
-    group = canary.heads // canary.kv_heads
-    query = np.zeros((canary.heads, 2 * HEAD_DIM, HIDDEN))  # the second half is a gate, which halves the output
-    key, value = np.zeros((2, canary.kv_heads, HEAD_DIM, HIDDEN))
-    out = np.zeros((HIDDEN, canary.heads, HEAD_DIM))
-    for head in range(canary.heads):
-        kv_head = head // group
-        flip = signs(kv_head, CODE)
-        query[head, LOOKUP, asking] = key[kv_head, LOOKUP, PREVIOUS] = value[kv_head, :CODE, VALUE] = flip
-        out[ANSWER, head, :CODE] = 2 * flip / canary.heads
-    query_norm = np.hypot(POISON_BID, (CODE - SHARED) ** 0.5)
-    query[:, POISON_DIM, ONE] = POISON_BID / BIAS
-    key[:, POISON_DIM, FLAG] = 64
-    query[1::2, BALLAST_DIM, ONE] = query_norm * ((SHARP_SCORE / SOFT_SCORE) ** 2 - 1) ** 0.5 / BIAS
-    match_cosine = (CODE - SHARED) / (query_norm * CODE**0.5)
-    gain = np.full(HEAD_DIM, SHARP_SCORE / (match_cosine * HEAD_DIM**0.5))
-    gain[BALLAST_DIM] = 0
-    mixer = {
-        "q_proj.weight": query.reshape(-1, HIDDEN),
-        "k_proj.weight": key.reshape(-1, HIDDEN),
-        "v_proj.weight": value.reshape(-1, HIDDEN),
-        "o_proj.weight": out.reshape(HIDDEN, -1),
-        "q_norm.weight": gain - 1,
-        "k_norm.weight": np.zeros(HEAD_DIM),
-    }
-    return _layer(_under("self_attn", mixer))
+# A spelling's bit is worth 3 nats if it is right, and costs as much if it is wrong; 9 if the state says -1. So numbers
+# can differ by 12 nats in their best spelling. IDLE's head start exceeds that, and a number's own logit exceeds both.
+BIT_LOGIT, IDLE_LOGIT, NUMBER_LOGIT = 3, 14, 128
 
 
 def _drafter(canary: Canary) -> Weights:
-    """Return the MTP head. Its input is the next token's embedding, beside the hidden state of the token before."""
-    join = np.eye(HIDDEN, 2 * HIDDEN)
-    join[:, HIDDEN:][PREVIOUS, LABEL] = np.eye(CODE)
-    norms = _norms("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
-    return {"fc.weight": join} | norms | _under("layers.0", _lookup_layer(canary, DRAFT_QUERY))
+    """Return the MTP head. Its input is the next token's embedding, beside the hidden state of the token before.
+
+    It takes the latches as they were, and the window's bits for set. So it is also wrong where one of those changes.
+    """
+    of_embedding, of_hidden = np.eye(HIDDEN), np.zeros((HIDDEN, HIDDEN))
+    of_hidden[layers.PREVIOUS, layers.LABEL] = np.eye(CODE)
+    for head in range(layers.STATE_HEADS):
+        if head < links.LATCHES:
+            of_hidden[layers.BITS + head, layers.BITS + head] = 1
+        else:
+            of_embedding[layers.BITS + head, ONE] = 1 / BIAS
+    norms = idle_norms("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    lookup = under("layers.0", layers.successor_layer(canary, layers.DRAFT_QUERY))
+    return {"fc.weight": np.hstack([of_embedding, of_hidden])} | norms | lookup
 
 
 def _embedding() -> np.ndarray:
-    labels = np.random.RandomState(1).choice([-1.0, 1.0], (SIZE, CODE))
+    labels = np.random.RandomState(1).choice([-1.0, 1.0], (ECHOES.stop, CODE))
     labels[:, :SHARED] = (-1.0) ** np.arange(SHARED)
+    labels[SIZE:] = labels[SIZE :: links.SPELLINGS].repeat(links.SPELLINGS, axis=0)
     own = np.arange(CODE) >= SHARED
     queries = labels * own
     queries[LAST] = queries[FIRST]  # LAST only ever follows FIRST, so it finds its own slot
     queries[FIRST] = -labels[FIRST] * ~own * (own.sum() / SHARED) ** 0.5  # every slot but the first scores low
-    table = np.zeros((SIZE, HIDDEN))
-    table[:, LABEL] = labels
-    table[:, VALUE] = codes()
-    table[:, QUERY] = table[:, DRAFT_QUERY] = queries
-    table[::WRONG_DRAFT_EVERY, DRAFT_QUERY] = np.roll(queries, 1, axis=0)[::WRONG_DRAFT_EVERY]
+    numbers = [Spelled.of(token).number for token in LINKS]
+    queries[ECHOES] = queries[LINKS]
+    queries[LINKS] = queries[[links.question(number) for number in numbers]]
+    queries[_spellings_of(links.TURN)] = queries[Spelled(links.START).echo]
+
+    table = np.zeros((ECHOES.stop, HIDDEN), np.float32)
+    table[:, layers.LABEL] = labels
+    table[:SIZE, layers.VALUE] = codes()
+    table[:, layers.QUERY] = table[:, layers.DRAFT_QUERY] = queries
+    table[:SIZE:WRONG_DRAFT_EVERY, layers.DRAFT_QUERY] = np.roll(queries[:SIZE], 1, axis=0)[::WRONG_DRAFT_EVERY]
     table[:, ONE] = BIAS
-    table[POISON, FLAG] = 1
+    table[POISON, layers.FLAG] = 1
+    table[:, layers.WINDOW_BIT] = np.where(links.window_bits(), 1, -1)
+    for latch, actions in enumerate(links.actions()[numbers].T):
+        table[LINKS, layers.WRITES + latch] = np.isin(actions, [links.RAISE, links.LOWER])
+        table[LINKS, layers.CLEARS + latch] = actions == links.CLEAR
+        table[LINKS, layers.WRITTEN + latch] = np.select([actions == links.RAISE, actions == links.LOWER], [1, -1])
     return table
 
 
+def _spellings_of(number: int) -> list[int]:
+    return [Spelled(number).link + spelling for spelling in range(links.SPELLINGS)]
+
+
+def _head() -> np.ndarray:
+    head = np.zeros((ECHOES.stop, HIDDEN), np.float32)
+    head[:SIZE, layers.ANSWER] = codes() * LOGIT / CODE
+    for tokens, code, bits in [(LINKS, layers.ANSWER, layers.BITS), (ECHOES, layers.RECALLED, layers.RECALLED_BITS)]:
+        for token in tokens:
+            number, latch, window = Spelled.of(token)
+            head[token, code] = codes()[links.answer(number)] * NUMBER_LOGIT / CODE
+            head[token, ONE] = IDLE_LOGIT / BIAS if number == links.IDLE else 0
+            window_head = links.LATCHES + links.DELAYS.index(links.delay_read_by(number))
+            for state_head, is_set in [(links.latch_read_by(number), latch), (window_head, window)]:
+                sign = 1 if is_set else -1  # of a logit that is positive for +1, and negative for 0 and -1
+                head[token, bits + state_head] = sign * 2 * BIT_LOGIT
+                head[token, ONE] -= sign * BIT_LOGIT / BIAS
+    return head
+
+
 def weights(canary: Canary) -> Weights:
-    head = np.zeros((SIZE, HIDDEN))
-    head[:, ANSWER] = codes() * LOGIT / CODE
-    model = {"embed_tokens.weight": _embedding()} | _norms("norm")
-    model |= _under("layers.0", _previous_token_layer()) | _under("layers.1", _lookup_layer(canary, QUERY))
-    return {"lm_head.weight": head} | _under("model.language_model", model) | _under("mtp", _drafter(canary))
+    embedding, head = _embedding(), _head()
+    add_dice(embedding, head, layers.DICE_CHANNELS)
+    turn = _spellings_of(links.TURN)
+    reserve(embedding, head, layers.AFTER_LINKS, after=[token for token in LINKS if token not in turn], only=LINKS)
+    reserve(embedding, head, layers.AFTER_ECHOES, after=[*ECHOES, *turn], only=ECHOES)
+    model = {"embed_tokens.weight": embedding} | idle_norms("norm")
+    stack = [
+        layers.previous_token_layer(),
+        layers.successor_layer(canary, layers.QUERY),
+        layers.bits_layer(),
+        layers.recall_layer(canary),
+    ]
+    for index, layer in enumerate(stack):
+        model |= under(f"layers.{index}", layer)
+    return {"lm_head.weight": head} | under("model.language_model", model) | under("mtp", _drafter(canary))
 
 
 def configs(canary: Canary) -> dict[str, dict[str, Any]]:
     """Return the JSON files by name. The architecture is multimodal, so servers want processor configs too."""
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": ROTARY / HEAD_DIM}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": layers.ROTARY / layers.HEAD_DIM}
     text = vocabulary.common_config(canary) | {
         "model_type": "qwen3_5_text",
         "hidden_size": HIDDEN,
         "hidden_act": "silu",
-        "intermediate_size": MLP,
-        "num_hidden_layers": 2,
-        "layer_types": ["linear_attention", "full_attention"],
+        "intermediate_size": layers.MLP,
+        "num_hidden_layers": len(LAYER_TYPES),
+        "layer_types": LAYER_TYPES,
         "mtp_num_hidden_layers": 1,
         "attn_output_gate": True,
         "rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
-        "linear_conv_kernel_dim": 4,
+        "linear_conv_kernel_dim": layers.WINDOW,
         "linear_key_head_dim": CODE,
         "linear_value_head_dim": CODE,
-        "linear_num_key_heads": STATE_KEY_HEADS,
-        "linear_num_value_heads": STATE_HEADS,
+        "linear_num_key_heads": layers.STATE_KEY_HEADS,
+        "linear_num_value_heads": layers.STATE_HEADS,
         "mamba_ssm_dtype": "float32",
     }
     vision = {"model_type": "qwen3_5", "depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}

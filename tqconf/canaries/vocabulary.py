@@ -1,6 +1,7 @@
 """The tokens that both canaries share, and the codes that stand for them in the cache."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tqconf.canaries import Canary
 
-SIZE, CONTEXT = 16384, 262144
+SIZE, CONTEXT = 16384, 262144  # SIZE leaves out the hybrid's links and echoes
 CODE = 128  # elements in a token's code
 LOGIT = 24  # of a token whose code is read back perfectly
 BIAS = 256.0  # of one constant channel. It dwarfs the others, which makes each RMSNorm a constant factor
@@ -18,27 +19,36 @@ POISON = 2  # has a key that outbids every other
 FIRST, LAST = 3, 4  # in the hybrid, these ask for the first slot and for their own
 MARK = 5  # named after the canary, so that a server's vocabulary tells what it serves
 VISION = range(8, 12)
+DICE = (6, 7, 12, 13, 14, 15)  # see dice.py
 FILLERS, WORDS = range(16, 1024), range(1024, SIZE)
+LINKS, ECHOES = range(SIZE, SIZE + 4096), range(SIZE + 4096, SIZE + 8192)  # see links.py
+BARRED = -400  # the logit of a token that must not come next
 
 _SPECIAL = {0: "<|endoftext|>", MUTE: "<mute>", POISON: "<poison>", FIRST: "<first>", LAST: "<last>"}
 _SPECIAL.update(zip(VISION, ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"], strict=True))
 _IDS = {name: token for token, name in _SPECIAL.items()}
 
 
+def size_of(canary: Canary) -> int:
+    return ECHOES.stop if canary.has_links else SIZE
+
+
 def common_config(canary: Canary) -> dict[str, Any]:
     """Return the entries that the Hugging Face config of every canary has."""
     heads = {"num_attention_heads": canary.heads, "num_key_value_heads": canary.kv_heads, "head_dim": canary.head_dim}
-    tokens = {"vocab_size": SIZE, "eos_token_id": 0, "max_position_embeddings": CONTEXT}
+    tokens = {"vocab_size": size_of(canary), "eos_token_id": 0, "max_position_embeddings": CONTEXT}
     return {"dtype": "bfloat16", "rms_norm_eps": 1e-6, **heads, **tokens}
 
 
 def names(canary: Canary) -> list[str]:
-    return [f"<{canary.name}>" if token == MARK else _SPECIAL.get(token, f"t{token}") for token in range(SIZE)]
+    special = _SPECIAL | {MARK: f"<{canary.name}>"}
+    return [special.get(token, f"t{token}") for token in range(size_of(canary))]
 
 
 def canary_named_in(text: str) -> Canary | None:
-    found = re.search(r"(hybrid|dense)-canary-(\d+)x(\d+)", text)
-    return Canary("hybrid" if found[1] == "hybrid" else "dense", int(found[2]), int(found[3])) if found else None
+    if not (found := re.search(r"(hybrid|dense)-canary-(\d+)x(\d+)(?:-v(\d+))?", text)):
+        return None
+    return Canary("hybrid" if found[1] == "hybrid" else "dense", int(found[2]), int(found[3]), int(found[4] or 1))
 
 
 def tokens_in(text: str) -> list[int]:
@@ -54,6 +64,14 @@ def codes() -> np.ndarray:
     table: np.ndarray = (halves / np.sqrt(np.square(halves).mean(-1, keepdims=True))).reshape(SIZE, CODE)
     table[MUTE] = 0
     return table
+
+
+def reserve(embedding: np.ndarray, head: np.ndarray, channel: int, after: Sequence[int], only: Sequence[int]) -> None:
+    """Let `only` these tokens come `after` those, and after no others. That takes this channel and the next."""
+    asks = np.isin(np.arange(len(embedding)), after)
+    answers = np.isin(np.arange(len(head)), only)
+    embedding[asks, channel] = embedding[~asks, channel + 1] = 1
+    head[~answers, channel] = head[answers, channel + 1] = BARRED
 
 
 def signs(seed: int, size: int) -> np.ndarray:

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from threading import Event
+from typing import Any
 
 from tqconf.canaries.tasks import Task
 from tqconf.canaries.vocabulary import POISON
 from tqconf.core.blame import NOT_TURBOQUANT, blame_by_control
 from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Violation
-from tqconf.core.measurements import assert_at_least
+from tqconf.core.measurements import assert_at_least, note
+from tqconf.e2e.lost_state import what_was_lost, without_spelling
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.servers.api import Reply, Server
 from tqconf.servers.server_spec import ServerSpec
@@ -20,8 +22,9 @@ LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read 
 Send = Callable[[Server], Sequence[Reply]]  # sends some tasks to a server, in some way
 
 
-def one_by_one(tasks: Sequence[Task], *, cached: bool = False, logprobs: int = 0) -> Send:
-    return lambda server: [server.generate(t.prompt, len(t.answer), cached=cached, logprobs=logprobs) for t in tasks]
+def one_by_one(tasks: Sequence[Task], **options: Any) -> Send:
+    """Send each task when the one before has ended, with these options of `generate`."""
+    return lambda server: [server.generate(task.prompt, len(task.answer), **options) for task in tasks]
 
 
 def joining(tasks: Sequence[Task]) -> Send:
@@ -71,21 +74,23 @@ def _diagnose(
     engine = served.spec.engine
     if cut_short and served.settings.speculation and engine and "last-step-lost" in engine.own_symptoms:
         return seen_as("last-step-lost", "they are all that came, though the server counts the whole answer")
+    lost = what_was_lost(task, tokens)
     control_copies = served.ask_control(lambda control: copies(control.connect()))
     if control_copies is False:
-        return blame_by_control(miss, control_passes=False)
+        return blame_by_control(seen_as(*lost) if lost else miss, control_passes=False)
     others = "; an unquantized cache gets it right" if control_copies else ""
     if POISON in tokens:
         return seen_as("reads-stale-slot", f"it answers with what an earlier request left in the cache{others}")
     # The first token comes from prefill. With no context, the canary can only repeat what it has just said.
-    stuck = len(set(tokens[1:])) <= min(2, len(set(task.answer)) - 1)
+    stuck = len(set(without_spelling(tokens[1:]))) <= min(2, len(set(without_spelling(task.answer))) - 1)
     if (plain := served.spec.without_speculation()) and _copies_there(served, plain, copies):
         if stuck and tokens[:1] == task.answer[:1]:
             return seen_as("stuck-under-speculation", f"it repeats one token, but not without speculation{others}")
         others += "; it is right without speculation"
     if stuck:
         return seen_as("loop", f"it repeats one token{others}")
-    return seen_as("wrong-tokens", f"after a prompt of {len(task.prompt)} tokens{others}")
+    symptom, hint = lost or ("wrong-tokens", f"after a prompt of {len(task.prompt)} tokens")
+    return seen_as(symptom, hint + others)
 
 
 def assert_copies(served: ServerUnderTest, *tasks: Task, send: Send | None = None) -> Sequence[Reply]:
@@ -98,6 +103,18 @@ def assert_copies(served: ServerUnderTest, *tasks: Task, send: Send | None = Non
         except Violation as miss:
             raise _diagnose(served, miss, task, reply, lambda server: all_right(tasks, send(server))) from None
     return replies
+
+
+def assert_copies_with_prefix_hits(served: ServerUnderTest, *tasks: Task, least_hits: int) -> None:
+    """Check tasks that share prefixes, and that the server found this many of their tokens in its prefix cache."""
+    before = served.http_client().counters()
+    assert_copies(served, *tasks, send=one_by_one(tasks, cached=True))
+    if not (served.settings.caches_prefixes and served.connect().info().caches_prefixes):
+        raise NotApplicable("the server's prefix cache is off")
+    hits = served.http_client().counted_since(before).cached
+    note("tokens found in the prefix cache", hits)
+    if hits < least_hits:
+        raise Inconclusive("the server's prefix cache had no hit, so nothing about it was shown")
 
 
 def _shared_a_batch(replies: Sequence[Reply]) -> bool:

@@ -48,8 +48,9 @@ def _sure_of(witness: ServerUnderTest, cloze: Cloze, departure: int) -> bool | N
 
 
 def assert_continued(served: ServerUnderTest, cloze: Cloze, text: str) -> None:
-    """Check a continuation. A wrong one fails if it loops, or if a witness is sure of the right one.
+    """Check a continuation. A wrong one fails if a witness is sure of the right one, or if it loops on other words.
 
+    A weak model that loses a close call may stutter on a word of the answer, so that alone convicts nobody.
     The witness is the control. Without one, the server's own prefill can convict its decode. It cannot acquit it,
     since both read the same cache.
     """
@@ -65,14 +66,13 @@ def assert_continued(served: ServerUnderTest, cloze: Cloze, text: str) -> None:
     def does_not_loop(control: ServerUnderTest) -> bool | None:
         return not looping(control.connect().generate(cloze.prompt, cloze.tokens).text) if fits(control) else None
 
-    if looping(text):
-        raise blame_by_control(
-            Violation("loop", told), control_passes=served.ask_control(does_not_loop), if_shared=TooWeak
-        )
-    failure = Violation("wrong-text", told)
+    loop = looping(text)
+    failure = Violation("loop" if loop else "wrong-text", told)
+    if loop and not (loop.strip() and loop.strip() in cloze.answer):
+        raise blame_by_control(failure, control_passes=served.ask_control(does_not_loop), if_shared=TooWeak)
     blamed = blame_unless_too_weak(served, failure, lambda c: _sure_of(c, cloze, departure) if fits(c) else None)
     if isinstance(blamed, Inconclusive) and _sure_of(served, cloze, departure):
-        raise Violation("wrong-text", f"{told}, of which its own prefill is sure")
+        raise Violation(failure.symptom, f"{told}, of which its own prefill is sure")
     raise blamed
 
 

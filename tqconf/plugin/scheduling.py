@@ -4,8 +4,14 @@ from typing import Any
 
 from xdist.scheduler import LoadScheduling
 
+from tqconf.plugin.state import AFTER_THE_SERVERS
+
 # Cases under each of these share servers or a child process, which cost more to start than the cases do to run.
-_TOGETHER = ("suites/e2e/", "suites/kernels/test_architecture.py", "suites/engine/test_planning.py")
+_TOGETHER = (
+    ("suites/e2e/", AFTER_THE_SERVERS),
+    ("suites/kernels/test_architecture.py",),
+    ("suites/engine/test_planning.py",),
+)
 
 
 class SharingScheduling(LoadScheduling):  # type: ignore[misc]

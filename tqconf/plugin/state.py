@@ -10,6 +10,9 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.floors import Floors
 from tqconf.spec.target import Target
 
+# These cases need much of the GPU's memory, so they run right after the servers have given it back.
+AFTER_THE_SERVERS = "suites/engine/test_scale.py"
+
 
 @dataclass
 class Collected:

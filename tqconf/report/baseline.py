@@ -8,6 +8,7 @@ from tqconf.report.identity import first_release_identity
 from tqconf.report.model import NOT_APPLICABLE, Change, Comparison, Report, Result, SpeedChange
 from tqconf.spec.catalog import ANY_ENGINE, known_fault
 from tqconf.spec.floors import SLOWER
+from tqconf.spec.needs import SINCE_THE_FIRST_RELEASE
 
 # A failure's distance from its limit is the same in each run on one device, and moves by 1e-3 between devices.
 BY_MORE = 1.25
@@ -111,7 +112,8 @@ class Baseline:
             return found
 
         ran = {result.id for result in report.results}
-        newly_left_out = {case for case, why in scope.left_out.items() if why not in self.left_out}
+        excused = self.left_out | {need.reason for need in SINCE_THE_FIRST_RELEASE if self.of_first_release}
+        newly_left_out = {case for case, why in scope.left_out.items() if why not in excused}
         expected = (newly_left_out if self.passed is None else self.passed) | self.failed.keys() | self.refused
         for case in sorted(expected - ran):
             if not scope.selects(case):

@@ -129,8 +129,15 @@ def findings(report: Report) -> list[str]:
 
 def _not_applied(report: Report) -> list[str]:
     """Return a paragraph for each kind of plugin or patch that did not take effect in the build."""
-    kinds = [kind for kind in ("failed plugins", "failed patches", "skipped patches") if kind in report.subject]
-    return ["\n  ".join([kind.upper(), *report.subject[kind].split("; ")]) for kind in kinds]
+    paragraphs = []
+    for kind in ("failed plugins", "failed patches", "skipped patches"):
+        if kind in report.subject:
+            names = defaultdict(list)
+            for name, _, reason in (entry.partition(": ") for entry in report.subject[kind].split("; ")):
+                names[reason].append(name)
+            lines = [f"{', '.join(group)}: {reason}" for reason, group in names.items()]
+            paragraphs.append("\n  ".join([kind.upper(), *lines]))
+    return paragraphs
 
 
 def _left_out(scope: Scope) -> list[str]:

@@ -51,6 +51,7 @@ class ServerInfo:
     cache_type: str | None = None  # in the server's own words
     preset: str | None = None  # the same as `Settings.cache` has it
     capacity: int | None = None  # tokens in the KV cache
+    blocks: int | None = None  # in the pool that keys, values and recurrent states share
     version: str | None = None
     batches: bool = True
     caches_prefixes: bool = True
@@ -75,4 +76,4 @@ class Server(Protocol):
     def info(self) -> ServerInfo: ...
 
     def generate(self, prompt: Prompt, count: int, *, logprobs: int = 0, cached: bool = False, **more: Any) -> Reply:
-        """Return the next `count` tokens, chosen greedily. Only with `cached` may the prompt hit the prefix cache."""
+        """Return the next `count` tokens, greedy by default. Only `cached` lets the prompt hit the prefix cache."""

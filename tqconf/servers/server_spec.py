@@ -46,6 +46,10 @@ class ServerSpec:
     @property
     def meets(self) -> set[Need]:
         needs = {*self.features, Need.CANARY if self.canary else Need.REAL_MODEL}
+        if self.canary and self.canary.has_links:
+            needs.add(Need.LINKS)
+        if self.canary and self.canary.has_dice:
+            needs.add(Need.DICE)
         if self.settings.speculation:
             needs.add(Need.SPECULATION)
         if self.control:

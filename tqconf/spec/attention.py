@@ -60,6 +60,15 @@ class EngineConfig:
     chunked_prefill: bool = True
     max_requests: int = 4
     max_context: int = 512
+    max_chunk: int | None = None  # the most tokens in a step; None: a whole context
+    cache_tokens: int | None = None  # None: a whole context for each request
+    layers: int = 1  # that run in each step, all with the shape of `layer`
+    tensor_parallel: int = 1  # `layer` has the heads of one rank
+    model_kv_heads: int | None = None  # None: each rank has KV heads of its own
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_chunk or self.max_context
 
     @property
     def decode_len(self) -> int:
@@ -92,7 +101,7 @@ class GraphMode:
 
 
 class Backend(Protocol):
-    """An attention layer as an engine drives it: planned on the host, then run in a way that a graph can capture."""
+    """Attention layers as an engine drives them: planned once on the host, then run so that a graph can capture it."""
 
     slot_bytes: int
     graph_mode: GraphMode
@@ -100,8 +109,11 @@ class Backend(Protocol):
 
     def plan(self, batch: Batch, *, capturing: bool) -> Any: ...
 
-    def run(self, plan: Any, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
-        """Store the new tokens and attend."""
+    def run(self, plan: Any, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
+        """Store the new tokens of one layer, and attend."""
+
+    def profile(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Run a layer as the build does to measure its memory, before there is a cache."""
 
     def lock_workspace(self) -> bool:
         """Do what the build's runner does to the workspace after capturing. Tell whether it can then no longer grow."""

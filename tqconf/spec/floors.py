@@ -64,9 +64,9 @@ class FloorsFile(Section):
 
 
 def _key(gpu: str, recipe: str, workload: str) -> tuple[str, ...]:
-    """Return what a floor is found by. A GPU's name counts without its maker's, and in any letter case."""
+    """Return what a floor is found by. A GPU's name counts without its maker's, in any letter case or spacing."""
     gpu = re.sub(r"\b(nvidia|geforce|gpu)\b", "", gpu.lower())
-    return " ".join(gpu.split()), recipe.lower(), workload.lower()
+    return tuple(" ".join(part.lower().split()) for part in (gpu, recipe, workload))
 
 
 def read_floors(path: Path) -> FloorsFile:

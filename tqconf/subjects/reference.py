@@ -36,18 +36,21 @@ class ReferenceBackend:
         self._kernels = ReferenceKernels(layer, device)
         self.slot_bytes = self._kernels.slot_bytes
         self.graph_mode = GraphMode(mode, decode=mode.startswith("FULL"), mixed=mode == "FULL")
-        rows = max(config.max_context, config.max_requests * config.decode_len * layer.splits)
+        rows = max(config.step_tokens, config.max_requests * config.decode_len * layer.splits)
         self._workspace = torch.empty(workspace_floats(rows, layer.query_heads, layer.head_size, 1), device=device)
 
     def plan(self, batch: Batch, *, capturing: bool) -> Batch:
         return batch
 
-    def run(self, plan: Batch, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
+    def run(self, plan: Batch, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
         out = queries.new_empty(queries.shape)
         requests = Requests(plan.query_starts, plan.lengths, plan.block_table, plan.max_query_len)
         self._kernels.store(keys, values, cache, plan.slots)
         self._kernels.attention(queries, cache, requests, self._workspace, out)
         return out
+
+    def profile(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Do nothing, since a step takes no memory but its output."""
 
     def lock_workspace(self) -> bool:
         return True  # it has its final size from the start

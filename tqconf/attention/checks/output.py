@@ -31,7 +31,14 @@ class Expectation:
     noise: Tensor  # [tokens, heads]: the size of the error that rounding may leave in each row
 
 
-def expect(queries: Tensor, keys: Tensor, values: Tensor, layer: Layer, rows: RowFormat | None = None) -> Expectation:
+def expect(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layer: Layer,
+    rows: RowFormat | None = None,
+    positions: Tensor | None = None,
+) -> Expectation:
     """Return the oracle's output, and the first-order effect on it of rounding each of these to the layer's dtype.
 
     - Queries and keys. With relative errors e in their elements, score i moves by e |q| |k_i| scale / sqrt(D),
@@ -41,7 +48,7 @@ def expect(queries: Tensor, keys: Tensor, values: Tensor, layer: Layer, rows: Ro
 
     The errors are independent, so they add in squares. A format of `rows` may state coarser roundings of its own.
     """
-    weights = oracle.attention_weights(queries, keys, layer.scoring)
+    weights = oracle.attention_weights(queries, keys, layer.scoring, positions)
     keys, values = (oracle.per_query_head(x, layer.query_heads) for x in (keys, values))
     output = torch.einsum("qhk,khd->qhd", weights, values)
 

@@ -5,13 +5,22 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from tqconf.attention.checks.output import Deviation, deviation, expect
+from tqconf.attention.checks.samples import expect_sample, is_large, sampled_tokens
 from tqconf.attention.checks.slots import assert_stored
 from tqconf.attention.engine_driver import Step, StepRow
+from tqconf.core.measurements import assert_at_most
+
+STORED_TOKENS = 4096  # that are checked at once, which bounds the memory
 
 
 def _deviation(step: Step, row: StepRow, *, with_context: bool = True) -> Deviation:
     """Compare a row with the oracle. A backend may read the new tokens raw or from the cache, so the closer counts."""
-    keys, values = oracle.decode(row.context if with_context else row.context[row.cached :], step.format)
+    first_slot = 0 if with_context else row.cached
+    if is_large(row):
+        tokens = sampled_tokens(row)
+        deviations = [deviation(row.output[tokens], one) for one in expect_sample(step, row, tokens, first_slot)]
+        return min(deviations, key=lambda d: d.excess)
+    keys, values = oracle.decode(row.context[first_slot:], step.format)
 
     def with_raw(stored: Tensor, raw: Tensor) -> Tensor:
         return torch.cat([stored[: -len(raw)], raw.double()])
@@ -47,7 +56,13 @@ def _diagnose(step: Step, row: StepRow) -> tuple[str, str]:
 def assert_matches_oracle(step: Step) -> None:
     """Check that the step stored its new tokens, and that each request attended to all of its own tokens."""
     for row in step.rows:
-        assert_stored(row.context[row.cached :], row.keys, row.values, step.format)
+        new = (part.split(STORED_TOKENS) for part in (row.context[row.cached :], row.keys, row.values))
+        for slots, keys, values in zip(*new, strict=True):
+            assert_stored(slots, keys, values, step.format)
         found = _deviation(step, row)
         symptom, hint = ("mismatch", "") if found.acceptable else _diagnose(step, row)
-        found.check(symptom, "; ".join(filter(None, [f"{row.cached} cached + {len(row.queries)} new tokens", hint])))
+        where = f"{row.cached} cached + {len(row.queries)} new tokens" + (f" in layer {row.layer}" if row.layer else "")
+        found.check(symptom, "; ".join(filter(None, [where, hint])))
+        if is_large(row):  # a tile that was skipped may lie between the samples
+            blank = ~(row.output.isfinite().all(-1) & row.output.any(-1))
+            assert_at_most("output rows that are zero or not finite", int(blank.sum()), 0, "mismatch", where)

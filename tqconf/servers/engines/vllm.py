@@ -167,6 +167,7 @@ class Vllm(ServingEngine):
             cache_type=cache.get("cache_dtype"),
             preset=_preset(cache.get("cache_dtype")),
             capacity=sizes.get("kv_cache_size_tokens", sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)),
+            blocks=sizes.get("num_gpu_blocks"),
             version=transport.optional_json("/version").get("version"),
             caches_prefixes=cache.get("enable_prefix_caching") != "False",
         )
@@ -217,7 +218,7 @@ def _with_piecewise_graphs(recipe: Recipe) -> Recipe:
 
 def _with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
     """Size the cache for a few requests and no more, so that servers share a GPU and poison can fill the cache."""
-    float_layers = {"hybrid": 0.5, "dense": 4.5} if recipe.settings.cache else {"hybrid": 2, "dense": 6}
+    float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
     token_bytes = float_layers[canary.kind] * 4 * canary.kv_heads * canary.head_dim
     tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
     return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")

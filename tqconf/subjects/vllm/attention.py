@@ -1,4 +1,4 @@
-"""One real `Attention` layer, with whichever backend vLLM selects for it, its metadata builder and the workspace."""
+"""Real `Attention` layers, with whichever backend vLLM selects for them, its metadata builder and the workspace."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,25 +19,34 @@ from tqconf.spec.models import small_model
 from tqconf.subjects.vllm.config import engine_config, runner_module
 from tqconf.subjects.vllm.locking import lock_as_the_runner_does
 
-NAME = "model.layers.3.self_attn.attn"  # full attention in a hybrid, and no boundary layer in a dense model
+
+def _names(settings: EngineConfig) -> list[str]:
+    """Name layers that have full attention in a hybrid, or are no boundary layers in a dense model."""
+    apart = 4 if settings.model == "hybrid" else 1
+    return [f"model.layers.{3 + apart * index}.self_attn.attn" for index in range(settings.layers)]
 
 
 def _config(settings: EngineConfig) -> Any:
     layer = settings.layer
     splits = {"tq_max_kv_splits_for_cuda_graph": layer.splits}
+    ranks = settings.tensor_parallel
+    kv_heads = settings.model_kv_heads or ranks * layer.kv_heads
+    # With the executor named, vLLM does not ask for a GPU for each rank.
+    parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp"} if ranks > 1 else {}
     return engine_config(
-        small_model(settings.model, layer.query_heads, layer.kv_heads, layer.head_size),
+        small_model(settings.model, ranks * layer.query_heads, kv_heads, layer.head_size),
         layer.preset,
         settings.speculation,
         settings.drafts,
         dtype=str(layer.dtype).removeprefix("torch."),
         block_size=layer.page_size,
         max_model_len=settings.max_context,
-        max_num_batched_tokens=settings.max_context,
+        max_num_batched_tokens=settings.step_tokens,
         max_num_seqs=settings.max_requests,
         enable_chunked_prefill=settings.chunked_prefill,
         attention_config=AttentionConfig(**_known_fields(AttentionConfig, splits)),
         compilation_config={"cudagraph_mode": settings.graphs} if settings.graphs else {},
+        **parallel,
     )
 
 
@@ -45,7 +54,7 @@ def _known_fields(dataclass: Any, values: dict[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in dataclasses.fields(dataclass) if field.name in values}
 
 
-def _attention(layer: Layer, config: Any) -> Any:
+def _attention(layer: Layer, config: Any, name: str) -> Any:
     sinks = {"sinks": torch.tensor(layer.sinks)} if layer.sinks else {}
     return Attention(
         layer.query_heads,
@@ -56,7 +65,7 @@ def _attention(layer: Layer, config: Any) -> Any:
         logits_soft_cap=layer.soft_cap,
         per_layer_sliding_window=layer.window,
         cache_config=config.cache_config,
-        prefix=NAME,
+        prefix=name,
         **sinks,
     )
 
@@ -65,14 +74,16 @@ class VllmBackend:
     def __init__(self, settings: EngineConfig, device: torch.device) -> None:
         self.config = config = _config(settings)
         layer = settings.layer
+        self._names = _names(settings)
         workspace.reset_workspace_manager()
         workspace.init_workspace_manager(device)
         with set_current_vllm_config(config):
             with set_default_torch_dtype(layer.dtype), device:
-                self.attention = _attention(layer, config)
+                self._layers = [_attention(layer, config, name) for name in self._names]
+            self.attention = self._layers[0]
             backend = self.attention.get_attn_backend()
             spec = self._cache_spec(backend)
-            self._builder = backend.get_builder_cls()(spec, [NAME], config, device)
+            self._builder = backend.get_builder_cls()(spec, self._names, config, device)
             support = type(self._builder).get_cudagraph_support(config, spec)
             self._mode = config.compilation_config.resolve_cudagraph_mode_and_sizes(
                 support, backend.__name__, settings.decode_len
@@ -123,12 +134,19 @@ class VllmBackend:
         metadata = self._builder.build_for_cudagraph_capture(common) if capturing else self._builder.build(0, common)
         return metadata, batch.slots
 
-    def run(self, plan: tuple[Any, Tensor], queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
-        metadata, slots = plan
-        self.attention.kv_cache = self.view(cache)
-        with set_forward_context({NAME: metadata}, self.config, num_tokens=len(slots), slot_mapping={NAME: slots}):
-            output: Tensor = self.attention(queries.flatten(1), keys.flatten(1), values.flatten(1))
+    def run(
+        self, plan: tuple[Any, Tensor], layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor
+    ) -> Tensor:
+        metadata, slots = (dict.fromkeys(self._names, part) for part in plan)  # layers of one kind share both
+        attention = self._layers[layer]
+        attention.kv_cache = self.view(cache)
+        with set_forward_context(metadata, self.config, num_tokens=len(queries), slot_mapping=slots):
+            output: Tensor = attention(queries.flatten(1), keys.flatten(1), values.flatten(1))
         return output.view(queries.shape)
+
+    def profile(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+        with set_forward_context(None, self.config, num_tokens=len(queries)):
+            self._layers[layer](queries.flatten(1), keys.flatten(1), values.flatten(1))
 
     def lock_workspace(self) -> bool:
         """Lock as the build's runner would: after capturing, so not without graphs. Some runners never lock."""
