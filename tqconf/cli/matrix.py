@@ -67,11 +67,13 @@ def _report(build: Build, diff: str | None, arguments: list[str], folder: Path) 
 
 
 def _table(reports: dict[str, Report | None]) -> str:
-    """Tabulate fault by build. A dot takes evidence: no case that shows the fault elsewhere failed or went unjudged."""
+    """Tabulate fault by build. A dot takes evidence: the cases that show the fault elsewhere are clear here."""
     cases_of: dict[str, set[str]] = defaultdict(set)
     for failure in (result for report in reports.values() if report for result in report.failures()):
         cases_of[failure.cause].add(failure.id)
     seen = cases_of.keys()
+    for slug in seen & faults().keys():  # where a fault's own case shows it, that one decides
+        cases_of[slug] = cases_of[slug] & {f"suites/{faults()[slug].case}"} or cases_of[slug]
 
     def cell(cause: str, report: Report | None) -> str:
         if report and any(result.cause == cause for result in report.failures()):
