@@ -13,12 +13,11 @@ def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):  # noqa: F8
     assert "not TurboQuant's fault" in ran.output
 
 
-def test_server_that_only_talks_nonsense_gets_no_pass(url, tmp_path):  # noqa: F811
+def test_server_that_only_talks_nonsense_fails_without_a_control(url, tmp_path):  # noqa: F811
     with proxy(url, replacing(lambda step: True, " x")) as faulty:
         ran = Ran(tmp_path, f"--tq-server={faulty}", "-k", "copies_sentences")
 
-    assert ran.status == 3
-    assert "only a control can tell a weak model from a broken build" in ran.output
+    assert (ran.status, ran.report["results"][0]["symptom"]) == (1, "loop"), ran.output
 
 
 def test_server_with_only_chat_is_timed_on_right_answers(url, tmp_path):  # noqa: F811
