@@ -33,6 +33,8 @@ WHOLE_LINES = {
     "colours": each_line(lambda line: re.sub(r"(\(\w+ pid=\d+\)|ERROR|locked)", "\x1b[1;36m\\1\x1b[0m", line)),
     "compose": each_line(lambda line: f"vllm-1  | 2026-05-06T10:00:00.123456789Z {line}"),
     "kubernetes": each_line(lambda line: f"[pod/vllm-0/server] 2026-05-06T10:00:00.1Z stderr F {line}"),
+    "journald": each_line(lambda line: f"May  6 10:00:00 gpu-1 vllm[812]: {line}"),
+    "journald-iso": each_line(lambda line: f"2026-05-06T10:00:00+0200 gpu-1 docker[812]: {line}"),
     "docker-file": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}, separators=",:")),
 }
 WRAPPED = {
@@ -46,12 +48,16 @@ def of(text):
     return diagnose(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
 
 
+def named(found):
+    return [finding.fault.slug for finding in found.findings + found.unproven]
+
+
 @pytest.mark.parametrize("save", (WHOLE_LINES | WRAPPED).values(), ids=WHOLE_LINES | WRAPPED)
 def test_real_crash_and_real_healthy_log(save):
     healthy = of(save(HEALTHY))
 
     assert [finding.fault.slug for finding in of(save(CRASH)).of_kind("fault")] == ["workspace-locked-unchunked"]
-    assert (healthy.cause, healthy.failure, healthy.of_kind("echo")) == (None, None, [])
+    assert (healthy.status, healthy.engine.name, healthy.cache.type) == ("clean", "vllm", "turboquant_4bit_nc")
 
 
 @pytest.mark.parametrize("save", WHOLE_LINES.values(), ids=WHOLE_LINES)
@@ -78,16 +84,16 @@ def test_pieces_change_nothing(monkeypatch, size):
     ("fault", "signature"), [(f, s) for f in faults().values() for s in f.log], ids=lambda x: getattr(x, "slug", "")
 )
 def test_no_signature_is_hidden_by_another(fault, signature):
-    frames = f"{fault.log_frame} {' '.join(signature[1:])}"
+    frames = f"{fault.log_frame} {list(signature[1:])}"
     text = f"{fault.log_after}\nTraceback (most recent call last):\n  {frames}\nError: {signature[0]}"
 
-    assert [finding.fault.slug for finding in of(text).findings] == [fault.slug]
+    assert named(of(text)) == [fault.slug]
 
 
 @pytest.mark.parametrize("path", SIGNATURE_LOGS, ids=lambda path: path.stem)
 def test_signature_matches_what_the_program_wrote(path):
-    for save in (WHOLE_LINES | WRAPPED).values():
-        assert [finding.fault.slug for finding in of(save(path.read_text())).findings] == [path.stem]
+    for save in (WHOLE_LINES | WRAPPED if faults()[path.stem].log else WHOLE_LINES).values():
+        assert named(of(save(path.read_text()))) == [path.stem]
 
 
 def test_same_message_from_other_code_is_unknown():

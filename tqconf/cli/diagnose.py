@@ -4,10 +4,13 @@ import json
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from tqconf.core.errors import BadInput
 from tqconf.diagnosis import Diagnosis, Finding, diagnose
+from tqconf.diagnosis.course import FirstError
+from tqconf.diagnosis.origin import ENGINES
 
 SHOWN_LINES = 40
 
@@ -18,43 +21,73 @@ def _fields(finding: Finding) -> dict[str, Any]:
     return known | {"case": fault.case and f"suites/{fault.case}", "line": finding.line, "text": finding.text}
 
 
+def _error_fields(error: FirstError | None) -> dict[str, Any] | None:
+    return {"line": error.line, "text": "\n".join(error.lines)} if error else None
+
+
 def _to_dict(found: Diagnosis) -> dict[str, Any]:
-    status = "known" if found.cause else "unknown" if found.failure or found.of_kind("echo") else "clean"
     return {
         "schema": 1,
-        "status": status,
+        "status": found.status,
+        "engine": found.engine and found.engine.name,
+        "cache_type": found.cache.type,
+        "turboquant": found.cache.turboquant,
         "cause": found.cause and _fields(found.cause),
         "others": [_fields(f) for f in found.findings if f is not found.cause and f.fault.kind != "benign"],
+        "if_turboquant": [_fields(finding) for finding in found.unproven],
         "benign": [_fields(finding) for finding in found.of_kind("benign")],
-        "first_error": found.failure and {"line": found.failure.line, "text": "\n".join(found.failure.lines)},
+        "first_error": _error_fields(found.failure),
+        "death": _error_fields(found.death),
+        "doubt": found.doubt,
     }
 
 
-def _explain(title: str, finding: Finding) -> str:
+def _explain(title: str, finding: Finding, found: Diagnosis) -> str:
     fault = finding.fault
     lines = [f"{title}: {fault.slug}  {fault.link}".strip(), fault.summary, f"line {finding.line}: {finding.text}"]
-    lines.append(f"workaround: {fault.workaround}")
-    if fault.case:
+    whose = [f", for {engine.title}" for engine in ENGINES if engine.name == fault.engine and not found.engine]
+    lines.append(f"workaround{''.join(whose)}: {fault.workaround}")
+    if fault.case and found.cache.turboquant is not False:  # every case runs TurboQuant
         lines.append(f"confirm:    {shlex.join(['tqconf', 'repro', fault.slug])}   (suites/{fault.case})")
     return "\n  ".join(lines)
 
 
-def _text(found: Diagnosis) -> str:
-    parts = []
+def _origin(found: Diagnosis) -> str:
+    engine = f"The log is from {found.engine.title}" if found.engine else "The log does not show its engine"
+    if found.cache.type:
+        ruled_out = "" if found.cache.turboquant else " TurboQuant is not in use."
+        return f"{engine}. The cache type is {found.cache.type}.{ruled_out}"
+    return f"{engine}. " + ("TurboQuant is in use." if found.cache.turboquant else "It does not show the cache type.")
+
+
+def _paragraphs(found: Diagnosis) -> Iterator[str]:
     if found.cause:
-        parts.append(_explain("Root cause", found.cause))
+        yield _explain("Root cause", found.cause, found)
     elif found.failure:
         lines = found.failure.lines
         shown = lines if len(lines) <= SHOWN_LINES else [lines[0], "  ...", *lines[2 - SHOWN_LINES :]]
-        parts.append("\n".join([f"The cause is unknown. The first error is at line {found.failure.line}:", "", *shown]))
-    elif found.of_kind("echo"):
-        parts.append("The cause is unknown.")
+        yield "\n".join([f"The cause is unknown. The first error is at line {found.failure.line}:", "", *shown])
+    elif found.of_kind("echo") or found.unproven:
+        yield "The cause is unknown."
+    elif found.doubt:
+        yield (
+            f"The cause is unknown. No line reports a failure, but {found.doubt}.\n"
+            "Unless the server is still at work, it hangs or it died without a word. "
+            "Its exit code tells which way: 137 is a kill, and 139 a segmentation fault."
+        )
+    else:
+        yield "No error found."
+    if found.death and found.failure and found.death.line != found.failure.line:
+        yield f"A process died at line {found.death.line}: {found.death.lines[-1]}"
     for finding in found.findings:
         if finding.fault.kind == "echo" and found.cause:
-            parts.append(f"Line {finding.line} is most likely a consequence: {finding.text}")
+            yield f"Line {finding.line} is most likely a consequence: {finding.text}"
         elif finding is not found.cause and finding.fault.kind != "benign":
-            parts.append(_explain("Also" if found.cause else "A hint", finding))
-    return "\n\n".join(parts) or "No error found."
+            yield _explain("Also" if found.cause else "A hint", finding, found)
+    for finding in found.unproven:
+        yield _explain("Only if TurboQuant is in use", finding, found)
+    if found.status != "clean" or found.cache.type:
+        yield _origin(found)
 
 
 def main(options: Namespace) -> int:
@@ -65,6 +98,10 @@ def main(options: Namespace) -> int:
             found = diagnose(log)
     except OSError as error:
         raise BadInput(f"cannot read {options.log}: {error.strerror}") from None
-    fields = _to_dict(found)
-    print(json.dumps(fields, indent=1) if options.json else _text(found))
-    return 0 if fields["status"] == "clean" else 1
+    if not found.is_servers_log:
+        name = "the input" if options.log == "-" else options.log
+        raise BadInput(
+            f"{name} is no server's log: it has no line of vLLM, llama.cpp or Lucebox. Was stderr saved too?"
+        )
+    print(json.dumps(_to_dict(found), indent=1) if options.json else "\n\n".join(_paragraphs(found)))
+    return 0 if found.status == "clean" else 1

@@ -14,19 +14,30 @@ from tqconf.core.user_files import encoding_of
 PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
 BLOCK_BYTES, LONGEST_LINE = 2**11, 2**15
 CUT_MARGIN = 2**8
+MOST_TRIES = 200  # of one phrase from each end of a piece, which bounds the time for a log that repeats it without end
+QUIET = ("DEBUG", "INFO", "WARNING")
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
-_TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) "
+_TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d) "
+_UNIT = rb"\S{1,64} [\w.@-]{1,64}\[\d+\]: ?"
 _WRAPPER = re.compile(
     rb"\n(?:[\w.-]+ +\| "  # docker compose
     rb"|\[pod/[^\]\n]+\] "  # kubectl logs --prefix
-    rb"|" + _TIME + rb"(?:std(?:out|err) [FP] )?"  # --timestamps, and a node's own container logs
+    rb"|" + _TIME + rb"(?:std(?:out|err) [FP] |" + _UNIT + rb")?"  # --timestamps, and a node's own container logs
+    rb"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:[\d.]+ " + _UNIT + rb"|\[ ?\d{4,5}\] "  # journald; llama-server's router
     rb"|\((?=[\w =:-]{0,100}pid=\d)[^)\n]{0,200}\) ?"  # vLLM's and Ray's workers
     rb"|\[rank\d+\]: ?)+"
 )
 _JSON_LINE = re.compile(rb'(?m)^\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
 _JSON_ESCAPES = {rb"\u001b": b"\x1b", rb"\u003c": b"<", rb"\u003e": b">", rb"\"": b'"', rb"\t": b"\t"}
-_LOGGER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ (?:\[?[\w./]+:\d+\] ?)?")
+_LEVEL = "(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+_LOGGER = re.compile(
+    rf"{_LEVEL} [\d-]+ [\d:.,]+ (?:\[?[\w./]+:\d+\] ?)?"  # vLLM
+    rf"|^{_LEVEL}: {{1,5}}"  # uvicorn
+    r"|\b\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) |^([DIWE]) (?=[\w~]+:|srv |slot |CUDA )"  # llama.cpp, with and without times
+    r"|^\[?([IWE])\d{3,4} [\d:.]+ "  # torch's C++
+)
+_LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR"}
 
 
 def squeeze(text: bytes) -> bytes:
@@ -40,11 +51,32 @@ class Line:
     text: str  # without the logger's own prefix
     level: str | None
 
+    @classmethod
+    def parse(cls, number: int, text: str) -> "Line":
+        if logger := _LOGGER.search(text, 0, 200):
+            level = "".join(logger.groups(""))
+            return cls(number, text[logger.end() :], _LEVELS.get(level, level))
+        return cls(number, text, None)
+
+
+def _from_both_ends(text: bytes, phrase: bytes, start: int, stop: int) -> Iterator[int]:
+    at = start - 1
+    end = stop + len(phrase) - 1
+    for _ in range(MOST_TRIES):
+        if (at := text.find(phrase, at + 1, end)) < 0:
+            return
+        yield at
+    last: list[int] = []
+    while len(last) < MOST_TRIES and (end := text.rfind(phrase, at + 1, end)) >= 0:
+        last.append(end)
+    yield from reversed(last)
+
 
 @dataclass
 class Piece:
     text: bytes  # starts with a newline
     first_line: int
+    position: int  # of `squeezed` in the whole log, squeezed
     fresh: range  # offsets in `squeezed` that no other piece answers for, and that have the overlap on both sides
 
     @cached_property
@@ -56,6 +88,18 @@ class Piece:
         """How many squeezed bytes, and how many newlines, come before each block."""
         blocks = [self.text[at : at + BLOCK_BYTES] for at in range(0, len(self.text), BLOCK_BYTES)]
         return [0, *accumulate(len(squeeze(b)) for b in blocks)], [0, *accumulate(b.count(b"\n") for b in blocks)]
+
+    def offsets(self, phrase: str) -> Iterator[int]:
+        """Yield the offsets in `squeezed` of a phrase, however it is spaced or wrapped."""
+        return _from_both_ends(self.squeezed, squeeze(phrase.encode()), self.fresh.start, self.fresh.stop)
+
+    def exact_offsets(self, phrase: str) -> Iterator[int]:
+        """Yield the offsets in `squeezed` of a phrase whose white space matters."""
+        for at in _from_both_ends(self.text, phrase.encode(), 0, len(self.text)):
+            block = at // BLOCK_BYTES
+            offset = self._blocks[0][block] + len(squeeze(self.text[block * BLOCK_BYTES : at]))
+            if offset in self.fresh:
+                yield offset
 
     def lines_from(self, offset: int) -> Iterator[Line]:
         """Yield the lines from the one that holds this offset of `squeezed`."""
@@ -75,8 +119,7 @@ class Piece:
                 line = line[CUT_MARGIN:].partition(" ")[2]
             if shown_end != end and shown_end < len(text):
                 line = line[:-CUT_MARGIN]
-            logger = _LOGGER.search(line, 0, 200)
-            yield Line(number, line[logger.end() :] if logger else line, logger[1] if logger else None)
+            yield Line.parse(number, line.rpartition("\r")[2] if "%|" in line else line)  # after a progress bar
             number += 1
             start = end + 1
 
@@ -110,20 +153,21 @@ def _cleaned(log: BinaryIO) -> Iterator[bytes]:
 
 def pieces(log: BinaryIO) -> Iterator[Piece]:
     before = pending = b""
-    lines = 0
+    lines = position = 0
 
     def piece(body: bytes, after: bytes) -> Piece:
         start = len(squeeze(before))
         text = before + body + after
         opened = text if text.startswith(b"\n") else b"\n" + text
         first_line = lines - before.count(b"\n") + text.startswith(b"\n")
-        return Piece(opened, first_line, range(start, start + len(squeeze(body))))
+        return Piece(opened, first_line, position - start, range(start, start + len(squeeze(body))))
 
     for text in _cleaned(log):
         pending += text
         if len(pending) > 2 * OVERLAP_BYTES:
             body, pending = pending[:-OVERLAP_BYTES], pending[-OVERLAP_BYTES:]
-            yield piece(body, pending)
+            yield (last := piece(body, pending))
+            position += len(last.fresh)
             before = body[-OVERLAP_BYTES:]
             lines += body.count(b"\n")
     yield piece(pending, b"")

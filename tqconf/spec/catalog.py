@@ -52,11 +52,18 @@ class Fault:
     log: tuple[tuple[str, ...], ...] = ()
     log_frame: str | None = None
     log_after: str | None = None
+    log_is_vague: bool = False
+    first_error: str | None = None  # a regular expression
+    any_cache: bool = False
     case: str | None = None
     target: str | None = None
     only_with: tuple[str, ...] = ()
     kind: Literal["fault", "echo", "benign"] = "fault"
     engine: str = "vllm"
+
+    @property
+    def blames_turboquant(self) -> bool:
+        return self.kind == "fault" and self.engine == "vllm" and not self.any_cache
 
     def can_be_in(self, engine: str | None) -> bool:
         return ANY_ENGINE in (engine, self.engine) or engine == self.engine

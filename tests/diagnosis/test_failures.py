@@ -1,0 +1,231 @@
+"""No crash is called clean, and no log gets another engine's or another cache type's fault."""
+
+import json
+import re
+
+import pytest
+
+from tests.diagnosis.test_diagnose import CRASH, HEALTHY, LOGS, WHOLE_LINES, named, of
+from tests.support import tqconf
+from tqconf.cli import diagnose as command
+from tqconf.diagnosis import reading
+
+LLAMA = (LOGS / "llama-healthy.log").read_text()
+LLAMA_NO_LEVELS = (LOGS / "llama-healthy-no-levels.log").read_text(errors="replace")
+
+
+def before(text, phrase):
+    """Return the lines before the first that holds this phrase."""
+    return text[: text.rindex("\n", 0, text.index(phrase)) + 1]
+
+
+RUNNING = {
+    "vllm": before(HEALTHY, "shutdown triggered"),
+    "llama": before(LLAMA, "cleaning up before exit"),
+    "llama-no-levels": before(LLAMA_NO_LEVELS, "cleaning up before exit"),
+}
+
+
+def shown(text):
+    return "\n\n".join(command._paragraphs(of(text)))
+
+
+# For each log: its fault, what the answer must say, and what it must not.
+ANSWERS = {
+    "reported/llama-abort": ("no-flash-attention-kernel", "no kernel for this pair of cache types", "vLLM"),
+    "reported/llama-flash-attention-off": ("quantized-values-need-flash-attention", "was turned off", "vLLM"),
+    "reported/llama-does-not-load": (None, "line 16:\n\nllama_prepare_model_devices: LLAMA_SPLIT_MODE", "workaround"),
+    "reported/llama-scratch": (None, "line 3:\n\nprepare: f16 dequant scratch reserve failed", "workaround"),
+    "reported/llama-misspelt-type": ("cache-type-misspelt", "write turbo4,", "fork"),
+    "reported/killed": ("process-killed", "host or its container ran out of memory", "TurboQuant"),
+    "reported/other-cache-type": ("drafter-cache-type-refused", "TurboQuant is not in use", "TurboQuant has"),
+    "reported/drafter-head-memory": ("drafter-head-out-of-memory", "own copy of lm_head", "NVFP4"),
+    "reported/context-does-not-fit": ("context-does-not-fit", "lower --max-model-len to", "TurboQuant"),
+    "reported/split-scratch-memory": ("split-scratch-out-of-memory", "outside the workspace", "long prompt"),
+    "reported/long-prefill-memory": ("long-prefill-out-of-memory", "pinned --kv-cache-memory-bytes", "short chunk"),
+    "provoked/llama-failed-assert": (None, "GGML_ASSERT(n_tokens_all <= cparams.n_batch) failed", "workaround"),
+    "provoked/llama-segmentation-fault": (None, "Segmentation fault", "workaround"),
+    "provoked/llama-illegal-instruction": (None, "Illegal instruction", "workaround"),
+    "provoked/llama-no-file-no-levels": (None, "failed to open GGUF file", "workaround"),
+    "provoked/llama-error-then-signal": (None, "n_seq_max must be <= 256\n\nA process died at line 19", "workaround"),
+    "provoked/llama-unknown-flag": (None, "invalid argument: --fla", "workaround"),
+    "provoked/llama-truncated-model": (None, "not within the file bounds", "workaround"),
+}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_failure_gets_its_answer_however_it_was_saved(name):
+    slug, said, unsaid = ANSWERS[name]
+    for save in WHOLE_LINES.values():
+        text = save((LOGS / f"{name}.log").read_text())
+        found, answer = of(text), shown(text)
+
+        assert (found.status, found.cause and found.cause.fault.slug) == ("known" if slug else "unknown", slug)
+        assert found.engine.name == ("llamacpp" if "llama" in name else "vllm")
+        assert said in answer
+        assert unsaid not in answer
+
+
+@pytest.mark.parametrize("text", [LLAMA, LLAMA_NO_LEVELS, *RUNNING.values(), HEALTHY * 2, LLAMA * 2], ids=range(7))
+def test_healthy_log_is_clean(text):
+    """Both of llama-server's logs hold requests that it refused."""
+    assert {of(save(text)).status for save in WHOLE_LINES.values()} == {"clean"}
+
+
+def test_tail_of_a_healthy_log_is_clean():
+    assert of(HEALTHY.partition("Application startup complete.")[2]).status == "clean"
+
+
+ENDINGS = {
+    "Killed": "process-killed",
+    "[1]+  Killed                  ./serve.sh": "process-killed",
+    "zsh: killed     ./serve.sh": "process-killed",
+    "server-1 exited with code 137": "process-killed",
+    "      Reason:       OOMKilled": "process-killed",
+    "llm.service: Main process exited, code=killed, status=9/KILL": "process-killed",
+    "ERROR 05-06 10:00:00 [a.py:4] Worker proc VllmWorker-0 died unexpectedly (exit code: -9)": "process-killed",
+    "ERROR 05-06 10:00:00 [a.py:4] Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.": None,
+    "server-1 exited with code 139": None,
+    "server-1 exited with code 1": None,
+    "llm.service: Main process exited, code=dumped, status=6/ABRT": None,
+    "Aborted (core dumped)": None,
+    "Abort trap: 6": None,
+    "Bus error": None,
+    "Floating point exception": None,
+    "[1]    4242 IOT instruction  ./serve.sh": None,
+    "Fatal Python error: Aborted": None,
+    "terminate called after throwing an instance of 'std::bad_alloc'": None,
+    "a.cu:9: f: block: [0,0,0], thread: [1,0,0] Assertion `i < n` failed.": None,
+    "D:\\a\\ggml\\src\\ggml-cuda\\ggml-cuda.cu:97: CUDA error": None,
+    "/src/llama.cpp/src/llama-batch.cpp:12: fatal error": None,
+    "[rank1]:[E506 10:00:00.1 ProcessGroupNCCL.cpp:9] something new": None,
+    "0.09.000.000 E decode: something new": None,
+    "CRITICAL 05-06 10:00:00 [launcher.py:4] something new": None,
+    'INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 500 Internal Server Error': None,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS, ids=range(len(ENDINGS)))
+def test_any_way_of_failing_is_found_even_before_a_restart(ending):
+    for running in RUNNING.values():
+        for after in ("", running):
+            found = of(f"{running}{ending}\n{after}")
+
+            assert found.failure.line == running.count("\n") + 1
+            assert (found.cause and found.cause.fault.slug) == ENDINGS[ending]
+
+
+@pytest.mark.parametrize("ending", ["Terminated", "server-1 exited with code 0", "server-1 exited with code 143"])
+def test_being_asked_to_stop_is_no_failure(ending):
+    assert of(RUNNING["llama"] + ending).status == "clean"
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        (before(HEALTHY, "startup complete"), "before the server is up"),
+        (HEALTHY + before(HEALTHY, "startup complete"), "before the server is up"),
+        (before(LLAMA, "server is listening"), "before the server is up"),
+        (before(LLAMA, "stop processing"), "middle of a request"),
+        (RUNNING["vllm"] + HEALTHY, "had not shut down"),
+        (RUNNING["llama"] + LLAMA, "had not shut down"),
+    ],
+    ids=range(6),
+)
+def test_death_without_a_word_is_not_clean(text, doubt):
+    assert (of(text).status, of(text).failure) == ("unknown", None)
+    assert doubt in shown(text)
+
+
+def test_error_is_forgiven_only_if_that_start_succeeds():
+    start = before(HEALTHY, "Resolved architecture")
+    error = "ERROR 05-06 10:00:00 [config.py:9] Failed to import an optional package\n"
+
+    assert of(HEALTHY.replace(start, start + error)).status == "clean"
+    assert of(start + error + HEALTHY).failure.lines == ["Failed to import an optional package"]
+
+
+def test_kill_is_the_cause_only_if_nothing_failed_before_it():
+    unknown = re.sub("AssertionError: Workspace is locked.*", "AssertionError: something new", CRASH)
+
+    found = of(unknown + "Killed\n")
+
+    assert (found.cause, found.failure.lines[-1]) == (None, "AssertionError: something new")
+    assert found.death.lines == ["Killed"]
+
+
+def test_words_of_a_prompt_are_no_failure():
+    prompt = "Killed. Segmentation fault (core dumped) GGML_ASSERT(x) ValueError: CUDA out of memory"
+
+    assert of(f"{RUNNING['vllm']}INFO 05-06 10:00:00 [logger.py:4] Received request: {prompt!r}").status == "clean"
+    assert of(f"{RUNNING['llama']}0.09.000.000 D srv  log_server_r: request: {prompt!r}").status == "clean"
+
+
+def test_turboquant_is_blamed_only_if_it_is_in_use():
+    error = "NotImplementedError: The page size of the layer is not divisible by the maximum page size."
+    start = before(HEALTHY, "Resolved architecture")
+    other = start.replace("turboquant_4bit_nc", "fp8")
+
+    assert of(start + error).cause.fault.slug == "pages-do-not-unify"
+    assert of(other + error).cause is of(HEALTHY + other + error).cause is None
+    assert "The cache type is fp8. TurboQuant is not in use." in shown(other + error)
+    assert shown(error).startswith("The cause is unknown")
+    assert "Only if TurboQuant is in use: pages-do-not-unify" in shown(error)
+
+
+def test_another_backends_reason_is_not_turboquants():
+    text = (LOGS / "signatures" / "sinks-refused.log").read_text()
+
+    assert named(of(text.replace("TURBOQUANT: [attention sinks", "TURBOQUANT: [head_size"))) == []
+
+
+def test_no_engine_gets_anothers_advice():
+    illegal = "CUDA error: an illegal memory access was encountered"
+
+    assert "cudagraph_mode" in shown(RUNNING["vllm"] + illegal)
+    assert "workaround" not in shown(RUNNING["llama"] + illegal)
+    assert "workaround" not in shown(RUNNING["vllm"] + "OSError: libcuda.so.1 not found")
+    assert "workaround" not in shown("[server] listening on http://127.0.0.1:80\nggml/src/fattn.cu:9: fatal error")
+    assert "workaround" not in shown('  File "/sglang/srt/a.py", line 1\nRuntimeError: CUDA out of memory')
+
+
+def test_type_of_another_fork_is_not_a_misspelling():
+    text = (LOGS / "reported" / "llama-misspelt-type.log").read_text().replace("turbo4_0", "turbo3_tcq")
+
+    assert named(of(text)) == ["cache-type-not-in-build"]
+    assert "this build's: turbo2, turbo3, turbo4" in shown(text)
+
+
+def test_pieces_change_nothing_in_a_log_with_levels(monkeypatch):
+    whole = of(text := LLAMA * 20 + (LOGS / "provoked" / "llama-error-then-signal.log").read_text())
+    monkeypatch.setattr(reading, "PIECE_BYTES", 1009)
+    monkeypatch.setattr(reading, "OVERLAP_BYTES", 3000)
+
+    assert of(text) == whole
+    assert "n_seq_max" in text.splitlines()[whole.failure.line - 1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n",
+        (LOGS / "reported" / "not-a-log.log").read_text(),
+        "error: You must be logged in to the server (Unauthorized)",
+        "vllm serve model --kv-cache-dtype turboquant_4bit_nc",
+        bytes(range(256)) * 9,
+    ],
+    ids=range(5),
+)
+def test_other_text_is_no_servers_log(text):
+    assert not of(text).is_servers_log
+
+
+def test_exit_codes_and_keys():
+    empty = tqconf("diagnose", input="")
+    failed = tqconf("diagnose", "--json", LOGS / "reported" / "other-cache-type.log")
+
+    assert (empty.returncode, empty.stdout, empty.stderr.count("\n")) == (2, "", 1)
+    assert "no server's log" in empty.stderr
+    fields = json.loads(failed.stdout)
+    assert (failed.returncode, fields["engine"], fields["cache_type"]) == (1, "vllm", "fp8_ds_mla")
+    assert fields["turboquant"] is False

@@ -1,0 +1,139 @@
+"""Find the lines by which any server fails: tracebacks, error levels, failed asserts, aborts, signals and kills."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import islice
+
+from tqconf.diagnosis.reading import QUIET, Line, Piece
+
+TRACEBACK = "Traceback (most recent call last)"
+LONGEST_TRACEBACK = 400
+
+
+class Kind(IntEnum):
+    """Of two errors, the one whose kind comes first says more about the cause."""
+
+    ENGINE_TRACEBACK = 1  # through the scheduler, a worker or the model
+    DEATH = 2  # a failed assert, an abort, a signal or a kill
+    TRACEBACK = 3
+    MESSAGE = 4  # at an error's level, or with the form of one
+    AFTERMATH = 5  # it says only that something else has failed
+
+
+@dataclass(frozen=True)
+class Error:
+    kind: Kind
+    offset: int  # in its piece
+    lines: list[Line]  # the error itself is the last
+
+
+# The patterns below are tried only on lines that hold one of these phrases, which are far quicker to find.
+# fmt: off
+_PHRASES = (
+    "illed", "Abort", ": abort", "egmentation", "Segfault", "llegal", "IOT", "dumped", "SIG", "signal", "oom-kill",
+    "ASSERT", "Assertion", "terminat", "panic:", "ggml-", "ggml.c",
+    "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient",
+    "xit code", "xit Code", "xit status", "exited", "exiting due", "died", '1.1" 50',
+)
+# fmt: on
+_SIGNALS = (
+    r"(?i:killed|aborted|abort|abort trap|segmentation fault|bus error|illegal (hardware )?instruction"
+    r"|floating point exception|IOT instruction)"
+)
+_DEATH = re.compile(
+    rf"(^|^zsh: |(^|: |\]\+?) *\d* +){_SIGNALS}(: \d+)?($|  | \(core| [\w./\"$-]*(llama|vllm|python|server))"  # shells
+    r"|\(core dumped\)|Segmentation fault|Segfault encountered|Fatal Python error|Windows fatal exception"
+    r"|\bSIG(KILL|SEGV|ABRT|ILL|BUS|FPE)\b|signal:? \(?(4|6|7|8|9|11|killed|aborted|segmentation)\b"
+    r"|(?i:exit(ed with)? ?(code|status))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
+    r"|OOMKilled(?!\W+false)|oom-kill|OOM killer|Out of memory: Killed|code=(killed|dumped), status=(?!15|2/)"
+    r"|GGML_ASSERT|Assertion .{0,500}failed|terminate called|terminating (due to|with) uncaught|^panic: "
+    r"|\.(c|cc|cpp|cu|cuh|h|m):\d+: fatal error|ggml[\w/\\.-]{0,99}\.(c|cpp|cu|cuh|m):\d+: (?!No such)"  # GGML_ABORT
+)
+_AFTERMATH = re.compile(
+    r"EngineDeadError|Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed"
+    r"|died unexpectedly|EngineCore (failed to start|encountered)|exiting due to|Application startup failed"
+    r"|(?i:exit(ed with)? ?(code|status))\W{1,3}(?!0|130|143|-15|-2)-?\d|code=exited, status=(?!0|130|143)"
+    r'|HTTP/1\.1" 50[03]'
+)
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
+_RAISED = re.compile(r"[A-Za-z_][\w.]*(: |$)")
+_MESSAGE = re.compile(
+    r"^[\w.]*(Error|Exception): |^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
+    r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
+    # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
+    r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?(error\b|failed|couldn't|unable to|insufficient memory)"
+)
+_RECOVERED = re.compile(
+    r"(?i)\bwarn(ing)?\b|retrying|falling back|failed to fit params|got exception|^common_fit_params"
+)
+# A server that refuses a bad request, or loses its client, has not failed.
+_CLIENTS = re.compile(
+    r"exceeds the available context size|input (\(\d+ tokens\) )?is too large to process|maximum context length is"
+    r"|longer than the maximum model length|VLLMValidationError|ClientDisconnect|Error in preprocessing prompt inputs"
+    r"|The model `.{0,200}` does not exist"
+)
+_ON_SHUTDOWN = ("KeyboardInterrupt", "asyncio.exceptions.CancelledError", "SystemExit: 0")
+_ENGINE_FRAME = re.compile(r'File ".*/(engine/core\.py|worker/|executor/|model_executor/|attention/)')
+
+
+def _traceback(first: Line, following: Iterator[Line]) -> list[Line]:
+    """Return a traceback's lines, up to its exception. That is the first line after a frame which is not indented."""
+    lines = [first]
+    for line in islice(following, LONGEST_TRACEBACK):
+        if line.level not in QUIET:
+            lines.append(line)
+            after_frame = lines[-2].text.startswith("  ") and line.level == first.level
+            if _EXCEPTION.match(line.text) or (
+                after_frame and _RAISED.match(line.text) and "." in line.text.split()[0]
+            ):
+                return lines
+    return lines[:41]
+
+
+def _kind_of_traceback(lines: list[Line]) -> Kind | None:
+    # vLLM prints a harmless one from `_has_module`, for optional packages.
+    optional_import = any("in _has_module" in line.text for line in lines[:3])
+    raised = lines[-1].text
+    if lines[0].level in QUIET or optional_import or raised.startswith(_ON_SHUTDOWN):
+        return None
+    if _AFTERMATH.search(raised):
+        return Kind.AFTERMATH
+    if any(_ENGINE_FRAME.search(line.text) for line in lines):
+        return Kind.ENGINE_TRACEBACK
+    return None if _CLIENTS.search(raised) else Kind.TRACEBACK
+
+
+def _kind_of_line(line: Line) -> Kind | None:
+    text = line.text[:1000]
+    if line.level in QUIET:
+        return Kind.AFTERMATH if line.level == "INFO" and re.search(r'HTTP/1\.1" 50[03]', text) else None
+    if _DEATH.search(text):
+        return Kind.DEATH
+    if _AFTERMATH.search(text):
+        return Kind.AFTERMATH
+    if not text.strip() or _CLIENTS.search(text) or text.startswith(_ON_SHUTDOWN):
+        return None
+    return Kind.MESSAGE if line.level or (_MESSAGE.search(text) and not _RECOVERED.search(text)) else None
+
+
+def errors_in(piece: Piece) -> Iterator[Error]:
+    """Yield the errors of a piece in their order. What stands within a traceback is part of it."""
+    tracebacks = set(piece.offsets(TRACEBACK))
+    offsets = {at for phrase in _PHRASES for at in piece.offsets(phrase)}
+    offsets |= {at for phrase in (" E ", "\nE ", "[E") for at in piece.exact_offsets(phrase)}
+    done = 0
+    for at in sorted(tracebacks | offsets):
+        line = next(following := piece.lines_from(at))
+        if line.number <= done:
+            continue
+        if TRACEBACK in line.text or at in tracebacks:
+            lines = _traceback(line, following) if line.level not in QUIET else [line]
+            kind = _kind_of_traceback(lines)
+        else:
+            lines = [line]
+            kind = _kind_of_line(line)
+        done = lines[-1].number
+        if kind:
+            yield Error(kind, at, lines)
