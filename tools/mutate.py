@@ -9,56 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from tools.cures import CURES
-from tools.planting import Edit, EditedBuild, StaleEdit
+from tools.mutant import Mutant, draw_mutants, load_mutants
+from tools.planting import EditedBuild, StaleEdit
 
 Results = dict[str, dict[str, Any]]  # by case id
-
-
-@dataclass(frozen=True)
-class Mutant:
-    name: str
-    subject: str
-    layer: str  # a marker expression
-    edits: tuple[Edit, ...]
-    suspect: str | None = None  # a `-k` expression for the cases to try first, which only saves time
-    harmless: bool = False
-    arch: str = "sm120"
-    gpu: bool = False  # only a GPU can show it
-    cured: bool = False  # it is planted in vLLM with the edits of cures.py
-    shows: str = ""  # when a user would meet it
-
-    @property
-    def unchanged(self) -> EditedBuild:
-        return EditedBuild(self.subject, CURES if self.cured else ())
-
-    @property
-    def build(self) -> EditedBuild:
-        return EditedBuild(self.subject, (*self.unchanged.edits, *self.edits))
 
 
 @dataclass(frozen=True)
 class Catch:
     as_expected: bool
     text: str
-
-
-def load_mutants() -> list[Mutant]:
-    """Load each file's groups of `changes`. A change inherits its group's other fields, and may `also` edit more."""
-    mutants = []
-    for path in sorted(Path(__file__).with_name("mutants").glob("*.yaml")):
-        for group in yaml.safe_load(path.read_text(encoding="utf-8")):
-            for name, change in group.pop("changes").items():
-                fields = group | change
-                edit = Edit(fields.pop("file"), fields.pop("old"), fields.pop("new"), fields.pop("everywhere", False))
-                others = [Edit(edit.file, **other) for other in fields.pop("also", [])]
-                mutants.append(Mutant(f"{path.stem}/{name}", edits=(edit, *others), **fields))
-    return mutants
 
 
 def _results(build: EditedBuild, *arguments: str) -> Results:
@@ -92,10 +54,11 @@ def hunt(mutant: Mutant, device: str = "cpu", excused: tuple[str, ...] = ()) -> 
         for result in _results(mutant.build, *arguments, *narrowed).values():
             if result["outcome"] == "failed":
                 case = result["id"].partition("::")[2].partition("[")[0]
-                return Catch(True, f"{result['requirement']} `{case}`")
+                where = f"{result['requirement']} `{case}`"
+                return Catch(False, f"FALSE ALARM in {where}") if mutant.no_effect else Catch(True, where)
             if result["outcome"] == "error":
                 return Catch(False, f"ERROR: {result['message']}")
-    return Catch(False, "SURVIVED")
+    return Catch(True, f"no effect: {mutant.no_effect}") if mutant.no_effect else Catch(False, "SURVIVED")
 
 
 def judge(mutant: Mutant, device: str) -> Catch:
@@ -114,10 +77,18 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="NAME", help="such as 'reference/*'")
     parser.add_argument("--device", default="cpu", help="cpu or cuda:N")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--mechanical", type=int, metavar="N", help="draw N mechanical mutants that change a result")
+    parser.add_argument("--skip", type=int, default=0, metavar="N", help="pass over the first N of those")
+    parser.add_argument("--seed", type=int, default=0, help="of the order in which they are drawn")
     options = parser.parse_args()
+    if options.mechanical:
+        counted = range(options.skip, options.skip + options.mechanical)
+        candidates = draw_mutants(EditedBuild("vllm").package(), options.seed, counted)
+    else:
+        candidates = load_mutants()
     mutants = [
         mutant
-        for mutant in load_mutants()
+        for mutant in candidates
         if any(fnmatch(mutant.name, pattern) for pattern in options.patterns)
         and (options.device != "cpu" or not mutant.gpu)
     ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tests import faulty_proxy as faults
 from tests import llama
 from tests.support import ROOT, Ran, vllm_python
-from tools.mutate import load_mutants
+from tools.mutant import load_mutants
 from tools.planting import Edit, EditedBuild
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support import outcomes, vllm_python
-from tools.mutate import _compare, hunt, load_mutants
+from tools.mutant import load_mutants
+from tools.mutate import _compare, hunt
 from tools.planting import Edit, EditedBuild, StaleEdit
 
 MUTANTS = {mutant.name: mutant for mutant in load_mutants()}

@@ -1,0 +1,44 @@
+# Where mechanical mutants of vLLM 0.35.0 are made. A mutant is named by its file, line and kind, and by its number there.
+
+files:
+  backend:
+    path: v1/attention/backends/turboquant_attn.py
+    suspect: test_one_request or test_batch or test_two_layers
+  store:
+    path: v1/attention/ops/triton_turboquant_store.py
+    suspect: test_stored_fields or test_padding
+  decode:
+    path: v1/attention/ops/triton_turboquant_decode.py
+    suspect: test_one_request or test_ragged_batch
+
+# Conditions that never hold on an NVIDIA GPU from Ampere on, and the functions that run only under them.
+never:
+  - self._soa_store
+  - self._use_flydsl
+  - not _HAS_FLASH_ATTN
+  - self.fa_version is None
+  - _soa_imports
+  - _max_capture_batch_size
+  - _dispatch_decode_soa
+
+only on sm86: []
+
+# Mutants that do not count, each with its reason. They are run all the same, and no case may fail on them.
+change no result:
+  backend:165-constant-4: The kernel block size 128 becomes 129, so vLLM splits such blocks into blocks of 64.
+  backend:254-drop-1: The room for a long chunk is also reserved without chunked prefill, which mends a known fault.
+  backend:512-bound-1: A store of no tokens goes on to launch an empty grid.
+  backend:604-bound-1: It shortens a copy of the slots, which decode never reads.
+  backend:606-operator-1: It shortens a copy of the query starts, which decode never reads.
+  backend:670-operator-1: The branch is for an output of two dimensions, and vLLM's layer always passes three.
+  backend:670-drop-1: The branch is for an output of two dimensions, and vLLM's layer always passes three.
+  decode:102-drop-1: An empty split writes a partial result, which the second stage passes over by the same test.
+  decode:145-constant-1: Tokens past the split's end get block 1, and every load for them is masked.
+  decode:196-constant-1: Masked lanes get the centroid 1, and are masked again before each sum.
+  decode:248-constant-1: Masked lanes get other value bits, and have no weight or are not stored.
+  decode:359-operator-2: The request's index is subtracted, and it is always 0 in this kernel.
+  decode:399-operator-2: 1e-16 is subtracted from a squared norm near 1, which float32 does not resolve.
+  decode:482-drop-1: A few integers are computed again at each call.
+  decode:603-constant-1: The buffer for one float per request and head, which nothing reads, is allocated anew.
+  store:53-swap-1: The arguments of a minimum change places.
+  store:419-swap-1: A contiguous tensor gets another shape, and the kernel takes only its address.
