@@ -33,14 +33,14 @@ TOKEN_RECORD_BYTES = 32  # at most, for a saved token's id, position and sequenc
 def readout(served: ServerUnderTest, length: int, requests: int, seed: int) -> Readout:
     """Read the canary's logits. Where drafts hide them, ask for two tokens at a time, which leaves no room to draft."""
     tasks = [copy_task(length, 48, (seed, request)) for request in range(requests)]
-    replies = assert_copies(served, *tasks, send=one_by_one(tasks, logprobs=TOP))
+    replies = assert_copies(served, *tasks, send=one_by_one(logprobs=TOP))
     if len(decode_steps(replies)) < 2 * FEWEST_STEPS:
         pairs = [
             Task([*task.prompt, *task.answer[:done]], task.answer[done : done + 2])
             for task in tasks
             for done in range(len(task.answer) - 1)
         ]
-        replies = assert_copies(served, *pairs, send=one_by_one(pairs, cached=True, logprobs=TOP))
+        replies = assert_copies(served, *pairs, send=one_by_one(cached=True, logprobs=TOP))
     return read_canary(served.canary, replies)
 
 

@@ -143,9 +143,9 @@ def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int)
         assert_copies_together(served, running, prompt)
     except Violation as violation:
         beside_short = [running, copy_task(16, 8, seed)]
-        if violation.symptom != "wrong-in-a-batch" or not all_right(
-            beside_short, joining(beside_short)(served.connect())
-        ):
+        if violation.symptom != "wrong-in-a-batch":
+            raise
+        if not all_right(beside_short, joining(served.connect(), beside_short)):
             raise
         message = f"{violation.message}, and beside a shorter prompt"
         raise replace(violation, symptom="batch-drops-context", message=message) from None

@@ -1,6 +1,6 @@
 """llama-server copies cached tokens to the host and to files, and moves them, which turns their quantized keys."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -28,11 +28,11 @@ def assert_copies_from_cache(
         raise NotApplicable("the server's prompt cache is off")
     hits = []
 
-    def send(server: Server) -> list[Reply]:
+    def send(server: Server, tasks: Sequence[Task]) -> list[Reply]:
         assert isinstance(server, Client)
         before(server)
         start = server.counters()
-        reply = server.generate(task.prompt, len(task.answer), cached=True, id_slot=slot)
+        reply = server.generate(tasks[0].prompt, len(tasks[0].answer), cached=True, id_slot=slot)
         hits.append(server.counted_since(start).cached)
         return [reply]
 

@@ -1,6 +1,7 @@
 """Sampling as users do it: at temperature 0.6 with top-p, and with whatever speculation the server has."""
 
 import math
+from functools import partial
 
 from tqconf.canaries import dice
 from tqconf.canaries.link_tasks import chain_task
@@ -10,7 +11,7 @@ from tqconf.core.blame import blame_by_control
 from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_most, assert_within
 from tqconf.e2e.copying import assert_copies, one_by_one
-from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import Need
 
@@ -29,7 +30,7 @@ def test_sampled_answer_is_right(served: ServerUnderTest, seed: int) -> None:
         tasks.append(chain_task(min(128, served.context_length() // 4), (seed, "sampled")))
 
     assert_copies(served, *tasks)
-    assert_copies(served, *tasks, send=one_by_one(tasks, temperature=0.6, top_p=0.95, seed=None))
+    assert_copies(served, *tasks, send=one_by_one(temperature=0.6, top_p=0.95, seed=None))
 
 
 def assert_throws_match_the_odds(served: ServerUnderTest, seed: int) -> None:
@@ -55,14 +56,9 @@ def assert_throws_match_the_odds(served: ServerUnderTest, seed: int) -> None:
 @requirement("E2E-24")
 @needs(Need.DICE)
 def test_sampled_frequencies_match_the_odds(served: ServerUnderTest, seed: int) -> None:
-    def passes(control: ServerUnderTest) -> bool:
-        try:
-            assert_throws_match_the_odds(control, seed)
-        except Violation:
-            return False
-        return True
 
+    check = partial(assert_throws_match_the_odds, seed=seed)
     try:
-        assert_throws_match_the_odds(served, seed)
+        check(served)
     except Violation as failure:
-        raise blame_by_control(failure, control_passes=served.ask_control(passes)) from None
+        raise blame_by_control(failure, control_passes=served.ask_control(passing(check))) from None

@@ -10,7 +10,7 @@ from tqconf.core.blame import blame_by_control
 from tqconf.core.errors import Inconclusive, Refused, Violation
 from tqconf.core.output import excerpt
 from tqconf.e2e import text_prompts
-from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.e2e.text import blame_unless_too_weak, looping
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.client import Client, Message
@@ -41,13 +41,7 @@ class MaybeTooWeak(Violation):
 
 def judge(served: ServerUnderTest, check: Callable[[Client], None]) -> None:
     """Run a check. A broken answer is the build's either way, but the control says whether TurboQuant has a part."""
-
-    def passes(control: ServerUnderTest) -> bool:
-        try:
-            check(control.http_client())
-        except Violation:
-            return False
-        return True
+    passes = passing(lambda control: check(control.http_client()))
 
     try:
         check(served.http_client())

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tqconf.core.errors import HarnessError, Violation
+from tqconf.e2e.built_in import canary_server
 from tqconf.servers import pool
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
@@ -27,7 +28,7 @@ TESTED = server_with("4bit_nc")
 CONTROL = TESTED.control
 
 
-def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None):
+def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None, **options):
     class Scripted:
         boots_side_by_side = True
 
@@ -37,7 +38,7 @@ def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, p
         def command(self, recipe, port):
             return Command([sys.executable, SCRIPT, str(port), tested if recipe.settings.cache else control])
 
-    return closing(ServerPool(Scripted(), wanted, logs, seconds, progress))
+    return closing(ServerPool(Scripted(), wanted, logs, seconds, progress, **options))
 
 
 def started(logs):
@@ -70,6 +71,17 @@ def test_servers_boot_together_are_shared_and_leave_nothing_behind(tmp_path, mon
         assert running.get(CONTROL).info().model == "scripted"
     assert len(started(tmp_path)) == 4
     assert survivors(tmp_path) == []
+
+
+def test_among_other_processes_a_case_waits_only_for_its_own_server(tmp_path):
+    of_another_canary = canary_server("dense", "4bit_nc", 2400)
+    wanted = [TESTED, of_another_canary, CONTROL]
+    lines = []
+    with servers(tmp_path, control="never-ready", wanted=wanted, progress=lines.append, among_others=True) as running:
+        assert running.get(TESTED).generate([7], 1).tokens == [7]
+
+    assert [line.split(";")[0] for line in lines[:2]] == ["starting server 4bit_nc", "starting server 4bit_nc-control"]
+    assert len(lines) == 3
 
 
 def test_the_least_recently_used_server_makes_room(tmp_path):

@@ -18,6 +18,7 @@ from tqconf.core.errors import BadInput, HarnessError
 
 GIB = 2**30
 BYTES_PER_PROCESS = 2 * GIB  # a CUDA context and the largest ordinary case
+LARGE_STEP_BYTES = 12 * GIB  # for a step at a real model's sizes: the subject's memory and the oracle's
 
 
 @dataclass(frozen=True)

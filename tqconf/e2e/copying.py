@@ -1,9 +1,10 @@
 """Check that a served canary copies its prompt, and find out how it fails if it does not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -19,28 +20,25 @@ from tqconf.servers.server_spec import ServerSpec
 
 BATCH_TRIES = 3
 LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read late
-Send = Callable[[Server], Sequence[Reply]]  # sends some tasks to a server, in some way
+STUCK_TOKENS = 64  # of an answer: enough to tell whether another server gets stuck too
+Send = Callable[[Server, Sequence[Task]], Iterable[Reply]]  # sends tasks to a server, in some way
 
 
-def one_by_one(tasks: Sequence[Task], **options: Any) -> Send:
-    """Send each task when the one before has ended, with these options of `generate`."""
-    return lambda server: [server.generate(task.prompt, len(task.answer), **options) for task in tasks]
+def one_by_one(**options: Any) -> Send:
+    """Send each task when the reply to the one before has been checked, with these options of `generate`."""
+    return lambda server, tasks: (server.generate(task.prompt, len(task.answer), **options) for task in tasks)
 
 
-def joining(tasks: Sequence[Task]) -> Send:
+def joining(server: Server, tasks: Sequence[Task]) -> list[Reply]:
     """Send the first task, and once it is decoding the others, three at a time."""
-
-    def send(server: Server) -> list[Reply]:
-        decoding = Event()
-        pool = ThreadPoolExecutor(4)
-        first = pool.submit(server.generate, tasks[0].prompt, len(tasks[0].answer), on_first=decoding.set)
-        first.add_done_callback(lambda _: decoding.set())
-        decoding.wait()
-        others = [pool.submit(server.generate, task.prompt, len(task.answer)) for task in tasks[1:]]
-        pool.shutdown(wait=False)  # an interrupt must not wait for a server that hangs
-        return [future.result() for future in (first, *others)]
-
-    return send
+    decoding = Event()
+    pool = ThreadPoolExecutor(4)
+    first = pool.submit(server.generate, tasks[0].prompt, len(tasks[0].answer), on_first=decoding.set)
+    first.add_done_callback(lambda _: decoding.set())
+    decoding.wait()
+    others = [pool.submit(server.generate, task.prompt, len(task.answer)) for task in tasks[1:]]
+    pool.shutdown(wait=False)  # an interrupt must not wait for a server that hangs
+    return [future.result() for future in (first, *others)]
 
 
 def right_tokens(task: Task, reply: Reply) -> int:
@@ -50,8 +48,17 @@ def right_tokens(task: Task, reply: Reply) -> int:
     return right - max(len(tokens) - len(task.answer), 0)
 
 
-def all_right(tasks: Sequence[Task], replies: Sequence[Reply]) -> bool:
-    return [reply.tokens for reply in replies] == [task.answer for task in tasks]
+def all_right(tasks: Sequence[Task], replies: Iterable[Reply]) -> bool:
+    return all(reply.tokens == task.answer for task, reply in zip(tasks, replies, strict=True))
+
+
+def _is_stuck(task: Task, reply: Reply) -> bool:
+    """Tell whether the reply only repeats itself, as a canary does with no context. Its first token is prefill's."""
+    return len(set(without_spelling(reply.tokens[1:]))) <= min(2, len(set(without_spelling(task.answer))) - 1)
+
+
+def _copies(tasks: Sequence[Task], send: Send, server: Server) -> bool:
+    return all_right(tasks, send(server, tasks))
 
 
 def _copies_there(served: ServerUnderTest, spec: ServerSpec, copies: Callable[[Server], bool]) -> bool:
@@ -81,8 +88,7 @@ def _diagnose(
     others = "; an unquantized cache gets it right" if control_copies else ""
     if POISON in tokens:
         return seen_as("reads-stale-slot", f"it answers with what an earlier request left in the cache{others}")
-    # The first token comes from prefill. With no context, the canary can only repeat what it has just said.
-    stuck = len(set(without_spelling(tokens[1:]))) <= min(2, len(set(without_spelling(task.answer))) - 1)
+    stuck = _is_stuck(task, reply)
     if (plain := served.spec.without_speculation()) and _copies_there(served, plain, copies):
         if stuck and tokens[:1] == task.answer[:1]:
             return seen_as("stuck-under-speculation", f"it repeats one token, but not without speculation{others}")
@@ -95,20 +101,24 @@ def _diagnose(
 
 def assert_copies(served: ServerUnderTest, *tasks: Task, send: Send | None = None) -> Sequence[Reply]:
     """Send the tasks, by default one by one, check that every token is right, and return the replies."""
-    send = send or one_by_one(tasks)
-    replies = send(served.connect())
-    for task, reply in zip(tasks, replies, strict=True):
+    send = send or one_by_one()
+    replies = []
+    for task, reply in zip(tasks, send(served.connect(), tasks), strict=True):
         try:
             assert_at_least("right tokens", right_tokens(task, reply), len(task.answer))
         except Violation as miss:
-            raise _diagnose(served, miss, task, reply, lambda server: all_right(tasks, send(server))) from None
+            # A fault that strikes now and then needs the whole of the tasks to show on another server.
+            stuck_alone = send is not joining and _is_stuck(task, reply)
+            again = [Task(one.prompt, one.answer[:STUCK_TOKENS]) for one in tasks] if stuck_alone else tasks
+            raise _diagnose(served, miss, task, reply, partial(_copies, again, send)) from None
+        replies.append(reply)
     return replies
 
 
 def assert_copies_with_prefix_hits(served: ServerUnderTest, *tasks: Task, least_hits: int) -> None:
     """Check tasks that share prefixes, and that the server found this many of their tokens in its prefix cache."""
     before = served.http_client().counters()
-    assert_copies(served, *tasks, send=one_by_one(tasks, cached=True))
+    assert_copies(served, *tasks, send=one_by_one(cached=True))
     if not (served.settings.caches_prefixes and served.connect().info().caches_prefixes):
         raise NotApplicable("the server's prefix cache is off")
     hits = served.http_client().counted_since(before).cached
@@ -130,7 +140,7 @@ def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
         raise NotApplicable("the server takes one request at a time")
     for _ in range(BATCH_TRIES):
         try:
-            replies = assert_copies(served, *tasks, send=joining(tasks))
+            replies = assert_copies(served, *tasks, send=joining)
         except Violation as violation:
             if violation.symptom in ("crash", "hang", "endless-answer", NOT_TURBOQUANT):
                 raise

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tqconf.canaries import Canary
-from tqconf.core.errors import HarnessError, Inconclusive
+from tqconf.core.errors import HarnessError, Inconclusive, Violation
 from tqconf.core.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
@@ -12,6 +12,19 @@ from tqconf.servers.pool import DoesNotBoot
 from tqconf.servers.server_spec import ServerSource, ServerSpec
 
 ASSUMED_CONTEXT = 2048  # of a server that does not tell
+
+
+def passing(check: Callable[["ServerUnderTest"], object]) -> Callable[["ServerUnderTest"], bool]:
+    """Turn a check that raises a Violation into a question for `ask_control`."""
+
+    def passes(served: "ServerUnderTest") -> bool:
+        try:
+            check(served)
+        except Violation:
+            return False
+        return True
+
+    return passes
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from tqconf.canaries.tasks import copy_task
+from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least
 from tqconf.core.output import excerpt
@@ -46,11 +46,15 @@ def _together(server: Server, prompts: Sequence[Prompt], count: int) -> list[Rep
     return [future.result() for future in futures]
 
 
+def _tasks_together(server: Server, tasks: Sequence[Task]) -> list[Reply]:
+    return _together(server, [task.prompt for task in tasks], len(tasks[0].answer))
+
+
 def checked_run(served: ServerUnderTest, length: int, count: int, seeds: Sequence[object]) -> Sequence[Reply]:
     """Send one request for each seed, all at once, check their answers, and return the replies."""
     if served.spec.canary:
         tasks = [copy_task(length, count, seed) for seed in seeds]
-        return assert_copies(served, *tasks, send=lambda server: _together(server, [t.prompt for t in tasks], count))
+        return assert_copies(served, *tasks, send=_tasks_together)
     in_chat = Need.CHAT_ONLY in served.spec.meets
     clozes = [counting_in_chat(length, count, seed) if in_chat else counting(length, seed) for seed in seeds]
     replies = _together(served.connect(), [cloze.prompt for cloze in clozes], count)
@@ -92,6 +96,8 @@ class Timing:
         """Time more runs, on new prompts. Servers that are up together take turns, so that drift hits both."""
         done = len(self.tested.rates)
         control = self.served.boot_control()
+        self.served.connect()
+        self.served.source.wait_for_boots()
         pairs = [*([(control, self.control)] if control else []), (self.served, self.tested)]
         runs = range(done or -WARM_UPS, done + RUNS)
         if self.served.source.together:

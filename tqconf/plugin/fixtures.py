@@ -96,7 +96,9 @@ def servers(
                 compares = Need.CONTROL in needs_of(item) or item.get_closest_marker("throughput")
                 wanted += [spec, spec.control] if spec.control and compares else [spec]
         logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
-        with closing(ServerPool(Launcher(run.target.gpu), wanted, logs, config.option.tq_timeout, say)) as pool:
+        seconds = config.option.tq_timeout
+        pool = ServerPool(Launcher(run.target.gpu), wanted, logs, seconds, say, among_others=run.side_by_side)
+        with closing(pool):
             yield pool
             pool.assert_none_died()
 

@@ -11,6 +11,7 @@ from tqconf.core.errors import BadInput, HarnessError
 from tqconf.core.gpus import Gpu, choose_gpus, gpus_with_room
 from tqconf.core.paths import ROOT
 from tqconf.e2e.built_in import built_in_servers
+from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.plugin.selection import parse_selection
 from tqconf.plugin.state import Run
 from tqconf.report.baseline import Baseline
@@ -69,6 +70,7 @@ class RunOptions:
         self._config = config
         self._option = option = config.option
         self._check_combination()
+        self._processes: int = getattr(option, "numprocesses", None) or 1
         self.arch, self._slow = parse_selection(option.markexpr)
         self.recipe = load_recipe(option.tq_recipe, on_canary=option.tq_canary) if option.tq_recipe else None
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
@@ -123,7 +125,7 @@ class RunOptions:
             if option.collectonly:  # listing the cases needs no GPU
                 return []
             raise
-        return gpus if option.collectonly else gpus_with_room(gpus, getattr(option, "numprocesses", None) or 1)
+        return gpus if option.collectonly else gpus_with_room(gpus, self._processes)
 
     def _find_servers(self) -> list[ServerSpec]:
         option = self._option
@@ -151,4 +153,8 @@ class RunOptions:
         if self._own_floors:
             self._own_floors.check_applies(arch, gpus[0].name if gpus else UNKNOWN_GPU, [s.floor_name for s in servers])
         floors = Floors.of(self._own_floors, arch)
-        return Run(target, self._slow, gpus, servers, floors, self._baseline, self._option.tq_assume_quantized)
+        run = Run(target, self._slow, gpus, servers, floors, self._baseline, self._option.tq_assume_quantized)
+        if target.gpu:
+            selected = [server for server in servers if self._slow or not server.slow]
+            run.side_by_side = fit_side_by_side(selected, target.gpu, self._processes)
+        return run

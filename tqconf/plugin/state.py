@@ -10,15 +10,13 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.floors import Floors
 from tqconf.spec.target import Target
 
-# These cases need much of the GPU's memory, so they run right after the servers have given it back.
-AFTER_THE_SERVERS = "suites/engine/test_scale.py"
-
 
 @dataclass
 class Collected:
     """What only a process that collects the cases learns. A worker hands it to the controller."""
 
     cases: dict[str, str] = field(default_factory=dict)  # id: requirement
+    groups: dict[str, str] = field(default_factory=dict)  # id: the name of the cases that one process has to run
     left_out: dict[str, str] = field(default_factory=dict)  # id: reason
     presets_left_out: dict[str, dict[str, str]] = field(default_factory=dict)
     deselected: int = 0
@@ -35,6 +33,7 @@ class Run:
     floors: Floors
     baseline: Baseline | None
     assume_quantized: bool
+    side_by_side: bool = False  # whether all servers and the largest cases fit the GPU at once, with processes for them
     collected: Collected = field(default_factory=Collected)
     subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded
     problems: list[str] = field(default_factory=list)  # what went wrong outside any case

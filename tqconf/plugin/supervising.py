@@ -52,7 +52,7 @@ class Supervisor:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         from tqconf.plugin.scheduling import SharingScheduling
 
-        return SharingScheduling(config, log)
+        return SharingScheduling(config, log, self._run)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:

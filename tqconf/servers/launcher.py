@@ -11,6 +11,7 @@ from tqconf.servers.engines.base import Recipe
 from tqconf.servers.process import HOST, Command
 from tqconf.servers.recipe_files import remember_secrets
 
+CORES_PER_SERVER = 2
 SPARE_BYTES = 4 * GIB  # with less than this available, a machine with unified memory is about to freeze
 
 
@@ -30,7 +31,7 @@ class Launcher:
             return 1
         server_bytes = recipe.engine.canary_bytes(recipe)
         self.gpu.require_free(2 * server_bytes)  # a canary's server and its control always go together
-        return max(2, min(self.gpu.free_now() // server_bytes, len(os.sched_getaffinity(0)) // 2))
+        return max(2, min(self.gpu.free_now() // server_bytes, len(os.sched_getaffinity(0)) // CORES_PER_SERVER))
 
     def command(self, recipe: Recipe, port: int) -> Command:
         remember_secrets(recipe)

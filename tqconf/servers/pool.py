@@ -34,9 +34,20 @@ class _Started:
 
 class ServerPool(ServerSource):
     def __init__(
-        self, launcher: Launcher, wanted: Sequence[ServerSpec], logs: Path, seconds: float, say: Callable[[str], None]
+        self,
+        launcher: Launcher,
+        wanted: Sequence[ServerSpec],
+        logs: Path,
+        seconds: float,
+        say: Callable[[str], None],
+        *,
+        among_others: bool = False,
     ) -> None:
-        """Plan for the `wanted` servers, in that order. `say` gets a line for each step of a boot."""
+        """Plan for the `wanted` servers, in that order. `say` gets a line for each step of a boot.
+
+        With `among_others`, other processes serve the other canaries, and a case waits only for the boots it needs.
+        """
+        self._among_others = among_others
         self._launcher = launcher
         self._logs = logs
         self._seconds = seconds
@@ -69,6 +80,10 @@ class ServerPool(ServerSource):
             if server.ready and not server.process.alive and not server.client.transport.is_control:
                 server.client.assert_alive()
 
+    def wait_for_boots(self) -> None:
+        for booting in [recipe for recipe, server in self._started.items() if not server.ready]:
+            self._wait(booting)
+
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         server = self._started.get(spec.recipe)
         return server.client.describe() if server and server.ready else {}
@@ -91,10 +106,14 @@ class ServerPool(ServerSource):
             if len(self._started) >= self._capacity:
                 self._stop(next(iter(self._started)))
             self._start(recipe)
-            while self._launcher.boots_side_by_side and self._upcoming and len(self._started) < self._capacity:
-                self._start(self._upcoming[0])
-        for booting in [other for other, server in self._started.items() if not server.ready]:
-            self._wait(booting)  # for all of them, so that no case is timed beside a boot
+            ahead = [other for other in self._upcoming if other.canary == recipe.canary or not self._among_others]
+            if self._launcher.boots_side_by_side:
+                for other in ahead[: self._capacity - len(self._started)]:
+                    self._start(other)
+        if not self._among_others:
+            self.wait_for_boots()
+        elif recipe in self._started and not self._started[recipe].ready:
+            self._wait(recipe)
         return recipe in self._started
 
     def _start(self, recipe: Recipe) -> None:

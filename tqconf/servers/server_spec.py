@@ -75,6 +75,10 @@ class ServerSource(ABC):
         """Fail if the server has died since its last answer."""
         return
 
+    def wait_for_boots(self) -> None:
+        """Return once no server is booting, so that nothing is timed beside a boot."""
+        return
+
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         """Return what the server says of its build, if it is up."""
         return {}
