@@ -10,7 +10,7 @@ BOUNDARY_LAYERS = 2  # at each end of a dense model, where keys have their large
 
 
 def _expected_kinds(request: PlanRequest) -> dict[int, str]:
-    types = layer_types(request.model)
+    types = layer_types(request.model, request.depth)
     boundary = 0 if "recurrent" in types.values() else BOUNDARY_LAYERS
 
     def kind(index: int, layer_type: str) -> str:
@@ -37,7 +37,8 @@ def assert_layers(plan: CachePlan, request: PlanRequest) -> None:
 
 
 def assert_pages_hold_slots(plan: CachePlan, request: PlanRequest) -> None:
-    for index, layer in plan.layers.items():
+    drafter_layers = {f"{index} of the drafter": layer for index, layer in enumerate(plan.drafter_layers)}
+    for index, layer in [*plan.layers.items(), *drafter_layers.items()]:
         if layer.kind == "turboquant":
             slots = layer.block_tokens * _token_bytes(request, layer.kind)
             assert_within(f"bytes in a block of layer {index}", layer.content_bytes, slots, 0, "wrong-page")
@@ -49,15 +50,24 @@ def assert_capacity(plan: CachePlan, request: PlanRequest) -> None:
 
     A hybrid's page is about one state. Each attention layer may leave its last page nearly empty, and each recurrent
     layer may bring a filler that evens out the groups: one state for each layer. 2% covers aligning the page.
+    Each draft token needs a state of its own, so that a rejected one can be taken back, and so does a cached prefix.
     """
-    states = [layer.content_bytes for layer in plan.layers.values() if layer.kind == "recurrent"]
-    kinds = [layer.kind for layer in plan.layers.values() if layer.kind != "recurrent"]
-    needed = sum(states) + PLANNED_CONTEXT * sum(_token_bytes(request, kind) for kind in kinds)
-    unquantized = sum(states) + PLANNED_CONTEXT * len(kinds) * _token_bytes(request, "float")
+    layers = [*plan.layers.values(), *plan.drafter_layers]
+    states = [layer.content_bytes for layer in layers if layer.kind == "recurrent"]
+    copies = 1 + request.drafts
+    kinds = [layer.kind for layer in layers if layer.kind != "recurrent"]
+    needed = copies * sum(states) + PLANNED_CONTEXT * sum(_token_bytes(request, kind) for kind in kinds)
+    unquantized = copies * sum(states) + PLANNED_CONTEXT * len(kinds) * _token_bytes(request, "float")
     taken = PLANNED_BYTES / plan.tokens * PLANNED_CONTEXT
 
     note("capacity over an unquantized cache", f"{unquantized / taken:.2f}, of a possible {unquantized / needed:.2f}")
     what = "bytes that a request takes over those it needs"
-    padding = len(plan.layers) * max(states, default=0)
+    padding = len(layers) * max(states, default=0) + (sum(states) if request.prefix_caching else 0)
     assert_at_most(what, taken / needed, 1.02 + padding / needed, "wasted-pages")
     assert_at_least(what, taken / needed, 1 - 1e-6, "wrong-page")
+
+
+def assert_plan(plan: CachePlan, request: PlanRequest) -> None:
+    assert_layers(plan, request)
+    assert_pages_hold_slots(plan, request)
+    assert_capacity(plan, request)

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from tqconf.attention.checks.steps import assert_matches_oracle
+from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.attention import EngineConfig, Layer
@@ -69,14 +69,9 @@ def test_replay_follows_lengths_pages_and_batch_size(
     engine.prefill(lengths=[15, 2, 6])
     new = engine.config.decode_len
 
-    def assert_replays(new_tokens: list[int]) -> None:
-        step = engine.step(new_tokens)
-        assert_matches_oracle(step)
-        engine.require_replay(step)
-
-    assert_replays([new, new, new])
+    assert_replay_matches_oracle(engine, [new, new, new])
     engine.reject(2, drafts)
     engine.finish(0)
-    assert_replays([new, new])  # padded to three, and in other rows
-    assert_replays([new, 0])
+    assert_replay_matches_oracle(engine, [new, new])  # padded to three, and in other rows
+    assert_replay_matches_oracle(engine, [new, 0])
     assert_matches_oracle(engine.step(new_tokens=[1, new + 2]))  # only a graph for mixed batches takes this

@@ -72,6 +72,18 @@ def test_each_step_twice_in_a_row(drivers: Drivers, preset: str) -> None:
 
 
 @requirement("ENG-2")
+@with_presets("k8v4")
+def test_each_context_one_token_longer_than_any_before(drivers: Drivers, preset: str) -> None:
+    """A buffer that grows with the longest context is then too short by exactly one."""
+    engine = drivers.engine(EngineConfig(Layer(preset, 64, query_heads=1, kv_heads=1)))
+    engine.prefill(lengths=[13])
+
+    for _ in range(4):
+        assert_matches_oracle(engine.step(new_tokens=[2]))
+        engine.reject(0, 1)
+
+
+@requirement("ENG-2")
 def test_verify_steps_with_every_number_of_rejections(drivers: Drivers) -> None:
     engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
     engine.prefill(lengths=[9])

@@ -1,22 +1,34 @@
 """Start-up as far as an allocated cache, from configs with no weights: the build's own planner, model and runner."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from operator import methodcaller
 
 import pytest
 
 from reference_kernels.formats import PRESETS
-from tqconf.core.errors import Inconclusive, NotApplicable, Refused, UnknownModel, Violation
+from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Refused, UnknownModel, Violation
 from tqconf.core.measurements import assert_at_least, assert_at_most, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.models import attention_heads, layer_types
 from tqconf.spec.needs import Need
-from tqconf.spec.planning import CachePlan, PlanRequest
+from tqconf.spec.planning import CachePlan, Drafter, PlanRequest
 from tqconf.subjects.process import SubjectProcess
 
-from .plan_checks import assert_capacity, assert_layers, assert_pages_hold_slots
+from .plan_checks import assert_layers, assert_pages_hold_slots, assert_plan
 
 pytestmark = needs(Need.PLANNER)
 MODELS = ["qwen3-8b", "qwen3.6-27b", "qwen3.5-122b", "qwen3-next", "nemotron-h"]
+REAL_DEPTH = {"qwen3-8b": 36, "qwen3.6-27b": 64}
+# The cache's flags that take a number or a list. The build itself lists those that take one of a few values.
+FLAG_VALUES: dict[str, list[object]] = {
+    "block_size": [8, 16, 32, 64, 128, 256],
+    "mamba_block_size": [256, 8192],
+    "prefix_match_unit": [16, 64],
+    "prefix_cache_retention_interval": [None],
+    "kv_cache_dtype_skip_layers": [("sliding_window",)],
+    "disable_hybrid_kv_cache_manager": [True],
+}
 
 
 def plan_cache(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
@@ -43,9 +55,7 @@ def test_cache_is_planned_and_allocated(
 
     plan = supported_plan(subject_process, request)
 
-    assert_layers(plan, request)
-    assert_pages_hold_slots(plan, request)
-    assert_capacity(plan, request)
+    assert_plan(plan, request)
 
 
 @requirement("ENG-14")
@@ -56,9 +66,7 @@ def test_layer_left_unquantized(subject_process: SubjectProcess, model: str, pre
 
     plan = plan_cache(subject_process, request)
 
-    assert_layers(plan, request)
-    assert_pages_hold_slots(plan, request)
-    assert_capacity(plan, request)
+    assert_plan(plan, request)
 
 
 @requirement("ENG-15")
@@ -103,3 +111,57 @@ def test_model_with_sliding_and_global_layers(subject_process: SubjectProcess, p
 
     assert_layers(plan, request)
     assert_pages_hold_slots(plan, request)
+
+
+def assert_planned_or_refused(subject_process: SubjectProcess, requests: dict[str, PlanRequest]) -> None:
+    """Check each request that the build takes with an unquantized cache. The report says which it refuses."""
+    obstacles: list[Exception] = []
+    for name, request in requests.items():
+        try:
+            plan_cache(subject_process, request.control)
+        except HarnessError as reason:
+            note(f"not tried: {name}", reason)
+            obstacles.append(NotApplicable(str(reason)) if isinstance(reason, UnknownModel) else reason)
+            continue
+        try:
+            assert_plan(plan_cache(subject_process, request), request)
+        except Refused as refusal:
+            note(f"refused: {name}", refusal)
+            obstacles.insert(0, refusal)
+        except Violation as violation:
+            raise replace(violation, message=f"{name}: {violation.message}") from None
+    if len(obstacles) == len(requests):
+        raise obstacles[0]
+
+
+def with_settings(settings: Iterable[tuple[str, object]]) -> dict[str, PlanRequest]:
+    return {
+        f"{model} with {name}={value}": PlanRequest(model, "4bit_nc", prefix_caching=True, settings=((name, value),))
+        for name, value in settings
+        for model in REAL_DEPTH
+    }
+
+
+@requirement("ENG-21")
+@pytest.mark.parametrize("drafter", ["ngram", "mtp", "draft_model", "eagle3", "dflash"])
+def test_whole_model_with_a_drafter(subject_process: SubjectProcess, drafter: Drafter) -> None:
+    """At the real depth, a drafter's one layer makes the groups of layers uneven."""
+    models = ["qwen3.6-27b"] if drafter == "mtp" else list(REAL_DEPTH)
+    requests = {
+        model: PlanRequest(model, "4bit_nc", drafts=3, drafter=drafter, depth=REAL_DEPTH[model]) for model in models
+    }
+
+    assert_planned_or_refused(subject_process, requests)
+
+
+@requirement("ENG-21")
+@pytest.mark.parametrize("flag", FLAG_VALUES)
+def test_values_of_a_cache_flag(subject_process: SubjectProcess, flag: str) -> None:
+    assert_planned_or_refused(subject_process, with_settings((flag, value) for value in FLAG_VALUES[flag]))
+
+
+@requirement("ENG-21")
+def test_every_choice_that_the_builds_cache_flags_offer(subject_process: SubjectProcess) -> None:
+    choices = subject_process.call(methodcaller("cache_flag_choices"))
+
+    assert_planned_or_refused(subject_process, with_settings(choices))

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from tqconf.attention.checks.steps import assert_matches_oracle
+from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.plugin.markers import needs, requirement, with_presets
@@ -34,12 +34,6 @@ def real_layer(preset: str, dtype: torch.dtype) -> Layer:
     return Layer(preset, heads.head_dim, heads.query, heads.kv, page_size=32, dtype=dtype, splits=32)
 
 
-def assert_replays(engine: EngineDriver, new_tokens: list[int]) -> None:
-    step = engine.step(new_tokens)
-    assert_matches_oracle(step)
-    engine.require_replay(step)
-
-
 @requirement("ENG-18")
 @gpu
 @pytest.mark.parametrize(("preset", "dtype"), FORMATS)
@@ -53,7 +47,7 @@ def test_steps_that_fill_the_longest_context(drivers: Drivers, preset: str, dtyp
 
     for new in steps:
         assert_matches_oracle(engine.step(new_tokens=[new]))
-    assert_replays(engine, [1])
+    assert_replay_matches_oracle(engine, [1])
 
 
 @requirement("ENG-18")
@@ -78,7 +72,7 @@ def test_most_requests_on_each_path(drivers: Drivers, preset: str, dtype: torch.
 
     for pattern in ([120, 136, 131, 125], [4], [1, 130]):
         assert_matches_oracle(engine.step(new_tokens=pattern * (REQUESTS // len(pattern))))
-    assert_replays(engine, [0] + [1] * (REQUESTS - 1))
+    assert_replay_matches_oracle(engine, [0] + [1] * (REQUESTS - 1))
 
 
 @requirement("ENG-18")
@@ -90,7 +84,7 @@ def test_verify_steps_at_both_limits(drivers: Drivers, preset: str) -> None:
     engine.lock_workspace()
     engine.prefill(lengths=[*range(1, REQUESTS), CONTEXT - 4])
 
-    assert_replays(engine, [4] * REQUESTS)
+    assert_replay_matches_oracle(engine, [4] * REQUESTS)
 
 
 @requirement("ENG-18")

@@ -14,13 +14,14 @@ from tqconf.attention.engine_driver import EngineDriver
 from tqconf.core.errors import NotApplicable
 from tqconf.core.gpus import GIB
 from tqconf.core.measurements import assert_at_most, note
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
 LAYER = Layer(query_heads=2, kv_heads=1)
 LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
+SPARE_BYTES = 0.03 * 24 * GIB  # most recipes take 97% of the GPU, and an RTX 3090 has 24 GiB
 gpu = needs(Need.GPU)
 
 
@@ -93,6 +94,19 @@ def test_longest_context_after_the_lock(drivers: Drivers, graphs: str, model: An
         assert_matches_oracle(engine.step(new_tokens=[LONG_CHUNK]))
 
 
+@requirement("ENG-7")
+@pytest.mark.parametrize("budget", [LONG_CHUNK - 1, LONG_CHUNK])
+@with_presets("k8v4")
+def test_chunk_of_the_whole_budget_after_the_lock(drivers: Drivers, preset: str, budget: int) -> None:
+    """A build that reserves nothing for long chunks under a small budget has to draw both lines at the same place."""
+    layer = Layer(preset, 64, query_heads=1, kv_heads=1, splits=1)
+    config = EngineConfig(layer, speculation="ngram", graphs="PIECEWISE", max_requests=1, max_chunk=budget)
+    with after_the_lock(drivers, config) as engine:
+        engine.prefill(lengths=[20])
+
+        assert_matches_oracle(engine.step(new_tokens=[budget]))
+
+
 @requirement("ENG-9")
 def test_workspace_stays_where_graphs_captured_it(drivers: Drivers) -> None:
     """Between the first capture and the lock, or with no lock, growth would leave a graph pointing at freed memory."""
@@ -113,8 +127,9 @@ def memory_of_long_chunks(engine: EngineDriver) -> tuple[int, float]:
     short, long = 256, 512
     engine.prefill(lengths=[16, short, long])
     first = engine.step_memory([LONG_CHUNK, 0, 0])  # what is allocated once would hide the growth
-    peaks = engine.step_memory([0, LONG_CHUNK, 0]), engine.step_memory([0, 0, LONG_CHUNK])
-    return first, (peaks[1] - peaks[0]) / (long - short)
+    on_short = engine.step_memory([0, LONG_CHUNK, 0])
+    on_long = engine.step_memory([0, 0, LONG_CHUNK])
+    return first.peak, (on_long.peak - on_short.peak) / (long - short)
 
 
 @requirement("ENG-10")
@@ -148,8 +163,29 @@ def test_longest_context_fits_the_memory_that_is_left(drivers: Drivers) -> None:
 
     whole = one + (attention_layers - 1) * max(two - one, 0)
     note("GiB for each further layer", round((two - one) / GIB, 3))
-    # Most recipes take 97% of the GPU, and an RTX 3090 has 24 GiB. The three activations of the MLP, each 17,408 wide,
-    # were counted and are free while attention runs.
-    left = 0.03 * 24 * GIB + 3 * 17_408 * 2 * chunk
+    # The three activations of the MLP, each 17,408 wide, were counted and are free while attention runs.
+    left = SPARE_BYTES + 3 * 17_408 * 2 * chunk
     hint = f"a chunk at {context:,} tokens of Qwen3.6-27B runs out of memory"
     assert_at_most("GiB that the planner did not count", whole / GIB, left / GIB, "unplanned-memory", hint)
+
+
+@requirement("ENG-22")
+def test_memory_that_each_layer_keeps(drivers: Drivers) -> None:
+    """What a second layer adds is measured for two small batches, and scaled to Qwen3.6-27B with 256 requests."""
+    requests, attention_layers = 256, 16
+    model = attention_heads("qwen3.6-27b")
+    layer = Layer(head_size=model.head_dim, query_heads=1, kv_heads=1, splits=32)
+
+    def kept_bytes(layers: int, batch: int) -> int:
+        config = EngineConfig(layer, max_requests=batch, layers=layers)
+        at_startup = drivers.startup_memory(config)
+        engine = drivers.engine(config)
+        engine.prefill(lengths=[1] * batch)
+        return at_startup + engine.step_memory([1] * batch).kept
+
+    kept_bytes(layers=1, batch=1)  # tables that a process makes once
+    with_one, with_two = (kept_bytes(2, batch) - kept_bytes(1, batch) for batch in (1, 2))
+
+    each_layer = with_one + (with_two - with_one) * (requests * model.query - 1)
+    further_layers = (attention_layers - 1) * each_layer
+    assert_at_most("GiB that the further layers keep", further_layers / GIB, SPARE_BYTES / GIB, "memory-per-layer")

@@ -14,7 +14,7 @@ import triton.language as tl  # noqa: E402
 
 from tqconf.emulation import interpreter, numerics  # noqa: E402
 from tqconf.emulation.graph import SimulatedGraph  # noqa: E402
-from tqconf.emulation.operations import peak_bytes  # noqa: E402
+from tqconf.emulation.operations import memory_use  # noqa: E402
 
 
 @triton.jit
@@ -110,4 +110,4 @@ def test_peak_counts_what_is_alive_at_once():
         for _ in range(3):
             (given[:100] + 1).double()
 
-    assert peak_bytes(work) == 400 + 800
+    assert memory_use(work).peak == 400 + 800

@@ -18,6 +18,8 @@ OWN_PRESETS = {
     "lucebox": ["auto"],
 }
 NOT_IN_THE_ID = {
+    "test_each_context_one_token_longer_than_any_before": {"k8v4"},
+    "test_chunk_of_the_whole_budget_after_the_lock": {"k8v4"},
     "test_each_step_twice_in_a_row": {"k8v4"},
     "test_most_requests_with_one_head": {"k8v4"},
     "test_chunk_across_a_hybrids_block_with_one_head": {"k8v4"},

@@ -90,6 +90,11 @@ REFUSES_HYBRIDS = Edit(
     '        if vllm_config.model_config.is_hybrid:\n            raise NotImplementedError("no hybrids")\n',
 )
 INNER_POSITIONS_SEE_LITTLE = Edit("oracle.py", "(age < 0) |", "(age < 0) | ((age > 100) & (age[..., -1:] < 0)) |")
+SKIPS_ONLY_BY_INDEX = Edit(
+    "engine/arg_utils.py",
+    "set(cache_config.kv_cache_dtype_skip_layers) | set(boundary)",
+    "set(filter(str.isdigit, cache_config.kv_cache_dtype_skip_layers)) | set(boundary)",
+)
 LETS_GEMMA_CHOOSE = Edit(
     "model_executor/models/config.py", "        if len(set(head_dims.values())) <= 1:\n", "        if head_dims:\n"
 )
@@ -138,6 +143,8 @@ PAIRS = {
     "ENG-18": Pair("hybrids_block", REFERENCE, mutant("vllm-engine/dequant-block-size-capped")),
     "ENG-19": Pair("two_layers and split", REFERENCE, mutant("vllm-blind/mixed-batch-offsets-rebased-in-place")),
     "ENG-20": Pair("memory_that_is_left", REFERENCE, STOCK),
+    "ENG-21": Pair("cache_flag and skip_layers", build("vllm", SKIPS_ONLY_BY_INDEX), STOCK),
+    "ENG-22": Pair("each_layer_keeps", STOCK, mutant("vllm-engine/each-layer-keeps-its-scratch")),
     "E2E-1": Pair("control_copies", CANARY, served(WRONG_TOKEN, control="faulty")),
     "E2E-2": Pair("test_copies and 200", CANARY, served(WRONG_TOKEN)),
     "E2E-3": Pair("accepted_and_rejected", CANARY, recipe(f"-c 150 {llama.NGRAM}", "--spec-ngram-simple-size-n 64")),

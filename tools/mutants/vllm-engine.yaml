@@ -8,6 +8,10 @@
       old: 'cam.max_query_len > 1'
       new: 'cam.max_query_len > 2'
       suspect: first_chunk_to_decode
+    each-layer-keeps-its-scratch:
+      old: "max_num_kv_splits=self.max_num_kv_splits,\n        )\n        return result"
+      new: "max_num_kv_splits=self.max_num_kv_splits,\n        )\n        layer._kept = mid_o_buf.clone()\n        return result"
+      suspect: each_layer_keeps
     dequant-block-size-capped:
       old: 'block_size = kv_cache.shape[1]'
       new: 'block_size = min(kv_cache.shape[1], 2048)'

@@ -5,12 +5,14 @@ import torch
 from tqconf.attention.cache import Placement
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.attention.kernel_driver import KernelDriver
+from tqconf.core.blame import subject_code
 from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import GIB
+from tqconf.core.gpus import GIB, LARGE_STEP_BYTES
+from tqconf.emulation.operations import memory_use
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 from tqconf.spec.target import Target
 
-LARGE_STEP_TOKENS, LARGE_STEP_BYTES = 8192, 12 * GIB  # for a real model's heads: the subject's memory and the oracle's
+LARGE_STEP_TOKENS = 8192
 
 
 class Drivers:
@@ -32,6 +34,12 @@ class Drivers:
         if self._gpu and config.step_tokens > LARGE_STEP_TOKENS:
             self._gpu.require_free(LARGE_STEP_BYTES)
         return EngineDriver(self._subject, config, self.device, self.seed, placement)
+
+    def startup_memory(self, config: EngineConfig) -> int:
+        """Build a backend, and return the bytes that it keeps before there is a cache."""
+        backends = []
+        with subject_code(configuring=True):
+            return memory_use(lambda: backends.append(self._subject.backend(config))).kept
 
     def _check(self, layer: Layer, placement: Placement) -> None:
         if layer.preset not in self._presets:  # the report would credit the wrong preset

@@ -18,7 +18,7 @@ from tqconf.attention.kernel_driver import KernelDriver
 from tqconf.core.blame import subject_code
 from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import note
-from tqconf.emulation.operations import peak_bytes
+from tqconf.emulation.operations import MemoryUse, memory_use
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 
 
@@ -133,14 +133,14 @@ class EngineDriver:
         """
         return self._execute(self._schedule(new_tokens), host_slack=host_slack)
 
-    def step_memory(self, new_tokens: Sequence[int]) -> int:
-        """Run a step, and return the most bytes that the subject holds at once, beyond what it had before."""
+    def step_memory(self, new_tokens: Sequence[int]) -> MemoryUse:
+        """Run a step, and return the memory that the subject takes beyond what it had before."""
         batch = list(self._schedule(new_tokens).values())
-        return peak_bytes(lambda: self._run(batch, host_slack=0, eager=True))
+        return memory_use(lambda: self._run(batch, host_slack=0, eager=True))
 
     def profiled_memory(self) -> int:
         """Return the most bytes that the subject holds in the run by which it sizes its cache."""
-        return peak_bytes(self._runner.profile)
+        return memory_use(self._runner.profile).peak
 
     def _projections(self, count: int) -> Tensor:
         inputs = self._inputs

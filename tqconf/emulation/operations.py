@@ -1,7 +1,7 @@
 """Watch the torch operations that a piece of code runs, on either device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,8 +38,13 @@ class OperationObserver(TorchDispatchMode):
         return result
 
 
-def peak_bytes(work: Callable[[], object]) -> int:
-    """Return the most memory that tensors made by `work` hold at one time."""
+class MemoryUse(NamedTuple):
+    peak: int  # bytes at one time
+    kept: int  # bytes that are still held at the end
+
+
+def memory_use(work: Callable[[], object]) -> MemoryUse:
+    """Return the memory of the tensors that `work` makes. What it returns is dropped, and so is not kept."""
     alive: dict[StorageWeakRef, int] = {}
     peak = 0
 
@@ -54,4 +59,4 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
     with OperationObserver(count):
         work()
-    return peak
+    return MemoryUse(peak, kept=sum(size for storage, size in alive.items() if not storage.expired()))

@@ -1,6 +1,7 @@
 """The model shapes of `fixtures/models.yaml`, as Hugging Face configs."""
 
 import copy
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from tqconf.spec.catalog import load_fixture
@@ -21,8 +22,14 @@ class Heads(NamedTuple):
     head_dim: int
 
 
-def model_config(name: str) -> dict[str, Any]:
+def model_config(name: str, depth: int | None = None) -> dict[str, Any]:
+    """Return a model's config. With a `depth`, its pattern of layers repeats until there are that many."""
     config: dict[str, Any] = copy.deepcopy(load_fixture("models")[name])
+    if depth:
+        text = text_config(config)
+        text["num_hidden_layers"] = depth
+        if "layer_types" in text:
+            text["layer_types"] = list(islice(cycle(text["layer_types"]), depth))
     return config
 
 
@@ -38,9 +45,9 @@ def small_model(kind: str, query_heads: int, kv_heads: int, head_dim: int) -> di
     return config
 
 
-def layer_types(name: str) -> dict[int, str]:
+def layer_types(name: str, depth: int | None = None) -> dict[int, str]:
     """Return "full", "sliding" or "recurrent" for each layer that has a cache, by its index."""
-    text = text_config(model_config(name))
+    text = text_config(model_config(name, depth))
     spelled = text.get("layer_types") or text.get("hybrid_override_pattern") or "*" * text["num_hidden_layers"]
     return {index: _LAYER_TYPES[spelling] for index, spelling in enumerate(spelled) if spelling != "-"}
 

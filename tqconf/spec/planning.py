@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+Drafter = Literal["ngram", "mtp", "draft_model", "eagle3", "dflash"]
+
 PLANNED_CONTEXT = 131072
 PLANNED_BYTES = 8 * 2**30
 
@@ -12,14 +14,18 @@ class PlanRequest:
     model: str  # of fixtures/models.yaml
     preset: str | None  # None: an unquantized cache
     tensor_parallel: int = 1
-    drafts: int = 0  # by ngram
+    drafts: int = 0
+    drafter: Drafter = "ngram"
     batch_tokens: int = 8192
     prefix_caching: bool = False
     unquantized_layers: tuple[int, ...] = ()
+    depth: int | None = None  # None: the few layers that the fixture has
+    settings: tuple[tuple[str, object], ...] = ()  # further ones, by the engine's own names
 
     @property
     def control(self) -> "PlanRequest":
-        return replace(self, preset=None, unquantized_layers=())
+        """The same with an unquantized cache. It has few layers, since all of a model's would not fit."""
+        return replace(self, preset=None, unquantized_layers=(), depth=None)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class LayerPlan:
 @dataclass(frozen=True)
 class CachePlan:
     layers: dict[int, LayerPlan]  # by index in the model
+    drafter_layers: list[LayerPlan]
     tokens: float  # how many fit in PLANNED_BYTES, as requests of PLANNED_CONTEXT
     graph_mode: str
     decode_graph_tokens: list[int]  # the size of each full graph for decode batches

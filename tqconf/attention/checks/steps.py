@@ -7,7 +7,7 @@ from reference_kernels import oracle
 from tqconf.attention.checks.output import Deviation, deviation, expect
 from tqconf.attention.checks.samples import expect_sample, is_large, sampled_tokens
 from tqconf.attention.checks.slots import assert_stored
-from tqconf.attention.engine_driver import Step, StepRow
+from tqconf.attention.engine_driver import EngineDriver, Step, StepRow
 from tqconf.core.measurements import assert_at_most
 
 STORED_TOKENS = 4096  # that are checked at once, which bounds the memory
@@ -66,3 +66,10 @@ def assert_matches_oracle(step: Step) -> None:
         if is_large(row):  # a tile that was skipped may lie between the samples
             blank = ~(row.output.isfinite().all(-1) & row.output.any(-1))
             assert_at_most("output rows that are zero or not finite", int(blank.sum()), 0, "mismatch", where)
+
+
+def assert_replay_matches_oracle(engine: EngineDriver, new_tokens: list[int]) -> None:
+    """Run and check a step of decodes, which has to come from a graph if the build's graph mode has full ones."""
+    step = engine.step(new_tokens)
+    assert_matches_oracle(step)
+    engine.require_replay(step)

@@ -49,3 +49,8 @@ class VllmSubject:
         from tqconf.subjects.vllm.planner import plan_cache
 
         return plan_cache(request)
+
+    def cache_flag_choices(self) -> list[tuple[str, object]]:
+        from tqconf.subjects.vllm.config import cache_flag_choices
+
+        return cache_flag_choices()

@@ -1,6 +1,7 @@
 """A real `VllmConfig` from a model's shape, with no weights or tokenizer."""
 
 import copy
+import dataclasses
 import json
 import tempfile
 from functools import cache
@@ -8,16 +9,18 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from transformers import CONFIG_MAPPING, AutoConfig
 from vllm import envs
+from vllm.config import CacheConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
 from tqconf.core.blame import blame_by_control
 from tqconf.core.errors import UnknownModel
+from tqconf.subjects.vllm.drafters import drafter_model
 
 # vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated GPU.
 registry._run_in_subprocess = lambda function: function()
@@ -47,8 +50,12 @@ def engine_config(
     """Build vLLM's config for a model. If that fails with an unquantized cache too, raise UnknownModel."""
     _stand_in_for_remote_code(model["model_type"])
     if speculation:
-        lookup = {"prompt_lookup_max": 3} if speculation == "ngram" else {}
-        arguments["speculative_config"] = {"method": speculation, "num_speculative_tokens": drafts, **lookup}
+        drafter: dict[str, Any] = {"method": speculation, "num_speculative_tokens": drafts}
+        if speculation == "ngram":
+            drafter["prompt_lookup_max"] = 3
+        if own_model := drafter_model(speculation, model):
+            drafter["model"] = _model_folder(json.dumps(own_model))
+        arguments["speculative_config"] = drafter
     arguments |= {"model": _model_folder(json.dumps(model)), "skip_tokenizer_init": True, "language_model_only": True}
 
     def build(cache_dtype: str) -> Any:
@@ -61,6 +68,17 @@ def engine_config(
     if isinstance(config, Exception):
         raise blame_by_control(config, control_passes=not isinstance(build("auto"), Exception), if_shared=UnknownModel)
     return config
+
+
+def cache_flag_choices() -> list[tuple[str, object]]:
+    """Return each value but the default of the cache's switches, and of its flags that offer a list of values."""
+    flags = {field.name for field in dataclasses.fields(EngineArgs)}
+    choices: list[tuple[str, object]] = []
+    for field in dataclasses.fields(CacheConfig):
+        listed = get_args(field.type) if get_origin(field.type) is Literal else ()
+        values = (True, False) if field.type in (bool, bool | None) else listed
+        choices += [(field.name, value) for value in values if field.name in flags and value != field.default]
+    return choices
 
 
 def runner_module(config: Any) -> ModuleType:

@@ -36,9 +36,9 @@ class _ShapesOnly(BaseModelLoader):  # type: ignore[misc]
     def load_weights(self, model: Any, model_config: Any) -> None:
         pass
 
-    def load_model(self, vllm_config: Any, model_config: Any, **_: Any) -> Any:
+    def load_model(self, vllm_config: Any, model_config: Any, **options: Any) -> Any:
         with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
-            return initialize_model(vllm_config=vllm_config, model_config=model_config).eval()
+            return initialize_model(vllm_config=vllm_config, model_config=model_config, **options).eval()
 
 
 class UntouchedMemory(TorchFunctionMode):

@@ -22,23 +22,23 @@ from tqconf.subjects.vllm.config import engine_config
 
 
 def _config(request: PlanRequest) -> Any:
-    return engine_config(
-        model_config(request.model),
-        request.preset,
-        "ngram" if request.drafts else None,
-        request.drafts,
-        tensor_parallel_size=request.tensor_parallel,
-        max_model_len=PLANNED_CONTEXT,
-        max_num_seqs=8,
-        max_num_batched_tokens=request.batch_tokens,
-        enable_prefix_caching=request.prefix_caching,
-        kv_cache_dtype_skip_layers=[str(index) for index in request.unquantized_layers],
-        load_format=dry_worker.LOAD_FORMAT,
-        worker_cls=f"{dry_worker.__name__}.DryWorker",
-    )
+    arguments = {
+        "tensor_parallel_size": request.tensor_parallel,
+        "max_model_len": PLANNED_CONTEXT,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": request.batch_tokens,
+        "enable_prefix_caching": request.prefix_caching,
+        "kv_cache_dtype_skip_layers": [str(index) for index in request.unquantized_layers],
+        "load_format": dry_worker.LOAD_FORMAT,
+        "worker_cls": f"{dry_worker.__name__}.DryWorker",
+    }
+    drafter = request.drafter if request.drafts else None
+    arguments.update(request.settings)
+    model = model_config(request.model, request.depth)
+    return engine_config(model, request.preset, drafter, request.drafts, **arguments)
 
 
-def _layer_plans(config: Any, cache_config: Any) -> dict[int, LayerPlan]:
+def _layer_plans(config: Any, cache_config: Any) -> dict[str, LayerPlan]:
     plans = {}
     for group in cache_config.kv_cache_groups:
         specs = getattr(group, "kv_cache_specs", None) or getattr(group.kv_cache_spec, "kv_cache_specs", None)
@@ -51,8 +51,8 @@ def _layer_plans(config: Any, cache_config: Any) -> dict[int, LayerPlan]:
             else:
                 kind = "recurrent"
                 content = sum(state.nbytes for state in layer.kv_cache) // cache_config.num_blocks
-            plans[extract_layer_index(name)] = LayerPlan(kind, spec.block_size, spec.page_size_bytes, content)
-    return dict(sorted(plans.items()))
+            plans[name] = LayerPlan(kind, spec.block_size, spec.page_size_bytes, content)
+    return plans
 
 
 def _decode_graph_tokens(runner: Any) -> list[int]:
@@ -76,8 +76,12 @@ def _plan(request: PlanRequest) -> CachePlan:
     with subject_code(), dry_worker.UntouchedMemory(), set_current_vllm_config(config):
         core = EngineCore(config, UniProcExecutor, False)
         runner = core.model_executor.driver_worker.model_runner
+        layers = _layer_plans(config, runner.kv_cache_config)
+        modules = set(runner.get_model().modules())
+        own = [name for name in layers if config.compilation_config.static_forward_context[name] in modules]
         return CachePlan(
-            layers=_layer_plans(config, runner.kv_cache_config),
+            layers={extract_layer_index(name): layers[name] for name in sorted(own, key=extract_layer_index)},
+            drafter_layers=[plan for name, plan in layers.items() if name not in own],
             tokens=PLANNED_CONTEXT * get_max_concurrency_for_kv_cache_config(config, runner.kv_cache_config),
             graph_mode=config.compilation_config.cudagraph_mode.name,
             decode_graph_tokens=_decode_graph_tokens(runner),
