@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("doctor", "check this runner, and a recipe, without starting anything").add_argument
     add("recipe", nargs="?", metavar="RECIPE")
+    add("--service", metavar="NAME", help="which server of the file, if it has several")
 
     add = command("baseline", "write or update an expectations file from a report").add_argument
     add("report", type=Path, metavar="REPORT")
@@ -51,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("isolate", "find which settings of a recipe fail together, and the fastest that work").add_argument
     add("recipe", metavar="RECIPE")
+    add("--service", metavar="NAME", help="which server of the file, if it has several")
     add("--device", default="auto", metavar="auto|cpu|cuda:N")
     add("--logs", type=Path, default=Path("isolate-logs"), metavar="DIR", help="default: %(default)s")
 

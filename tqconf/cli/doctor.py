@@ -2,17 +2,22 @@
 
 import os
 import re
+import shlex
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from tqconf.core.errors import describe
+from reference_kernels.formats import PRESETS
+from tqconf.core.errors import BadInput, describe
 from tqconf.core.gpus import GIB, Gpu, visible_gpus
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines.base import CANARY_SERVER_BYTES, Recipe, Remark
-from tqconf.servers.recipe_files import load_recipe
+from tqconf.servers.launch_files.launch import Launch
+from tqconf.servers.recipe_files import read_launch
+from tqconf.spec.catalog import faults
 
 OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 NEEDED_BYTES = 2 * CANARY_SERVER_BYTES + GIB  # a canary's server and its control
@@ -76,24 +81,70 @@ def _check_vllm() -> Iterator[Remark]:
 
 
 def check_recipe(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
-    if recipe.launch and not shutil.which(recipe.launch[0]):
-        yield "problem", f"{recipe.launch[0]} is not an installed program"
     model = str(recipe.model)
     if model.startswith(("/", ".")) and not starts_container(recipe.launch) and not Path(model).exists():
         yield "problem", f"there is no model at {model}"
-    if recipe.settings.cache is None:
+    if recipe.settings.cache is None and (unknown := recipe.engine.unknown_flags(recipe)):
+        yield "warning", f"its cache type is not known: no known flag sets one, but {', '.join(unknown)} might"
+    elif recipe.settings.cache is None:
         yield "problem", "it does not ask for a quantized cache"
     yield from recipe.engine.lint(recipe, gpus)
 
 
+def check_conditions(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+    """Name the known faults that the recipe can reach. Only a run can tell whether a build has them."""
+    met = {name for name, is_met in recipe.engine.conditions(recipe).items() if is_met}
+    targets = {None, *(f"sm{gpu.arch}" for gpu in gpus)}
+    reached: dict[tuple[str, ...], list[str]] = {}
+    for fault in faults().values() if recipe.settings.cache in PRESETS else ():
+        is_possible = fault.can_be_in(recipe.engine.owned_by) and (fault.target in targets or not gpus)
+        if is_possible and fault.only_with and met.issuperset(fault.only_with):
+            reached.setdefault(fault.only_with, []).append(fault.slug + (f" on {fault.target}" if fault.target else ""))
+    for conditions in sorted(reached, key=len, reverse=True):
+        yield "warning", f"with {' and '.join(conditions)}, it can reach {', '.join(reached[conditions])}"
+
+
+def check_launch(launch: Launch, gpus: list[Gpu], check_command: str) -> Iterator[Remark]:
+    recipe = launch.recipe
+    if recipe.canary:
+        recipe = recipe.engine.on_canary(recipe)
+    yield "ok", _summary(launch)
+    yield from (("warning", note) for note in launch.notes)
+    is_run_here = launch.format in ("script", "recipe")
+    if recipe.launch and is_run_here and not shutil.which(recipe.launch[0]):
+        yield "problem", f"{recipe.launch[0]} is not an installed program"
+    mistakes = list(check_recipe(replace(recipe, environment=tuple(launch.variables.items())), gpus))
+    risks = list(check_conditions(recipe, gpus))
+    yield from mistakes + risks
+    if risks:
+        yield "warning", f"to learn whether your build has these known faults, run: {check_command}"
+    elif not mistakes:
+        yield "ok", "no mistake found"
+
+
+def _summary(launch: Launch) -> str:
+    settings = launch.recipe.settings
+    parts = [
+        launch.recipe.arguments[0],
+        f"cache {settings.cache}" if settings.cache else None,
+        f"{settings.speculation} speculation" if settings.speculation else "no speculation",
+        f"{settings.gpus} GPUs" if settings.gpus > 1 else None,
+        f"in the image {launch.image}" if launch.image else None,
+    ]
+    return "read as " + ", ".join(filter(None, parts))
+
+
 def main(options: Namespace) -> int:
-    recipe = load_recipe(options.recipe) if options.recipe else None
+    if options.service and not options.recipe:
+        raise BadInput("--service goes with a file")
+    launch = read_launch(options.recipe, options.service) if options.recipe else None
     gpus = visible_gpus()
-    variables = {**os.environ, **dict(recipe.environment if recipe else ())}
+    variables = {**os.environ, **(launch.variables if launch else {})}
     remarks = [*_check_gpus(gpus), *_check_vllm(), *_check_hami(variables)]
-    if recipe:
-        found = list(check_recipe(recipe, gpus)) or [("ok", "no mistake found")]
-        remarks += [(level, f"{recipe.name}: {text}") for level, text in found]
+    if launch:
+        command = ["tqconf", "check", options.recipe, *(["--service", options.service] if options.service else [])]
+        found = check_launch(launch, gpus, shlex.join(command))
+        remarks += [(level, f"{launch.recipe.name}: {text}") for level, text in found]
     for level, text in remarks:
         print(f"{level:8} {text}")
     return 1 if any(level == "problem" for level, _ in remarks) else 0

@@ -93,7 +93,7 @@ def _conclusions(fallbacks: list[Fallback], speeds: Speeds) -> list[str]:
 
 
 def main(options: Namespace) -> int:
-    recipe = load_recipe(options.recipe, on_canary=True)
+    recipe = load_recipe(options.recipe, on_canary=True, service=options.service)
     gpu = next(iter(choose_gpus(options.device, None)), None)
     if gpu is None and not recipe.launch:
         raise HarnessError("serving with vLLM needs a GPU")

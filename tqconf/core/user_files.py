@@ -47,12 +47,17 @@ def encoding_of(start: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_text(path: Path, most_mib: int = MOST_MIB) -> str:
+def read_text(path: Path, most_mib: int = MOST_MIB, *, may_be_empty: bool = False) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(most_mib * MIB + 1)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    return "" if may_be_empty and not data.strip() else decoded(data, path, most_mib)
+
+
+def decoded(data: bytes, path: Path, most_mib: int = MOST_MIB) -> str:
+    """Return the text of a file's bytes, with plain newlines."""
     if len(data) > most_mib * MIB:
         raise BadInput(f"{path} is larger than the limit of {most_mib} MiB")
     try:
@@ -116,8 +121,29 @@ def parse_json(text: str, what: Path | str) -> Any:
     return data
 
 
+class _Loader(yaml.BaseLoader):
+    """Keeps every value as it is spelt, and refuses a key that would silently replace an earlier one."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in lines:
+                    problem = f"the key {key.value!r} is already at line {lines[key.value]}: keep one of the two"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
 def parse_yaml(text: str, path: Path) -> Any:
-    """Parse YAML. Every value stays as it is spelt."""
+    """Parse one document of YAML. Every value stays as it is spelt."""
+    documents = [document for document in parse_yaml_documents(text, path) if document != ""]
+    if len(documents) > 1:
+        raise BadInput(f"{path} has {len(documents)} YAML documents, where one should be")
+    return documents[0] if documents else None
+
+
+def parse_yaml_documents(text: str, path: Path) -> list[Any]:
     try:
         depth = values = 0
         for event in yaml.parse(text, yaml.BaseLoader):  # unlike `load`, this does not recurse
@@ -129,7 +155,7 @@ def parse_yaml(text: str, path: Path) -> Any:
                 values += 1
             _check_nesting(depth, path)
             check_entries(values, path, "values")
-        data = yaml.load(text, yaml.BaseLoader)
+        data = list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:  # its own text quotes a cut of the line, which may hold part of a key
         cause = ", ".join(filter(None, [error.context, error.problem]))
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""

@@ -36,6 +36,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-baseline", metavar="FILE", help="a report.json or an expectations file: fail only on what got worse")
     add("--tq-seed", type=int, default=0, metavar="N", help="seed of all generated inputs")
     add("--tq-recipe", metavar="FILE_OR_NAME", help="launch and test this server")
+    add("--tq-service", metavar="NAME", help="which server of the recipe's file, if it has several")
     add("--tq-canary", action="store_true", help="run the recipe on a canary, in place of its model")
     add("--tq-server", metavar="URL", help="test a running server; its key goes in TQCONF_API_KEY")
     add("--tq-control", metavar="URL", help="a running server with the same model and an unquantized cache")
@@ -72,7 +73,11 @@ class RunOptions:
         self._check_combination()
         self._processes: int = getattr(option, "numprocesses", None) or 1
         self.arch, self._slow = parse_selection(option.markexpr)
-        self.recipe = load_recipe(option.tq_recipe, on_canary=option.tq_canary) if option.tq_recipe else None
+        self.recipe = None
+        if option.tq_recipe:
+            self.recipe = load_recipe(
+                option.tq_recipe, on_canary=option.tq_canary, service=option.tq_service, option="--tq-service"
+            )
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
         self._baseline = self._load_baseline()
         self.subject = self._choose_subject()
@@ -101,6 +106,8 @@ class RunOptions:
             raise BadInput("--tq-control goes with --tq-server")
         if option.tq_canary and not option.tq_recipe:
             raise BadInput("--tq-canary goes with --tq-recipe")
+        if option.tq_service and not option.tq_recipe:
+            raise BadInput("--tq-service goes with --tq-recipe")
         if option.tq_assume_quantized and not (option.tq_server or option.tq_recipe):
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if not option.tq_timeout > 0:

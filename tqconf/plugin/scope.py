@@ -14,9 +14,19 @@ from tqconf.plugin.options import RunOptions, named_paths
 from tqconf.plugin.state import Run
 from tqconf.report.identity import identity_of
 from tqconf.report.model import Report, Scope
-from tqconf.servers.recipe_files import DEFAULT_LAUNCH
+from tqconf.servers.launch_files.recipe_yaml import DEFAULT_LAUNCH
 
-_REPEATED = ("seed", "recipe", "canary", "server", "control", "may_crash", "assume_quantized", "floors")  # in a rerun
+_REPEATED = (
+    "seed",
+    "recipe",
+    "service",
+    "canary",
+    "server",
+    "control",
+    "may_crash",
+    "assume_quantized",
+    "floors",
+)  # in a rerun
 _SELECTING = {"-m": "markexpr", "-k": "keyword", "--deselect": "deselect"}
 _DROPPING_UNSEEN = {"--lf": "lf", "--sw": "stepwise", "--ignore": "ignore", "--ignore-glob": "ignore_glob"}
 

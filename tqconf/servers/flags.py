@@ -7,8 +7,12 @@ from functools import cached_property
 
 from tqconf.core.errors import BadInput
 
-_FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<field>\.[\w.-]+)?(?:=(?P<value>.*))?", re.DOTALL)
+_FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<field>\.[\w.-]+\+?)?(?:=(?P<value>.*))?", re.DOTALL)
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def is_flag(word: str) -> bool:
+    return _FLAG.fullmatch(word) is not None
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class Flags:
     def value(self, name: str) -> str | None:
         """Return the value of the last flag with this name: empty for a switch, and None if there is no such flag."""
         return self._last_values.get(name)
+
+    def switch(self, name: str) -> bool | None:
+        """Tell whether `--name` or `--no-name` comes last. None if there is neither."""
+        spellings = {name: True, f"--no-{name[2:]}": False}
+        return next((spellings[given] for given in reversed(self.names) if given in spellings), None)
 
     def number(self, name: str) -> int | None:
         """Return a flag's value if it is a positive number. As in vLLM, 32k is 32,000 and 32K is 32,768."""

@@ -8,8 +8,8 @@ from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.servers.containers import in_container, starts_container
 from tqconf.servers.engines.base import Recipe
+from tqconf.servers.launch_files.launch import remember_secrets
 from tqconf.servers.process import HOST, Command
-from tqconf.servers.recipe_files import remember_secrets
 
 CORES_PER_SERVER = 2
 SPARE_BYTES = 4 * GIB  # with less than this available, a machine with unified memory is about to freeze

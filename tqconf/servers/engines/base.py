@@ -17,6 +17,7 @@ from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
 CANARY_SERVER_BYTES = 4 * GIB  # beside its cache
+NOTHING = "(?!)"  # a regular expression that never matches
 Remark = tuple[Literal["ok", "warning", "problem"], str]
 
 
@@ -65,7 +66,7 @@ class Recipe:
             dropped.append("the model's head geometry")
         elif self.geometry and attention_heads(self.geometry).head_dim != canary.head_dim:
             dropped.append("the model's head size")
-        return replace(kept, model=canary, untested=(*dropped, *also_untested))
+        return replace(kept, model=canary, untested=(*self.untested, *dropped, *also_untested))
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,13 @@ class ServingEngine(ABC):
     program: ClassVar[str]  # a regular expression for the last word of a launch command
     owned_by: ClassVar[str | None] = None  # what its /v1/models calls it, and so do its faults in fixtures/
     aliases: ClassVar[dict[str, str]] = {}  # the long name of each short flag that is read here
+    cache_flags: ClassVar[tuple[str, ...]] = ()  # those that set the cache's type
+    config_flag: ClassVar[str | None] = None  # the one that names a YAML file with more flags
+    own_variables: ClassVar[str] = NOTHING  # a regular expression for the variables that change what it does
+    variable_flags: ClassVar[dict[str, str]] = {}  # the variables that stand for flags which are read here
+    image: ClassVar[str] = NOTHING  # a regular expression for the names of its container images
+    server_image: ClassVar[str] = NOTHING  # and one for those whose entry point takes a model as its first word
+    installed_launch: ClassVar[tuple[str, ...]] = ()  # the command for the build that is installed here
     needs_model: ClassVar[bool] = True  # whether a recipe must name one
     health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
     has_completions: ClassVar[bool] = True  # /v1/completions, beside chat
@@ -95,6 +103,10 @@ class ServingEngine(ABC):
 
     def is_program(self, word: str) -> bool:
         return re.fullmatch(self.program, word) is not None
+
+    def is_named_by(self, launch: Sequence[str]) -> bool:
+        """Tell whether a command that ends with these words is this engine's server for certain."""
+        return self.is_program(launch[-1])
 
     def is_hinted_at(self, launch: Sequence[str], words: Sequence[str]) -> bool:
         """Tell whether a command that names no known program is for this engine."""
@@ -126,6 +138,10 @@ class ServingEngine(ABC):
     def conditions(self, recipe: Recipe) -> dict[str, bool]:
         """Tell which of the conditions that faults name in `only_with` the recipe meets. Leave out the unknown ones."""
         return {}
+
+    def unknown_flags(self, recipe: Recipe) -> list[str]:
+        """Return the flags that might set the cache's type, for all that is known of them."""
+        return []
 
     def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
         """Yield what can be seen to be wrong with the recipe before it boots."""

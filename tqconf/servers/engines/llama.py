@@ -1,6 +1,8 @@
 """llama.cpp's `llama-server` and its forks."""
 
+import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -23,6 +25,7 @@ from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
 KEYS, VALUES, DRAFT_MODEL = "--cache-type-k", "--cache-type-v", "--model-draft"
+BOTH = "--cache-type"  # buun's fork sets the type of keys and values with this
 UNQUANTIZED = (None, "f32", "f16", "bf16")
 _BOUND_TO_MODEL = r"--(mmproj.*|lora.*|chat-template.*|reasoning.*|rope-.*|yarn-.*|override-.*|alias)"
 _SAME_FLAG = [  # as forks and releases spell it
@@ -63,16 +66,32 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         "--spec-draft-model": DRAFT_MODEL,
         "-ctk": KEYS,
         "-ctv": VALUES,
+        "-ct": BOTH,
         "-c": "--ctx-size",
         "-ub": "--ubatch-size",
         "-fa": "--flash-attn",
     }
+    cache_flags = (KEYS, VALUES, BOTH)
+    own_variables = r"LLAMA_ARG_.*"
+    variable_flags: ClassVar = {
+        "LLAMA_ARG_MODEL": "--model",
+        "LLAMA_ARG_MODEL_DRAFT": DRAFT_MODEL,
+        "LLAMA_ARG_SPEC_DRAFT_MODEL": DRAFT_MODEL,
+        "LLAMA_ARG_SPEC_TYPE": "--spec-type",
+        "LLAMA_ARG_CACHE_TYPE_K": KEYS,
+        "LLAMA_ARG_CACHE_TYPE_V": VALUES,
+        "LLAMA_ARG_CTX_SIZE": "--ctx-size",
+        "LLAMA_ARG_UBATCH": "--ubatch-size",
+        "LLAMA_ARG_FLASH_ATTN": "--flash-attn",
+    }
+    image = r"llama[-._]?(server|cpp)"
+    installed_launch = ("llama-server",)
     needs_model = False  # it can download one, with -hf
     own_symptoms = frozenset({"last-step-lost"})
 
     def is_hinted_at(self, launch: Sequence[str], words: Sequence[str]) -> bool:
         files = [] if "serve" in launch else [word for word in words if word.endswith(".gguf")]
-        return any(re.search(r"llama[-.](server|cpp)|\.gguf$", word) for word in [*launch, *files])
+        return any(re.search(rf"{self.image}|\.gguf$", word) for word in [*launch, *files])
 
     def settings(self, recipe: Recipe) -> Settings:
         flags = recipe.flags
@@ -83,7 +102,9 @@ class LlamaServer(LlamaServerApi, ServingEngine):
             speculation = "ngram"
         return Settings(
             # The values come first, since their type is what a canary can measure.
-            cache=next((name for name in (flags.value(VALUES), flags.value(KEYS)) if name not in UNQUANTIZED), None),
+            cache=next(
+                (name for name in (_type_of(flags, VALUES), _type_of(flags, KEYS)) if name not in UNQUANTIZED), None
+            ),
             speculation=speculation,
             drafts=(flags.number("--spec-draft-n-max") or flags.number("--draft-max") or 16) if speculation else 0,
             context=flags.number("--ctx-size"),
@@ -92,7 +113,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         )
 
     def control(self, recipe: Recipe) -> Recipe:
-        return recipe.without_flags(f"{KEYS}|{VALUES}")
+        return recipe.without_flags("|".join(self.cache_flags))
 
     def without_speculation(self, recipe: Recipe) -> Recipe:
         return recipe.without_flags(r".*(draft|dflash).*|--spec-.*|--mtp-head.*|-ct[kv]d")
@@ -118,9 +139,35 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         }
         return {need for need in met if met[need]}
 
+    def unknown_flags(self, recipe: Recipe) -> list[str]:
+        help_text = self._installed_help(recipe)
+        known = _offered(help_text) or {*self.aliases.values(), "--host", "--port"}
+        return [name for name in respelled(recipe, help_text).flags.names if name not in known]
+
     def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
-        if recipe.flags.value("--flash-attn") == "off" and recipe.flags.value(VALUES) not in UNQUANTIZED:
+        if recipe.flags.value("--flash-attn") == "off" and _type_of(recipe.flags, VALUES) not in UNQUANTIZED:
             yield "problem", "a quantized value cache needs --flash-attn on"
+        if not (offered := _offered(self._installed_help(recipe))):
+            yield "warning", "its flags and cache types are not checked: that takes its llama-server on your PATH"
+            return
+        if unknown := self.unknown_flags(recipe):
+            spelt = [
+                " or ".join([*(short for short in self.aliases if self.aliases[short] == name), name])
+                for name in unknown
+            ]
+            yield "problem", f"the installed llama-server has no {', '.join(spelt)}: it may be a fork's"
+        for flag in self.cache_flags:
+            types = _allowed_values(offered.get(flag, ""))
+            if types and (given := recipe.flags.value(flag)) and given not in types:
+                yield "problem", f"the installed llama-server has no {flag} {given}: it offers {', '.join(types)}"
+
+    def _installed_help(self, recipe: Recipe) -> str:
+        """Return the program's --help if it is the one on the user's own PATH. A file can make no other one run."""
+        if not self._launches_directly(recipe):
+            return ""
+        installed = shutil.which(os.path.basename(recipe.launch[0]))
+        is_same = installed and os.path.realpath(installed) == os.path.realpath(shutil.which(recipe.launch[0]) or "")
+        return _help(installed, ()) if installed and is_same else ""
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
         cleanup = []
@@ -161,12 +208,28 @@ def _help(program: str, variables: tuple[tuple[str, str], ...]) -> str:
     return ""
 
 
-def respelled(recipe: Recipe, help_text: str) -> Recipe:
-    """Spell a recipe's flags as this `--help` does. One that it has under no name stays, for the server to refuse."""
+def _type_of(flags: Flags, name: str) -> str | None:
+    """Return the type of the keys or of the values, from the last flag that sets it."""
+    return next((" ".join(item[1:]) for item in reversed(flags.items) if item[0] in (name, BOTH)), None)
+
+
+def _allowed_values(entry: str) -> list[str]:
+    found = re.search(r"allowed values: ((?:[\w.-]+,\s+)*[\w.-]+)", entry)
+    return re.findall(r"[\w.-]+", found[1]) if found else []
+
+
+def _offered(help_text: str) -> dict[str, str]:
+    """Return the entry of a `--help` for each spelling of each flag."""
     offered: dict[str, str] = {}
     for entry in re.split(r"\n(?=-)", help_text):
         if (head := re.match(r"(-[\w-]+,? *)+", entry)) and "has been removed" not in entry:
             offered |= dict.fromkeys(re.findall(r"-[\w-]+", head[0]), entry)
+    return offered
+
+
+def respelled(recipe: Recipe, help_text: str) -> Recipe:
+    """Spell a recipe's flags as this `--help` does. One that it has under no name stays, for the server to refuse."""
+    offered = _offered(help_text)
     spec_types = re.findall(r"[\w-]+", offered.get("--spec-type", ""))
 
     def respell(name: str, *values: str) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from tqconf.servers.process import Command
 
 class Lucebox(LlamaServerApi, ServingEngine):
     program = r".*dflash_server"
+    cache_flags = (KEYS, VALUES)
     has_completions = False
 
     def settings(self, recipe: Recipe) -> Settings:

@@ -34,6 +34,18 @@ _BOUND_TO_MODEL = (
     r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*|kv-cache-dtype-skip-layers"
     r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name)"
 )
+_SPECULATION_FIELDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
+_GRAPHS_BY_LEVEL = {"0": "NONE", "1": "PIECEWISE"}  # of -O, and of cudagraph_mode as a number
+_WITHOUT_OPPOSITE = re.compile(
+    r"no-.*|disable-log-stats|aggregate-engine-logging|headless|grpc|.*multi-port-.*|hf-token"
+)
+_READ_HERE = [
+    *(SPECULATION, COMPILATION, "--tensor-parallel-size", "--pipeline-parallel-size", "--optimization-level"),
+    *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--enforce-eager", "--no-enforce-eager"),
+    *("--async-scheduling", "--no-async-scheduling", "--enable-prefix-caching", "--no-enable-prefix-caching"),
+]
+# vLLM takes any start of a flag's name that is not ambiguous, as in --tensor-parallel.
+_ABBREVIATIONS = {name[:length]: name for name in _READ_HERE for length in range(11, len(name))}
 
 
 class Vllm(ServingEngine):
@@ -43,9 +55,21 @@ class Vllm(ServingEngine):
         "-cc": COMPILATION,
         "-sc": SPECULATION,
         "-tp": "--tensor-parallel-size",
+        "-pp": "--pipeline-parallel-size",
         "-q": "--quantization",
+        **_ABBREVIATIONS,
     }
+    cache_flags = (CACHE,)
+    config_flag = "--config"
+    own_variables = r"(VLLM|GENESIS)_.*|TQCONF_BACKEND"
+    image = "vllm"
+    server_image = "vllm-openai"
+    installed_launch = ("vllm", "serve")
     default_chunk = 2048
+
+    def is_named_by(self, launch: Sequence[str]) -> bool:
+        pattern = r"(^|[ /])(vllm(\.entrypoints\.cli\.main)? serve|vllm\.[\w.]*\.api_server)$"
+        return re.search(pattern, " ".join(launch)) is not None
 
     def is_installed_build(self, launch: Sequence[str]) -> bool:
         plain = re.fullmatch(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server", " ".join(launch))
@@ -54,7 +78,7 @@ class Vllm(ServingEngine):
     def settings(self, recipe: Recipe) -> Settings:
         graph_mode(recipe)  # so that bad JSON is reported as soon as the recipe is read
         flags = recipe.flags
-        drafter = _json_flag(recipe, SPECULATION)
+        drafter = _drafter(recipe)
         method = str(drafter.get("method", "draft_model")) if drafter else None
         drafts = str(drafter.get("num_speculative_tokens", 1)) if drafter else "0"
         return Settings(
@@ -65,7 +89,7 @@ class Vllm(ServingEngine):
             chunk=flags.number("--max-num-batched-tokens") or self.default_chunk,
             gpus=(flags.number("--tensor-parallel-size") or 1) * (flags.number("--pipeline-parallel-size") or 1),
             batches=flags.number("--max-num-seqs") != 1,
-            caches_prefixes="--no-enable-prefix-caching" not in flags,
+            caches_prefixes=flags.switch("--enable-prefix-caching") is not False,
         )
 
     def control(self, recipe: Recipe) -> Recipe:
@@ -75,7 +99,7 @@ class Vllm(ServingEngine):
         return control.with_flags(f"--max-model-len={min(recipe.settings.context or CONTROL_CONTEXT, CONTROL_CONTEXT)}")
 
     def without_speculation(self, recipe: Recipe) -> Recipe:
-        return recipe.without_flags(SPECULATION)
+        return recipe.without_flags("|".join([SPECULATION, *_SPECULATION_FIELDS]))
 
     def on_canary(self, recipe: Recipe) -> Recipe:
         canary = recipe.canary or (Canary.like(recipe.geometry) if recipe.geometry else CANARIES["hybrid"])
@@ -84,7 +108,7 @@ class Vllm(ServingEngine):
         if speculation not in (None, "ngram", "mtp" if canary.kind == "hybrid" else None):
             recipe = self.without_speculation(recipe)
             untested.append(SPECULATION)
-        elif "model" in (drafter := _json_flag(recipe, SPECULATION)):
+        elif "model" in (drafter := _drafter(recipe)):
             own_head = {"method": speculation} | {key: value for key, value in drafter.items() if key != "model"}
             recipe = self.without_speculation(recipe).with_flags(SPECULATION, json.dumps(own_head))
         recipe = recipe.with_canary(canary, _BOUND_TO_MODEL, *untested).with_flags(
@@ -102,9 +126,9 @@ class Vllm(ServingEngine):
             "speculation": recipe.settings.speculation is not None,
             "graphs": graph_mode(recipe) != "NONE",
             "full-graphs": graph_mode(recipe).startswith("FULL"),
-            "async-scheduling": "--no-async-scheduling" not in flags,
+            "async-scheduling": flags.switch("--async-scheduling") is not False,
             "batching": recipe.settings.batches,
-            "unchunked-prefill": "--no-enable-chunked-prefill" in flags,
+            "unchunked-prefill": flags.switch("--enable-chunked-prefill") is False,
             "8-bit-keys": recipe.settings.cache == "k8v4",
             "bfloat16": flags.value("--dtype") not in ("float16", "half"),
             "skipped-layers": "--kv-cache-dtype-skip-layers" in flags,
@@ -126,7 +150,8 @@ class Vllm(ServingEngine):
 
     def fallbacks(self, recipe: Recipe) -> list[Fallback]:
         def adding(setting: str, flag: str) -> Fallback:
-            return Fallback(setting, flag, lambda r: r.without_flags(flag.replace("--no-", "--")).with_flags(flag))
+            either = f"--(no-)?{flag.removeprefix('--').removeprefix('no-')}"
+            return Fallback(setting, flag, lambda r: r.without_flags(either).with_flags(flag))
 
         found = []
         if graph_mode(recipe).startswith("FULL"):
@@ -134,7 +159,10 @@ class Vllm(ServingEngine):
         if graph_mode(recipe) != "NONE":
             found.append(adding("graphs", "--enforce-eager"))
         switches = {"async scheduling": "--no-async-scheduling", "prefix cache": "--no-enable-prefix-caching"}
-        return found + [adding(setting, flag) for setting, flag in switches.items() if flag not in recipe.flags]
+        for setting, flag in switches.items():
+            if recipe.flags.switch(flag.replace("--no-", "--")) is not False:
+                found.append(adding(setting, flag))
+        return found
 
     def canary_bytes(self, recipe: Recipe) -> int:
         return super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
@@ -190,28 +218,49 @@ class Vllm(ServingEngine):
 VLLM = Vllm()
 
 
+def switch_off(name: str) -> str | None:
+    """Return the flag that turns a setting off, or None if leaving the setting out does that."""
+    return None if _WITHOUT_OPPOSITE.fullmatch(name) else f"--no-{name}"
+
+
 def _preset(cache_dtype: str | None) -> str | None:
     return None if cache_dtype in (None, "", "auto") else str(cache_dtype).removeprefix("turboquant_")
 
 
 def _json_flag(recipe: Recipe, name: str) -> dict[str, Any]:
-    """Return the fields of a flag that takes JSON, together with those of its dotted spellings."""
+    """Return the fields of a flag that takes JSON. As in vLLM, any dotted spellings replace the whole of it."""
     try:
         whole = parse_json(recipe.flags.value(name) or "{}", f"{recipe.name}: {name}")
     except ValueError as error:
         raise BadInput(f"{recipe.name}: {name} is not valid JSON: {error}") from None
     dotted = [item for item in recipe.flags.items if item[0].startswith(f"{name}.")]
     fields = {item[0].partition(".")[2].replace("-", "_"): item[-1] for item in dotted}
-    return (whole if isinstance(whole, dict) else {}) | fields
+    return fields or ({key.replace("-", "_"): value for key, value in whole.items()} if isinstance(whole, dict) else {})
+
+
+def _drafter(recipe: Recipe) -> dict[str, Any]:
+    """Return the fields of --speculative-config, with those that have flags of their own."""
+    own = {field: value for flag, field in _SPECULATION_FIELDS.items() if (value := recipe.flags.value(flag))}
+    return _json_flag(recipe, SPECULATION) | own
+
+
+def _optimization_level(recipe: Recipe) -> str:
+    spellings = (re.fullmatch(r"(?:-O ?|--optimization-level )(\d)", " ".join(item)) for item in recipe.flags.items)
+    return ["2", *(found[1] for found in spellings if found)][-1]
 
 
 def graph_mode(recipe: Recipe) -> str:
-    mode = str(_json_flag(recipe, COMPILATION).get("cudagraph_mode", "FULL_AND_PIECEWISE")).upper()
-    return "NONE" if "--enforce-eager" in recipe.flags else mode
+    given = _json_flag(recipe, COMPILATION).get("cudagraph_mode")
+    if given is None:
+        mode = _GRAPHS_BY_LEVEL.get(_optimization_level(recipe), "FULL_AND_PIECEWISE")
+    else:
+        mode = (_GRAPHS_BY_LEVEL | {"2": "FULL"}).get(str(given), str(given).upper())
+    return "NONE" if recipe.flags.switch("--enforce-eager") else mode
 
 
 def _with_piecewise_graphs(recipe: Recipe) -> Recipe:
-    if whole := recipe.flags.value(COMPILATION):
+    is_dotted = any(name.startswith(f"{COMPILATION}.") for name in recipe.flags.names)
+    if (whole := recipe.flags.value(COMPILATION)) and not is_dotted:
         return recipe.with_flags(COMPILATION, json.dumps(json.loads(whole) | {"cudagraph_mode": "PIECEWISE"}))
     return recipe.with_flags(f"{COMPILATION}.cudagraph_mode=PIECEWISE")
 
@@ -249,7 +298,7 @@ def _lint_flags(recipe: Recipe) -> Iterator[Remark]:
     if (block := _block_tokens(recipe)) and settings.chunk < block and "--enable-prefix-caching" in flags:
         sizes = f"a block has about {block} tokens, and --max-num-batched-tokens is {settings.chunk}"
         yield "problem", f"{sizes}: many builds refuse that"
-    drafts_asynchronously = settings.speculation and "--no-async-scheduling" not in flags
+    drafts_asynchronously = settings.speculation and flags.switch("--async-scheduling") is not False
     if drafts_asynchronously and not graph_mode(recipe).startswith("FULL"):
         yield "warning", "turning full graphs off does not cure speculation unless --no-async-scheduling is set too"
     if recipe.geometry and attention_heads(recipe.geometry).query % (flags.number("--tensor-parallel-size") or 1):

@@ -1,0 +1,159 @@
+"""Write a change of a recipe as a diff of the user's own file."""
+
+import difflib
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqconf.core.errors import BadInput
+from tqconf.core.redaction import redact, remember
+from tqconf.servers.engines.base import Recipe
+from tqconf.servers.launch_files.formats import choose, servers_in_file
+from tqconf.servers.launch_files.launch import Launch, WrittenFlag, launch_of
+from tqconf.servers.launch_files.reading import Reading
+from tqconf.servers.launch_files.shell_script import assignment
+
+Item = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Difference:
+    added: list[Item]
+    replaced: list[Item]  # with their new values
+    dropped: list[str]
+    variables: dict[str, str]
+
+
+class _CannotEdit(Exception):
+    """The file has no place where this change could be written."""
+
+
+def _difference(launch: Launch, changed: Recipe) -> _Difference:
+    old, new = ({item[0]: item for item in recipe.flags.items} for recipe in (launch.recipe, changed))
+    had = dict(launch.recipe.environment) | dict(launch.variables)
+    return _Difference(
+        added=[item for name, item in new.items() if name not in old],
+        replaced=[item for name, item in new.items() if old.get(name, item) != item],
+        dropped=[name for name in old if name not in new],
+        variables={name: value for name, value in changed.environment if had.get(name) != value},
+    )
+
+
+def _spelling(launch: Launch, item: Item) -> list[str]:
+    """Spell a flag as people do: one that sets a field has its short name, as in -cc.cudagraph_mode=NONE."""
+    name, dot, field = item[0].partition(".")
+    if not dot or len(item) != 2 or launch.format == "config":
+        return list(item)
+    aliases = launch.recipe.engine.aliases
+    short = next((alias for alias in aliases if aliases[alias] == name and not alias.startswith("--")), name)
+    return [f"{short}.{field}={item[1]}"]
+
+
+def _edited(launch: Launch, path: Path, edit: Callable[[str], str]) -> Launch:
+    """Change one of the files, and read them all again."""
+    reading = Reading(launch.path, {**launch.files, path: edit(launch.files[path])})
+    kind, servers = servers_in_file(reading)
+    return launch_of(reading, kind, choose(servers, launch.service, "--service"), launch.service)
+
+
+def _with_flag(launch: Launch, item: Item) -> Launch:
+    words = _spelling(launch, item)
+    if add_flag := launch.server.add_flag:
+        return _edited(launch, launch.path, lambda text: add_flag(text, words))
+    if not launch.server.arguments or not (place := launch.server.arguments[-1].used_at):
+        raise _CannotEdit
+    return _edited(launch, place.file.path, lambda text: place.followed_by(text, words))
+
+
+def _without(launch: Launch, flag: WrittenFlag) -> Launch:
+    places = [word.place for word in flag.words if word.place]
+    if not places or len(places) < len(flag.words):
+        raise _CannotEdit
+
+    def edit(text: str) -> str:
+        for place in reversed(places):  # from the end, so that the earlier ones stay where they are
+            text = place.without(text)
+        return text
+
+    return _edited(launch, places[0].file.path, edit)
+
+
+def _written(launch: Launch, name: str) -> list[WrittenFlag]:
+    return [flag for flag in launch.written if flag.item[0] == name]
+
+
+def _with_value(launch: Launch, item: Item) -> Launch:
+    flag = _written(launch, item[0])[-1]
+    if len(item) == len(flag.item) == 2 and flag.words and (place := flag.words[-1].place):
+        word = item[1] if len(flag.words) == 2 else f"{flag.words[0].text.partition('=')[0]}={item[1]}"
+        return _edited(launch, place.file.path, lambda text: place.replaced(text, word))
+    return _with_flag(_without(launch, flag) if flag.words else launch, item)
+
+
+def _with_variable(launch: Launch, name: str, value: str) -> Launch:
+    if not (add_variable := launch.server.add_variable):
+        raise _CannotEdit
+    return _edited(launch, launch.path, lambda text: add_variable(text, name, value))
+
+
+def _applied(launch: Launch, changed: Recipe, difference: _Difference) -> Launch:
+    original = launch
+    for item in difference.added:
+        launch = _with_flag(launch, item)
+    for item in difference.replaced:
+        launch = _with_value(launch, item)
+    for name in difference.dropped:
+        for _ in _written(launch, name):
+            launch = _without(launch, next(reversed(_written(launch, name)), WrittenFlag((), [])))
+    for name, value in difference.variables.items():
+        launch = _with_variable(launch, name, value)
+
+    def rest(one: Launch) -> tuple[object, ...]:
+        """Return what must not change, with the flags that a recipe leaves to the suite, such as --port."""
+        others = [flag.item for flag in one.written if flag.item[0] not in one.recipe.flags]
+        return one.recipe.engine, one.image, one.server.program, one.server.slips, others
+
+    is_as_asked = _difference(launch, changed) == _Difference([], [], [], {})
+    if (
+        not is_as_asked
+        or launch.variables != {**original.variables, **difference.variables}
+        or rest(launch) != rest(original)
+    ):
+        raise _CannotEdit
+    return launch
+
+
+def _diff(before: Mapping[Path, str], after: Mapping[Path, str]) -> Iterator[str]:
+    for path, text in before.items():
+        if after.get(path, text) != text:
+            name = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+            old, new = (redact(one).removesuffix("\n").split("\n") for one in (text, after[path]))
+            yield from difflib.unified_diff(old, new, name, name, n=2, lineterm="")
+
+
+def _in_words(launch: Launch, difference: _Difference) -> Iterator[str]:
+    for name in difference.dropped:
+        yield f"drop {name}"
+    for item in difference.replaced:
+        yield f"change to {shlex.join(_spelling(launch, item))}"
+    for item in difference.added:
+        yield f"add {shlex.join(_spelling(launch, item))}"
+    for name, value in difference.variables.items():
+        yield f"set the variable {assignment(name, value)}"
+
+
+def describe_change(launch: Launch, changed: Recipe) -> str:
+    """Return a unified diff that gives the user's file the flags and the new variables of `changed`.
+
+    The changed text is read again, and must come to that recipe. If it does not, or if the file is a log, the result
+    is a line for each flag and variable in place of a diff. It is empty if nothing differs.
+    """
+    difference = _difference(launch, changed)
+    remember(difference.variables)
+    try:
+        lines = list(_diff(launch.files, _applied(launch, changed, difference).files))
+    except (_CannotEdit, BadInput):
+        lines = []
+    return redact("\n".join(lines or _in_words(launch, difference)))

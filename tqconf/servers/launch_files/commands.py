@@ -1,0 +1,244 @@
+"""Find the servers among a script's commands, and in containers."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+from tqconf.core.errors import BadInput
+from tqconf.core.user_files import MOST_NESTING, check_entries
+from tqconf.servers.containers import starts_container
+from tqconf.servers.engines import all_engines
+from tqconf.servers.launch_files.docker_run import read_docker_run
+from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, texts
+from tqconf.servers.launch_files.reading import GIVE_THE_LOG, Container, FoundServer, Reading, is_unknown, known_part
+from tqconf.servers.launch_files.shell_script import Call, Script, assignment
+
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+_TRANSPARENT = ("exec", "nohup", "env", "time", "setsid")  # they change nothing about the server
+_HARMLESS = re.compile(  # they neither start a server nor change its build, whatever they name
+    r"echo|printf|:|true|false|\[|test|trap|wait|sleep|date|clear|ulimit|umask|(p|e|f)?grep|p?kill(all)?|pidof|ps|lsof"
+    r"|fuser|which|type|hash|whereis|ls|stat|file|ldd|head|tail|tee|cat|wc|cut|tr|sort|awk|jq|find|mkdir|touch|chmod"
+    r"|chown|rm|basename|dirname|hostname|nproc|logger|curl|wget|nvidia-smi|systemctl|journalctl|alias|disown|exec"
+)
+_SETUP = re.compile(r"cp|mv|ln|sed|install|tar|unzip|patch|git|c?make|ninja|pip\d?|apt(-get)?|hf|huggingface-cli")
+_LIKE_A_PROGRAM = re.compile(r"\.(sh|py)$|(^|/)s?bin/|^(python[\d.]*|vllm|serve|env|exec)$")
+_ONLY_PRINTS = ("--help", "-h", "--version", "--list-devices")
+
+
+def _name(word: Word) -> str:
+    return PurePath(known_part(word.text)).name
+
+
+def servers_in_script(
+    reading: Reading,
+    excerpt: Excerpt,
+    inherited: Mapping[str, str],
+    folder: Path | None,
+    arguments: Sequence[Word] | None = None,
+    unseen_variables: str | None = None,
+    depth: int = 0,
+) -> list[FoundServer]:
+    check_entries(depth, "the script", "levels of functions and scripts", MOST_NESTING)
+    found: list[FoundServer] = []
+    setup: list[str] = []
+    touched: list[str] = []
+    for call in Script(reading, inherited, folder, arguments).follow(excerpt, unseen_variables):
+        servers = list(_servers_in_call(reading, call, inherited, depth))
+        for server in servers:
+            if call.uncertain:
+                server.refusal = (
+                    f"{server.where}: whether this server starts depends on {call.uncertain}: {GIVE_THE_LOG}"
+                )
+            elif call.placeholder:
+                server.refusal = f"{call.placeholder}: write its value in its place"
+            server.notes = call.notes + server.notes
+            server.slips = call.slips + server.slips
+            if not server.container:
+                server.setup = setup + server.setup
+            server.touched = touched + server.touched
+        found += servers
+        check_entries(len(found), "the file", "servers", 200)
+        touched += call.redirected
+        if not servers and not _HARMLESS.fullmatch(name := _name(call.words[0])):
+            setup.append(f"{name or '?'} ({call.words[0].where})")
+            touched += texts(call.words)
+        elif _name(call.words[0]) in ("tee", "curl", "wget"):
+            touched += texts(call.words)
+    return found
+
+
+def _unwrapped(call: Call) -> tuple[list[Word], dict[str, str], InCommand | None]:
+    """Return the command without `exec`, `env` and the like, its variables, and where another could be set."""
+    words, variables, first = list(call.words), dict(call.variables), call.first_word
+    while len(words) > 1:
+        name = _name(words[0])
+        if name == "sudo" and (rest := [word for word in words[1:] if word.text != "-E"]):
+            if not (starts_container(texts(rest)) or _name(rest[0]) == "env"):
+                break
+            words = rest
+        elif name in _TRANSPARENT and not words[1].text.startswith("-"):
+            words.pop(0)
+        else:
+            break
+        while name == "env" and words and (setting := re.fullmatch(r"(\w+)=(.*)", words[0].text, re.DOTALL)):
+            variables[setting[1]] = setting[2]
+            words.pop(0)
+    return words, variables, first
+
+
+def _servers_in_call(reading: Reading, call: Call, inherited: Mapping[str, str], depth: int) -> Iterator[FoundServer]:
+    words, variables, first = _unwrapped(call)
+    if not words or _HARMLESS.fullmatch(_name(words[0])) or _SETUP.fullmatch(_name(words[0])):
+        return
+    outside = {**inherited, **variables}
+    for index, word in enumerate(words):
+        after = texts(words[index + 1 : index + 3])
+        if starts_container([known_part(word.text)]) and (after[:1] == ["run"] or after == ["container", "run"]):
+            end = index + after.index("run") + 2
+            yield from _servers_in_docker_run(reading, call, words[index:end], words[end:], outside, depth)
+            return
+    if script := _script_of_shell(words):
+        text, arguments = script
+        folder = call.folder if _name(words[0]) in (*_SHELLS, "screen", "tmux") else None
+        for server in servers_in_script(reading, text, outside, folder, arguments, call.unseen_variables, depth + 1):
+            server.variables = variables | server.variables
+            if folder is None and call.folder:
+                server.notes.append(f"{words[0].where}: the server runs through `{_name(words[0])}`")
+            yield server
+    elif plain := _server_of(words):
+        plain.variables = variables
+        plain.folder = call.folder
+        plain.unseen_variables = call.unseen_variables
+        if first:
+            plain.add_variable = lambda text, name, value: first.preceded_by(text, assignment(name, value))
+        yield plain
+    elif is_unknown(words[0].text) and not _name(words[0]):
+        reason = reading.why_unknown(words[0].text)
+        yield FoundServer([], [], words[0].where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")
+    elif hidden := next((word for word in words if _program_length(word.text.split()) and " -" in word.text), None):
+        reason = f"{hidden.where}: the server's command is a string that `{_name(words[0])}` runs"
+        yield FoundServer([], [], hidden.where, refusal=f"{reason}: {GIVE_THE_LOG}")
+
+
+def _servers_in_docker_run(
+    reading: Reading, call: Call, run: list[Word], rest: list[Word], outside: Mapping[str, str], depth: int
+) -> Iterator[FoundServer]:
+    try:
+        container = read_docker_run(reading, run, rest, outside, call.folder)
+    except BadInput as error:
+        is_sure = bool(_names_a_cache(texts(rest)) or _program_length(texts(rest)))
+        yield FoundServer([], [], run[0].where, is_sure=is_sure, refusal=str(error))
+        return
+    for server in servers_in_container(reading, container, depth):
+        server.variables = _unwrapped(call)[1]
+        yield server
+
+
+def _script_of_shell(words: list[Word]) -> tuple[Excerpt, list[Word]] | None:
+    """Return the script of a `sh -c`, and its arguments."""
+    start = next((index for index, word in enumerate(words) if _name(word) in _SHELLS), len(words))
+    options = ""
+    for index, word in enumerate(words[start + 1 :], start + 1):
+        if re.fullmatch(r"[-+]\w+|--[\w-]*", word.text) or re.fullmatch(r"[-+]\w*o", words[index - 1].text):
+            options += word.text if re.fullmatch(r"-\w+", word.text) else ""
+        elif "c" in options and (place := word.place or word.used_at):
+            return place.inside(word.text), words[index + 1 :]
+        else:
+            break
+    return None
+
+
+def _program_length(words: Sequence[str]) -> int:
+    """Return how many words come before the model and the flags, if they name a known server. Otherwise 0."""
+    for index, word in enumerate(words):
+        if any(engine.is_program(known_part(word)) for engine in all_engines()):
+            launch = [known_part(one) for one in words[max(index - 2, 0) : index + 1]]
+            if any(engine.is_named_by(launch) for engine in all_engines()):
+                return index + 1
+    return 0
+
+
+def _names_a_cache(words: Sequence[str]) -> bool:
+    names = {known_part(word).partition("=")[0].replace("_", "-") for word in words}
+    return any(engine.aliases.get(name, name) in engine.cache_flags for engine in all_engines() for name in names)
+
+
+def _server_of(words: list[Word]) -> FoundServer | None:
+    """Return the server that a plain command starts, if it seems to start one."""
+    spelt = texts(words)
+    if any(word in _ONLY_PRINTS for word in spelt) or "bench" in spelt[:3]:
+        return None
+    if length := _program_length(spelt):
+        if any(_SETUP.fullmatch(_name(word)) or _HARMLESS.fullmatch(_name(word)) for word in words[1 : length - 1][:1]):
+            return None  # as in `sudo pkill llama-server`
+        if length == len(words) and length > 1 and spelt[length - 1] != "serve":
+            return None  # as in `docker stop llama-server`
+        return FoundServer(spelt[:length], words[length:], words[0].where)
+    # A program of the user's own, or only flags. Python's -m names a module, and not a model.
+    names = [word.partition("=")[0] for word in spelt]
+    runs_module = re.search("python", spelt[0], re.IGNORECASE) and spelt[1:2] == ["-m"]
+    ends = [index + 1 for index, word in enumerate(spelt) if any(engine.is_program(word) for engine in all_engines())]
+    ends += [names.index(flag) for flag in ("--model", "-m") if flag in names and not (runs_module and flag == "-m")]
+    if spelt[0].startswith("-"):
+        return FoundServer([], words, words[0].where, is_sure=False) if ends else None
+    if not ends and not _names_a_cache(spelt):
+        return None
+    server = FoundServer(spelt[: ends[0]] if ends else spelt, words[ends[0] :] if ends else [], words[0].where)
+    server.is_sure = _names_a_cache(spelt)
+    if not ends or _names_a_cache(server.program) or (runs_module and not server.is_sure):
+        server.refusal = (
+            f"{server.where}: the suite does not know what this program does with its flags: {GIVE_THE_LOG}"
+        )
+    return server
+
+
+def servers_in_container(reading: Reading, container: Container, depth: int = 0) -> list[FoundServer]:
+    words = [*(container.entrypoint or []), *container.arguments]
+    spelt = texts(words)
+    image = known_part(container.image or "")
+    is_engines_image = any(re.search(engine.image, image) for engine in all_engines())
+    only_arguments = not spelt or spelt[0].startswith("-") or (is_engines_image and _is_model(spelt[0], image))
+    found: list[FoundServer] = []
+    if container.entrypoint is None and only_arguments:
+        has_model = any(word.partition("=")[0] in ("--model", "-m") for word in spelt)
+        if is_engines_image or has_model or _names_a_cache(spelt):
+            found = [FoundServer([], words, container.where, is_sure=is_engines_image or _names_a_cache(spelt))]
+        if spelt[:1] == ["-c"] and len(spelt) > 1 and not spelt[1].isdigit():
+            reason = f"{container.where}: what `-c` means depends on the image's entry point"
+            found = [FoundServer([], [], container.where, refusal=f"{reason}: {GIVE_THE_LOG}")] if found else []
+    elif script := _script_of_shell(words):
+        variables = container.variables
+        found = servers_in_script(reading, script[0], variables, None, script[1], container.unseen_variables, depth + 1)
+    elif words:
+        call = Call(words, {}, None, None, None, [], None)
+        found = list(_servers_in_call(reading, call, container.variables, depth + 1))
+        if not found and (is_engines_image or _names_a_cache(spelt)) and not _HARMLESS.fullmatch(_name(words[0])):
+            reason = f"{words[0].where}: the container runs `{_name(words[0])}`, which the suite cannot see into"
+            found = [FoundServer([], [], container.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]
+    for server in found:
+        is_as_written = container.is_command and server.arguments == words[len(words) - len(server.arguments) :]
+        if is_as_written:  # with any `env` or `exec` in it
+            server.program = spelt[: len(words) - len(server.arguments)]
+        server.container = replace(
+            container, variables=container.variables | server.variables, is_command=is_as_written
+        )
+        server.variables = {}
+        server.names = container.names
+        server.notes = container.notes + server.notes
+        server.unseen_variables = server.unseen_variables or container.unseen_variables
+        server.add_variable = container.add_variable
+    return found
+
+
+def _is_model(word: str, image: str) -> bool:
+    """Tell whether the first argument of an engine's image is a model, and not a program to run in it."""
+    if _LIKE_A_PROGRAM.search(word) or word in _SHELLS or _HARMLESS.fullmatch(word) or _program_length([word]):
+        return False
+    return "/" in word or is_unknown(word) or any(re.search(engine.server_image, image) for engine in all_engines())
+
+
+def read_script(reading: Reading) -> list[FoundServer]:
+    file = reading.file(reading.path)
+    return servers_in_script(reading, file.excerpt(), os.environ, reading.path.absolute().parent)

@@ -1,0 +1,89 @@
+"""Read the words of a `docker run` or a `podman run`."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tqconf.core.redaction import remember
+from tqconf.servers.launch_files.places import InCommand, Word, texts
+from tqconf.servers.launch_files.reading import Container, Reading, is_unknown, known_part, refusal
+
+_SHORT_SWITCHES = "ditPq"
+_SWITCHES = re.compile(
+    r"--(rm|rmi|detach|interactive|tty|privileged|init|read-only(-tmpfs)?|publish-all|quiet|replace|sig-proxy|env-host"
+    r"|no-(healthcheck|hosts|hostname)|oom-kill-disable|disable-content-trust|use-api-socket|http-proxy|tls-verify"
+    r"|unsetenv-all|passwd|rootfs)"
+)
+_LONG_NAMES = {"-e": "--env", "-v": "--volume", "-w": "--workdir"}
+_IMAGE = re.compile(r"\w[\w./:@-]*")
+
+
+def _options(reading: Reading, words: list[Word]) -> Iterator[tuple[str, Word | None, list[Word]]]:
+    """Take docker's options from the front of `words`. Yield the name and the value of each, and its words."""
+    while words and words[0].text.startswith("-"):
+        taken = [words.pop(0)]
+        text = taken[0].text
+        if text == "--":
+            return
+        if text.startswith("--"):
+            name, equals, attached = text.partition("=")
+            takes_next = not equals and not _SWITCHES.fullmatch(name)
+        else:  # as in -itd, -itp 80:80 or -eNAME=value
+            letters = text[1:].lstrip(_SHORT_SWITCHES)
+            name, attached = f"-{letters[:1]}", letters[1:].removeprefix("=")
+            takes_next = len(letters) == 1
+        if reason := reading.why_unknown(name):
+            raise refusal(reason)
+        if takes_next and words:
+            taken.append(words.pop(0))
+        value = taken[1] if len(taken) > 1 else Word(attached, taken[0].where) if attached else None
+        yield _LONG_NAMES.get(name, name), value, taken
+
+
+def read_docker_run(
+    reading: Reading, run: list[Word], rest: list[Word], outside: Mapping[str, str], folder: Path | None
+) -> Container:
+    """`run` ends with the word `run`. `outside` has the variables of the shell that runs it."""
+    container = Container(texts(run), None, None, list(rest), {}, run[0].where, is_command=True)
+    from_files: dict[str, str] = {}
+    for name, value, words in _options(reading, container.arguments):
+        container.run += texts(words)
+        if value is None:
+            continue
+        if name == "--env":
+            variable, equals, text = value.text.partition("=")
+            if equals or variable in outside:
+                container.variables[variable] = text if equals else outside[variable]
+                remember({variable: container.variables[variable]})
+        elif name == "--env-file" and folder and os.path.isfile(folder / value.text):
+            settings = re.findall(r"(?m)^[ \t]*(\w+)=(.*)", reading.file(folder / value.text).text)
+            from_files |= dict(settings)
+        elif name == "--env-file":
+            missing = known_part(value.text, "?")
+            container.unseen_variables = f"{value.where} takes variables from {missing}, which is not at hand"
+        elif name == "--entrypoint":
+            container.entrypoint = [value] if value.text else []
+        elif name == "--name" and not is_unknown(value.text):
+            container.names = [value.text]
+        elif name == "--workdir":
+            container.workdir = value.text
+        elif name == "--volume" and folder and len(parts := value.text.split(":")) > 1:
+            container.mounts[parts[1]] = folder / parts[0]
+        elif name == "--mount" and folder:
+            fields = dict(re.findall(r"(\w+)=([^,]*)", value.text))
+            target = fields.get("target") or fields.get("dst") or fields.get("destination", "")
+            container.mounts[target] = folder / (fields.get("source") or fields.get("src", ""))
+    container.variables = from_files | container.variables
+    if not container.arguments:
+        raise refusal(f"{container.where}: `docker run` names no image", "check that each line ends with a backslash")
+    image = container.arguments.pop(0)
+    container.image = image.text
+    if not _IMAGE.fullmatch(known_part(image.text, "x")) or not re.match(r"\w", image.text):
+        raise refusal(reading.why_unknown(image.text) or f"{image.where}: the image's name is not where it should be")
+    if isinstance(place := image.used_at, InCommand):
+        container.add_variable = lambda text, name, value: place.preceded_by(
+            text, shlex.join(["-e", f"{name}={value}"])
+        )
+    return container

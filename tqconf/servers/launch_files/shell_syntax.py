@@ -1,0 +1,107 @@
+"""Parse a shell script with shfmt, whose tree is documented at https://pkg.go.dev/mvdan.cc/sh/v3/syntax."""
+
+import json
+import re
+import resource
+import subprocess
+from dataclasses import replace
+from functools import cache
+from importlib import metadata
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from tqconf.core.errors import BadInput
+from tqconf.core.user_files import MIB, check_command_length, check_entries
+from tqconf.servers.launch_files.places import Excerpt
+
+Syntax = dict[str, Any]  # a node of the tree, with each position as an index into the text
+
+PROMPT = r"(?m)^[ \t]*(\(\S+\) )?(\S+@\S+:\S*[$#]|\[\S+@\S+ \S+\][$#]|\$) "
+TOO_DEEP = "the script is nested too deeply to be read"
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")  # as blogs print quotes and spaces
+_PARSER_BYTES, _TREE_BYTES = 512 * MIB, 64 * MIB
+_PLAINER = {
+    "without closing quote": "this quote has no closing quotation mark",
+    "without matching `${`": "a ${ has no closing }",
+}
+
+
+def as_typed(excerpt: Excerpt) -> Excerpt:
+    """Undo what pasting does to a command: typographic quotes, and spaces or a comment after a backslash."""
+    text = excerpt.text.translate(_TYPOGRAPHY)
+    text = re.sub(r"(?m)(?<!\\)\\[ \t]+(#.*)?$", lambda found: "\\".rjust(len(found[0])), text)
+    return replace(excerpt, text=text)
+
+
+def without_frame(excerpt: Excerpt) -> Excerpt:
+    """Blank out a terminal's prompts, and Markdown's fences with what is outside them."""
+    fences = list(re.finditer(r"(?m)^[ \t]*```.*", excerpt.text))
+    if fences and len(fences) % 2 == 0:
+        edges = [0, *(fence.start() if number % 2 else fence.end() for number, fence in enumerate(fences)), None]
+        parts = [excerpt.text[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        text = "".join(part if number % 2 else re.sub(".", " ", part) for number, part in enumerate(parts))
+        excerpt = replace(excerpt, text=text)
+    if re.search(PROMPT, excerpt.text):
+        excerpt = excerpt.blanked(PROMPT).blanked(r"(?<=\\\n)> ")
+    return excerpt.blanked(r"(?m)^[ \t]*```.*")
+
+
+@cache
+def _shfmt() -> Path:
+    """Return the program that the package `shfmt-py` installed, whether or not its folder is on the PATH."""
+    files = {file.name: file for file in metadata.files("shfmt-py") or ()}
+    return Path(files["RECORD"].locate()).resolve().parents[1] / files["shfmt"]
+
+
+def _tree_of(excerpt: Excerpt) -> bytes:
+    pipe = subprocess.PIPE
+    command = [str(_shfmt()), "--language-dialect=bash", "--to-json"]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env={}, cwd="/") as parser:
+        assert parser.stdin and parser.stdout and parser.stderr  # noqa: PT018
+        resource.prlimit(parser.pid, resource.RLIMIT_DATA, (_PARSER_BYTES, _PARSER_BYTES))
+        parser.stdin.write(excerpt.text.encode(errors="replace"))
+        parser.stdin.close()
+        if not parser.stdout.peek(1):  # type: ignore[attr-defined]
+            raise _complaint(excerpt, parser.stderr.read().decode(errors="replace"))
+        tree = parser.stdout.read(_TREE_BYTES)
+        parser.kill()
+    if len(tree) == _TREE_BYTES:
+        raise BadInput(TOO_DEEP)
+    return tree
+
+
+def _complaint(excerpt: Excerpt, message: str) -> BadInput:
+    if not (found := re.match(r"(?:<standard input>:)?(\d+):\S+ (.*)", message)):
+        return BadInput(TOO_DEEP)
+    line_start = sum(len(line) + 1 for line in excerpt.text.split("\n")[: int(found[1]) - 1])
+    cause = next((plain for phrase, plain in _PLAINER.items() if phrase in found[2]), found[2])
+    return BadInput(f"{excerpt.where(line_start)} is not valid in a shell: {cause}")
+
+
+def parse_script(excerpt: Excerpt) -> list[Syntax]:
+    """Return a script's statements."""
+    excerpt = excerpt.blanked(r"\A(?:[ \t]*(?:#.*)?\n)+")  # a long head of comments need not be parsed
+    words = excerpt.text.split()
+    check_command_length(sum(map(len, words)))
+    check_entries(len(words), "the command", "words")
+    if "\0" in excerpt.text:
+        raise BadInput("a command cannot hold a null character")
+    index_of = None
+    if not excerpt.text.isascii():  # shfmt counts bytes
+        offsets = accumulate((len(character.encode(errors="replace")) for character in excerpt.text), initial=0)
+        index_of = {offset: index for index, offset in enumerate(offsets)}
+    continued: list[int] = []
+
+    def simplified(node: Syntax) -> Any:
+        if "Offset" in node and isinstance(node["Offset"], int) and "Type" not in node:
+            return index_of.get(node["Offset"], 0) if index_of else node["Offset"]
+        if "Hash" in node and node.get("Text", "").endswith("\\\n"):
+            continued.append(excerpt.text.index("\\\n", node["Hash"]))
+        return node
+
+    statements: list[Syntax] = json.loads(_tree_of(excerpt), object_hook=simplified).get("Stmts", [])
+    if not continued:
+        return statements
+    # shfmt lets a backslash at the end of a comment continue the command. No shell does.
+    return parse_script(excerpt.substituted([(index, index + 1, " ") for index in sorted(set(continued))]))

@@ -1,0 +1,255 @@
+"""Expand the words of a shell script as bash does, as far as that needs no other program."""
+
+import codecs
+import operator
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from tqconf.core.user_files import check_command_length, check_entries
+from tqconf.servers.launch_files.places import Excerpt, InCommand, Word
+from tqconf.servers.launch_files.reading import Reading, is_unknown
+from tqconf.servers.launch_files.shell_syntax import Syntax
+
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
+_BRACES = re.compile(r"\{[^{]*(,|\.\.)[^{]*\}")
+_FILE_PATTERN = re.compile(r"[^=]*[*?][^=]*")
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A part of a word, once its variables are looked up."""
+
+    text: str
+    splits: bool = False  # whether white space in it separates words
+    written: tuple[InCommand, ...] = ()  # where its text comes from
+
+
+Value = tuple[Fragment, ...]  # an array's items; a plain variable has one
+
+
+@dataclass
+class Variables:
+    """The variables of a running script."""
+
+    inherited: Mapping[str, str]  # its environment
+    values: dict[str, Value | None] = field(default_factory=dict)  # None for one that was unset; "@" for its arguments
+    exported: set[str] = field(default_factory=set)
+    overwritten: str | None = None  # the unknown text, once a file that cannot be read may have set any variable
+    set_since: set[str] = field(default_factory=set)
+
+    def copy(self) -> "Variables":
+        return replace(self, values=dict(self.values), exported=set(self.exported), set_since=set(self.set_since))
+
+
+class Expander:
+    def __init__(
+        self,
+        reading: Reading,
+        excerpt: Excerpt,
+        scope: Variables,
+        *,
+        assign: Callable[[str, Value], None],
+        output_of: Callable[[list[Syntax]], str | None],
+        looked_up: dict[str, bool],
+        prefix: Mapping[str, Value] = {},
+    ) -> None:
+        self._reading = reading
+        self._excerpt = excerpt
+        self._scope = scope
+        self._assign = assign
+        self._output_of = output_of
+        self._looked_up = looked_up  # the variables that the script leaves to its caller, and whether each is set
+        self._prefix = prefix  # those that are set in front of the command
+        self.used_from_prefix: list[str] = []
+        self._characters = 0
+
+    def words(self, nodes: list[Syntax]) -> list[Word]:
+        """Return the words of a command."""
+        words = [word for node in nodes for word in self._fields(node)]
+        check_entries(len(words), "the command", "words")
+        return words
+
+    def value(self, node: Syntax | None) -> Fragment:
+        """Return the right side of an assignment, which is not split."""
+        if not node:
+            return Fragment("")
+        pieces = list(self._pieces(node["Parts"], quoted=False))
+        written = dict.fromkeys([*(place for piece in pieces if piece for place in piece.written), self._place(node)])
+        return Fragment("".join(piece.text if piece else " " for piece in pieces), written=tuple(written)[-50:])
+
+    def _place(self, node: Syntax) -> InCommand:
+        return InCommand(self._excerpt, node["Pos"], node["End"])
+
+    def _unknown(self, node: Syntax, what: str) -> Fragment:
+        return Fragment(self._reading.unknown(f"{self._excerpt.where(node['Pos'])}: {what}"))
+
+    def _fields(self, node: Syntax) -> list[Word]:
+        fields: list[list[Fragment]] = [[]]
+        for piece in self._pieces(node["Parts"], quoted=False):
+            for part in self._split(node, piece) if piece and piece.splits else [piece]:
+                if part is None:
+                    fields.append([])
+                else:
+                    fields[-1].append(part)
+        fields = [pieces for pieces in fields if pieces]
+        bare = "".join(re.sub(r"\\.", "x", part["Value"]) if part["Type"] == "Lit" else "x" for part in node["Parts"])
+        doubt = ""
+        if _BRACES.search(bare):
+            doubt = self._unknown(node, "a shell splits a word at the commas in its braces, unless it is quoted").text
+        elif _FILE_PATTERN.fullmatch(bare):
+            doubt = self._unknown(node, "a pattern stands for whichever files there are").text
+        here = self._place(node)
+        words = []
+        for pieces in fields:
+            written = [place for piece in pieces for place in piece.written]
+            place = here if len(fields) == 1 else written[0] if len(written) == 1 else None
+            text = "".join(piece.text for piece in pieces) + doubt
+            words.append(Word(text, self._excerpt.where(node["Pos"]), place, here))
+        return words
+
+    def _split(self, node: Syntax, piece: Fragment) -> Iterator[Fragment | None]:
+        """Split an unquoted value, with None between its words, and find where each of them is written."""
+        setting = self._scope.values.get("IFS")
+        separators = setting[0].text if setting else " \t\n"
+        if separators.strip(" \t\n") or not separators:
+            yield Fragment(self._unknown(node, "IFS changes how this is split").text + piece.text)
+            return
+        sources = list(piece.written)
+        for number, text in enumerate(re.split(f"[{separators}]+", piece.text)):
+            if number:
+                yield None
+            if text:
+                yield Fragment(text, written=_take_spelling(text, sources))
+
+    def _pieces(self, parts: list[Syntax], *, quoted: bool, splits: bool = False) -> Iterator[Fragment | None]:
+        """Yield the pieces of a word, with None between the items of an array."""
+        for number, part in enumerate(parts):
+            if part["Type"] == "Lit" and not quoted and number == 0 and re.match(r"~(/|$)", part["Value"]):
+                yield Fragment((self.lookup("HOME") or [Fragment(os.path.expanduser("~"))])[0].text)
+                part = part | {"Value": part["Value"][1:]}
+            for piece in self._part(part, quoted, splits):
+                self._characters += len(piece.text) if piece else 1
+                check_command_length(self._characters)
+                yield piece
+
+    def _part(self, part: Syntax, quoted: bool, splits: bool) -> Iterator[Fragment | None]:
+        kind, text = part["Type"], part.get("Value", "")
+        if kind == "Lit" and quoted:
+            yield Fragment(re.sub(r'\\([$`"\\])', r"\1", text))
+        elif kind == "Lit":
+            for number, run in enumerate(re.split(r"\\(.)", text, flags=re.DOTALL)):  # every second one was escaped
+                yield Fragment(run, splits and number % 2 == 0, (self._place(part),))
+        elif kind == "SglQuoted" and quoted:  # as in "${A:-'x'}", where these quotes are only characters
+            yield self._unknown(part, "quotes are nested") if re.search(r'[$`"\\]', text) else Fragment(f"'{text}'")
+        elif kind == "SglQuoted" and not part.get("Dollar"):
+            yield Fragment(text)
+        elif kind == "SglQuoted" and text.isascii() and not re.search(r"\\[^nt'\"\\]", text):
+            yield Fragment(codecs.decode(text, "unicode_escape"))
+        elif kind == "DblQuoted":
+            inner = part.get("Parts", [])
+            if not any(map(_is_whole_array, inner)):  # "" is a word, but an empty "$@" is none
+                yield Fragment("")
+            yield from self._pieces(inner, quoted=True)
+        elif kind == "ParamExp":
+            yield from self._parameter(part, quoted)
+        elif kind == "CmdSubst" and (output := self._output_of(part.get("Stmts", []))) is not None:
+            yield Fragment(output, splits=not quoted)
+        elif kind in ("CmdSubst", "ProcSubst"):
+            yield self._unknown(part, "it needs the output of a command, and the suite cannot run other commands")
+        elif kind == "ArithmExp" and (result := self._number(part.get("X", {}))) is not None:
+            yield Fragment(str(result))
+        else:
+            yield self._unknown(part, "the suite does not work out this kind of expansion")
+
+    def _number(self, node: Syntax) -> int | None:
+        if node.get("Type") == "ParenArithm":
+            return self._number(node["X"])
+        if node.get("Type") == "Word":
+            text = self.value(node).text
+            text = named[0].text if text.isidentifier() and (named := self.lookup(text)) else text
+            return int(text) if _NUMBER.fullmatch(text) else None
+        if node.get("Type") == "BinaryArithm" and node["Op"] in (*_ARITHMETIC, "/"):
+            left, right = self._number(node["X"]), self._number(node["Y"])
+            if left is None or right is None or (node["Op"] == "/" and (left < 0 or right <= 0)):
+                return None
+            result = _ARITHMETIC.get(node["Op"], operator.floordiv)(left, right)
+            return result if abs(result) < 2**63 else None
+        if node:  # it may assign, as `i++` does
+            unknown = self._unknown(node, "the suite does not work out this arithmetic")
+            for name in re.findall(r"[A-Za-z_]\w*", self._place(node).spelling):
+                self._assign(name, (unknown,))
+        return None
+
+    def lookup(self, name: str) -> Value | None:
+        scope = self._scope
+        if name.isdigit() and name != "0":
+            arguments = self.lookup("@") or ()
+            if any(is_unknown(argument.text) for argument in arguments[: int(name) - 1]):  # how many words is that?
+                return (Fragment("".join(argument.text for argument in arguments)),)
+            return arguments[int(name) - 1 : int(name)] or None
+        if scope.overwritten and name not in scope.set_since and name not in ("@", "0", "BASH_SOURCE", "HOME", "PWD"):
+            return (Fragment(scope.overwritten),)
+        if name in scope.values:
+            return scope.values[name]
+        self._looked_up[name] = name in scope.inherited
+        return (Fragment(scope.inherited[name]),) if name in scope.inherited else None
+
+    def _parameter(self, part: Syntax, quoted: bool) -> Iterator[Fragment | None]:
+        name = part.get("Param", {}).get("Value", "")
+        operation = part.get("Exp", {}).get("Op", "")
+        index = self._place(part["Index"]).spelling if "Index" in part else name if name in ("@", "*") else "0"
+        is_plain = not any(part.get(kind) for kind in ("Excl", "Length", "Width", "Slice", "Repl", "Names"))
+        if not (is_plain and re.fullmatch(r"\w+|[@*]", name) and re.fullmatch(r"(:?[-=+?])?", operation)):
+            yield self._unknown(part, f"the suite does not work out this use of ${name}")
+            return
+        value = self.lookup("@" if name == "*" else name)
+        if value is None and not operation and name in self._prefix:
+            self.used_from_prefix.append(name)
+            value = self._prefix[name]
+        if index == "0" and value is not None:
+            value = value[:1] or None
+        elif index not in ("0", "@", "*"):
+            value = (self._unknown(part, f"the suite does not work out this item of ${name}"),)
+        whole = " ".join(item.text for item in value or ())
+        is_set = bool(whole if operation.startswith(":") else value)
+        other = part.get("Exp", {}).get("Word", {}).get("Parts", [])
+        if operation.endswith("+") and is_unknown(whole):
+            yield Fragment(whole)
+        elif operation.endswith("+"):
+            yield from self._pieces(other if is_set else [], quoted=quoted, splits=not quoted)
+        elif operation.endswith("-") and not is_set:
+            yield from self._pieces(other, quoted=quoted, splits=not quoted)
+        elif operation.endswith("=") and not is_set:
+            default = Fragment("".join(piece.text if piece else " " for piece in self._pieces(other, quoted=quoted)))
+            self._assign(name, (default,))
+            yield replace(default, splits=not quoted)
+        elif (operation.endswith("?") and not is_set) or (value is None and name not in ("@", "*")):
+            yield self._unknown(part, f"${name} is not set")
+        elif index == "*" and quoted:
+            yield (
+                self._unknown(part, "IFS changes how this is joined")
+                if "IFS" in self._scope.values
+                else Fragment(whole)
+            )
+        else:
+            for number, item in enumerate(value or ()):
+                yield from [None] if number else []
+                yield replace(item, splits=not quoted)
+
+
+def _is_whole_array(part: Syntax) -> bool:
+    index = part.get("Index", {}).get("Parts", [{}])[0].get("Value")
+    return part["Type"] == "ParamExp" and "@" in (part.get("Param", {}).get("Value"), index)
+
+
+def _take_spelling(text: str, sources: list[InCommand]) -> tuple[InCommand, ...]:
+    """Find a word in the assignments that a value came from, and leave in `sources` what follows it."""
+    for number, source in enumerate(sources):
+        at = source.excerpt.text.find(text, source.start, source.end)
+        if at >= 0:
+            sources[: number + 1] = [replace(source, start=at + len(text))]
+            return (InCommand(source.excerpt, at, at + len(text)),)
+    return ()
