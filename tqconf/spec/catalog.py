@@ -47,6 +47,7 @@ class Fault:
     slug: str
     summary: str
     workaround: str
+    users_see: str = ""
     link: str = ""
     seen_as: tuple[Sighting, ...] = ()
     log: tuple[tuple[str, ...], ...] = ()
@@ -87,7 +88,8 @@ def requirements() -> dict[str, Requirement]:
 
 @cache
 def faults() -> dict[str, Fault]:
-    return load_entries("faults", Fault, key="slug") | load_entries("fork-faults", Fault, key="slug")
+    fixtures = ("faults", "log-faults", "fork-faults")
+    return {slug: fault for name in fixtures for slug, fault in load_entries(name, Fault, key="slug").items()}
 
 
 def known_fault(requirement: str, symptom: str, message: str, engine: str) -> str | None:
