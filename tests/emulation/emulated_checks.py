@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tqconf.core.blame import subject_code
 from tqconf.core.errors import HarnessError, Violation
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
@@ -54,6 +55,16 @@ def test_only_an_argument_declared_int64_is_that_wide():
     product[(1,)](torch.tensor([2**16], dtype=torch.int32), out, 2**16, plain=2**16)
 
     assert out.tolist() == [2**32, 0]
+
+
+@triton.jit
+def least_along_no_axis(x):
+    tl.store(x, tl.min(tl.load(x + tl.arange(0, 4)), axis=1))
+
+
+def test_kernel_that_would_not_compile_is_the_subjects_fault():
+    with pytest.raises(Violation, match="axis 1 out of bounds"), subject_code():
+        least_along_no_axis[(1,)](torch.zeros(4))
 
 
 def test_stray_read_is_a_violation():

@@ -17,6 +17,7 @@ NOT_TURBOQUANT = "wrong-without-turboquant"  # the symptom of a failure that the
 
 # How CUDA and torch's allocator say that the machine is short of something. They have no exception types for it.
 _SHORTAGE = re.compile(r"out of memory|can't allocate memory|NVIDIA driver|No CUDA GPUs")
+_CHECKS_OF_A_KERNEL = ("check_axis", "check_tensor")  # where Triton's interpreter refuses what its compiler refuses too
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)  # as when memory runs out
 
 
@@ -77,7 +78,7 @@ def _is_the_subjects(error: BaseException) -> bool:
         return True
     file = Path(frame.filename)
     if is_in_package(frame, "triton") and file.parent.name == "runtime":  # its stand-in for a GPU, or its C compiler
-        return file.name not in ("interpreter.py", "build.py", "driver.py")
+        return file.name not in ("interpreter.py", "build.py", "driver.py") or frame.name in _CHECKS_OF_A_KERNEL
     return not (file.is_relative_to(PACKAGE) or file.is_relative_to(SUITES))
 
 
