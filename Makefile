@@ -6,7 +6,7 @@
 #   make test-releases             install seven vLLM releases, and write and check docs/release-table.md
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
 #   make test-workflows            baselines, `matrix` and planted fixes, which each take several runs of vLLM
-#   make test-requirements         run a subject that passes each requirement, and one that fails it
+#   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
 #   make test-gpu                  the same for the requirements that need a GPU
 #   make mutants                   plant every fault of tools/mutants/, one at a time
 #   make lint, make docs, make wheels
@@ -51,7 +51,8 @@ test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
 
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_requirements.py -n $(JOBS) --dist=worksteal -k 'not gpu' $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_ggml_pairs.py -n $(JOBS) --dist=worksteal \
+	    -k 'not gpu' $(ARGS)
 
 test-gpu: .venv/ready
 	.venv/bin/python -m pytest tests/long/test_requirements.py -k gpu $(ARGS)

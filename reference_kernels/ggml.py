@@ -1,7 +1,7 @@
 """The cache types of llama.cpp and its TurboQuant forks. docs/engines.md describes them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -13,7 +13,8 @@ from reference_kernels.codecs import LLOYD_MAX_DISTORTION, from_bytes, to_bytes
 from reference_kernels.oracle import pack, unpack
 
 GROUP = 128  # elements that are rotated together, and share a scale
-BLOCK = 32  # of q4_0 and q8_0
+BLOCK = 32  # of the types from q4_0 to q8_0
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # A set bit is a negative sign, before and after the Hadamard transform. All forks and layers share them.
 SIGNS = "59036ae44959f842bb3bc6a4a950f249", "90eeac16dc8f623f7a35a5b76265a5be"
 
@@ -80,9 +81,21 @@ class Turbo:
         return (groups @ turbo_rotation().T).flatten(-2)
 
 
+def _pack_block(codes: Tensor, bits: int) -> Tensor:
+    """Byte j has four bits of element j and of element j + 16. A plane of fifth bits, if any, goes before them."""
+    low, high = (codes & 15).to(torch.uint8).chunk(2, -1)
+    return torch.cat([pack(codes >> 4, 1), low | high << 4], -1) if bits == 5 else low | high << 4
+
+
+def _unpack_block(data: Tensor, bits: int) -> Tensor:
+    nibbles = data[..., -BLOCK // 2 :]
+    codes = torch.cat([nibbles & 15, nibbles >> 4], -1).long()
+    return codes | unpack(data[..., : BLOCK // 8], 1) << 4 if bits == 5 else codes
+
+
 @dataclass(frozen=True)
 class Uniform:
-    """q4_0 or q8_0: a float16 step for each block, and whole numbers of steps."""
+    """q4_0, q5_0 or q8_0: a float16 step for each block, and whole numbers of steps."""
 
     head_size: int
     bits: int
@@ -101,7 +114,7 @@ class Uniform:
     @property
     def _largest(self) -> int:
         """The steps that a block's largest element gets."""
-        return 127 if self.bits == 8 else -8
+        return 127 if self.bits == 8 else -(2 ** (self.bits - 1))
 
     @property
     def distortion(self) -> float:
@@ -115,21 +128,82 @@ class Uniform:
         steps = (blocks / step + 0.5).nan_to_num().floor()
         if self.bits == 8:
             return torch.cat([to_bytes(step), to_bytes(steps, torch.int8)], -1).flatten(-2)
-        low, high = (steps.clamp(max=7) + 8).to(torch.uint8).chunk(2, -1)
-        return torch.cat([to_bytes(step), low | high << 4], -1).flatten(-2)
+        codes = (steps - self._largest).clamp(max=2**self.bits - 1).long()
+        return torch.cat([to_bytes(step), _pack_block(codes, self.bits)], -1).flatten(-2)
 
     def decode(self, rows: Tensor) -> Tensor:
         blocks = rows.unflatten(-1, (self.head_size // BLOCK, -1))
         data = blocks[..., 2:]
-        steps = from_bytes(data, torch.int8) if self.bits == 8 else torch.cat([data & 15, data >> 4], -1).double() - 8
+        steps = from_bytes(data, torch.int8) if self.bits == 8 else _unpack_block(data, self.bits) + self._largest
         return (from_bytes(blocks[..., :2]) * steps).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """q4_1 or q5_1: a float16 step and minimum for each block, and whole numbers of steps above the minimum."""
+
+    head_size: int
+    bits: int
+
+    def __str__(self) -> str:
+        return f"q{self.bits}_1"
+
+    @property
+    def size(self) -> int:
+        return self.head_size // BLOCK * (4 + BLOCK * self.bits // 8)
+
+    @property
+    def distortion(self) -> float:
+        """A twelfth of the squared step, for all but the two extremes, whose squared distance is 17.6 on average."""
+        return 17.6 / (2**self.bits - 1) ** 2 / 12 * (BLOCK - 2) / BLOCK
+
+    def encode(self, x: Tensor) -> Tensor:
+        blocks = x.unflatten(-1, (-1, BLOCK))
+        low, high = blocks.aminmax(dim=-1, keepdim=True)
+        step = (high - low) / (2**self.bits - 1)
+        codes = ((blocks - low) / step + 0.5).nan_to_num().long()
+        return torch.cat([to_bytes(step), to_bytes(low), _pack_block(codes, self.bits)], -1).flatten(-2)
+
+    def decode(self, rows: Tensor) -> Tensor:
+        blocks = rows.unflatten(-1, (self.head_size // BLOCK, -1))
+        step, low = from_bytes(blocks[..., :4]).chunk(2, -1)
+        return (low + step * _unpack_block(blocks[..., 4:], self.bits)).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Float:
+    """f32, f16 or bf16."""
+
+    head_size: int
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        return self.head_size * FLOATS[self.name].itemsize
+
+    @property
+    def distortion(self) -> float:
+        """A twelfth of the squared step, times the mean of 1/m^2 over log-uniform mantissas m."""
+        return torch.finfo(FLOATS[self.name]).eps ** 2 / 12 * 3 / (8 * math.log(2))
+
+    def encode(self, x: Tensor) -> Tensor:
+        return to_bytes(x, FLOATS[self.name])
+
+    def decode(self, rows: Tensor) -> Tensor:
+        return from_bytes(rows, FLOATS[self.name])
+
+
+Known = Turbo | Uniform | Affine | Float
 
 
 @dataclass(frozen=True)
 class Padded:
     """A head that is filled up with zeros, as the forks do to make whole groups."""
 
-    inner: Turbo | Uniform
+    inner: Known
     head_size: int
 
     def __str__(self) -> str:
@@ -151,10 +225,16 @@ class Padded:
         return self.inner.decode(rows)[..., : self.head_size]
 
 
-def codec(name: str, block: int, block_bytes: int, head_size: int) -> Turbo | Uniform | None:
+def codec(name: str, block: int, block_bytes: int, head_size: int) -> Known | None:
     """A type's id differs from fork to fork, and so does its block. None for a layout that is not known."""
-    if name in ("q4_0", "q8_0"):
-        bits = int(name[1])
-        return Uniform(head_size, bits) if (block, block_bytes) == (BLOCK, Uniform(BLOCK, bits).size) else None
-    layouts = [Turbo(head_size, int(name[-1]), *shape) for shape in ((GROUP, 0), (GROUP, 2), (BLOCK, 0))]
-    return next((one for one in layouts if (one.block, one.block_bytes) == (block, block_bytes)), None)
+    layouts: list[tuple[int, Known]] = [
+        *((1, Float(head_size, kind)) for kind in FLOATS),
+        *((BLOCK, Uniform(BLOCK, bits)) for bits in (4, 5, 8)),
+        *((BLOCK, Affine(BLOCK, bits)) for bits in (4, 5)),
+        *((GROUP, Turbo(GROUP, bits, GROUP, reserved)) for bits in (2, 3, 4) for reserved in (0, 2)),
+        *((BLOCK, Turbo(GROUP, bits, BLOCK)) for bits in (2, 3, 4)),
+    ]
+    for its_block, layout in layouts:
+        if (str(layout), its_block, layout.size * its_block // layout.head_size) == (name, block, block_bytes):
+            return replace(layout, head_size=head_size)
+    return None

@@ -1,6 +1,7 @@
 """The kernel layer on layouts other than vLLM's: real ggml, and planted faults."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from reference_kernels import ggml
 from reference_kernels.spark import Spark
 from tests import llama
 from tests.support import ROOT, Ran, outcomes, tqconf
+from tqconf.subjects.ggml.cache_types import allowed_values
 
 
 @pytest.fixture(scope="module")
@@ -16,30 +18,71 @@ def build():
     return llama.llama_server().parents[1]
 
 
+def preset_of(case):
+    return case.partition("preset=")[2].partition("-")[0].rstrip("]")
+
+
 def test_upstream_ggml_passes(build, tmp_path):
-    ran = Ran(tmp_path, f"--tq-subject=ggml:{build}")
+    """tests/long/ runs every pair."""
+    ran = Ran(tmp_path, f"--tq-subject=ggml:{build}", "-k", "not test_pair or iq4_nl+f16 or q4_1+q5_0")
 
     assert ran.status == 0, ran.output
     assert [outcomes(ran.report, f"KER-{number}") for number in (4, 5, 7, 8, 11)] == [{"passed"}] * 5
-    assert {r["id"].partition("preset=")[2].partition("-")[0].rstrip("]") for r in ran.report["results"]} == {
-        "q8_0",
-        "q4_0",
-        "q8_0+q4_0",
-    }
-    assert (ran.report["scope"]["emulated"], ran.report["subject"]["backend"]) == (False, "CPU")
+    cases = [result["id"] for result in ran.report["results"]] + ran.report["scope"]["not_selected"]
+    types = ["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
+    assert {preset_of(case) for case in cases if "test_ragged_batch" in case} == {"q8_0", "q4_0", "q8_0+q4_0"}
+    assert {preset_of(case) for case in cases if "test_pair" in case} == {f"{k}+{v}" for k in types for v in types}
+    subject = ran.report["subject"]
+    assert (ran.report["scope"]["emulated"], subject["backend"]) == (False, "CPU")
+    assert subject["types from"] == "llama-server --help"
+    assert subject["unknown layouts"].startswith("iq4_nl: checked for")
 
 
-def test_abort_is_one_failed_case(build, tmp_path):
-    abort = 'void ggml_flash_attn_ext_add_sinks(void) { fputs("GGML_ASSERT(planted) failed", stderr); abort(); }'
-    (tmp_path / "fault.c").write_text(f"#include <stdio.h>\n#include <stdlib.h>\n{abort}\n")
-    real = [f"-L{build}/lib", f"-Wl,-rpath,{build}/lib,--no-as-needed,--allow-shlib-undefined", "-lggml"]
-    subprocess.run(["cc", "-shared", "-fPIC", "fault.c", "-o", "libggml.so", *real], cwd=tmp_path, check=True)
+PLANTED = {  # a part of a case's id: its outcome or symptom, and a part of its message
+    "option[preset=q4_0-option=sinks]": ("crash", "ggml ended its process: GGML_ASSERT(planted) failed"),
+    "option[preset=q4_0-option=soft_cap]": ("passed", ""),
+    "is_declined[preset=q4_0+q5_0]": ("mismatch", "q4_0 keys and q5_0 values"),
+    "is_declined[preset=q5_0+q4_0]": ("passed", ""),
+    "is_declined[preset=bf16+q8_0]": ("crash", "with bf16 keys and q8_0 values, ggml ended its process: fattn.cu"),
+    "is_declined[preset=f16+q8_0]": ("not-applicable", "declines to attend with f16 keys and q8_0 values"),
+    "is_declined[preset=f16+q4_0]": ("passed", ""),  # declined for one head size only
+    "is_declined[preset=q8_0+turbo5]": ("mismatch", "head size 256, batch of 1"),
+    "is_declined[preset=turbo5+f16]": ("mismatch", "batch of 4"),
+    "is_declined[preset=turbo5+turbo5]": ("passed", ""),
+    "is_declined[preset=iq4_nl+f16]": ("too-lossy", "iq4_nl keys"),
+    "is_declined[preset=f16+iq4_nl]": ("passed", ""),
+    "or_declined[preset=loud4]": ("mismatch", "gain of loud4 values"),
+    "or_declined[preset=q4_1]": ("wrong-bytes", "over the oracle's"),
+    "finite_for_unusual_vectors[preset=q1_0]": ("non-finite", ""),
+}
+
+
+def test_each_fault_planted_in_ggml_fails_its_own_case(build, tmp_path):
+    source = [Path(__file__).with_name("planted_ggml.c"), f"-I{build}/include"]
+    real = [f"-L{build}/lib", f"-Wl,-rpath,{build}/lib,--no-as-needed,--allow-shlib-undefined", "-lggml", "-lggml-base"]
+    subprocess.run(["cc", "-shared", "-fPIC", *source, "-o", "libggml.so", *real], cwd=tmp_path, check=True)
     (tmp_path / "libggml-base.so").symlink_to(build / "lib" / "libggml-base.so")
+    selection = " or ".join(f"({' and '.join(part.split('='))})" for part in PLANTED)
 
-    ran = Ran(tmp_path, f"--tq-subject=ggml:{tmp_path}", "-k", "(sinks or soft_cap) and q4_0")
+    ran = Ran(tmp_path, f"--tq-subject=ggml:{tmp_path}", "-k", selection, "suites/kernels")
 
-    assert [r["outcome"] for r in ran.report["results"]] == ["passed", "failed"] * 2, ran.output
-    assert "ggml ended its process: GGML_ASSERT(planted) failed" in ran.output
+    for part, (end, words) in PLANTED.items():
+        (result,) = [result for result in ran.report["results"] if result["id"].endswith(part)]
+        assert (result["symptom"] or result["outcome"], words in result["message"]) == (end, True), result
+    assert ran.report["subject"]["not offered"] == "f16+q8_0"
+    assert ran.report["subject"]["unknown layouts"].startswith("turbo5, iq4_nl, loud4")
+
+
+def test_list_of_cache_types_may_take_several_lines():
+    help_text = """-ctk,  --cache-type-k TYPE   KV cache data type for K
+                             allowed values: f16, q8_0,
+                             turbo3_tcq
+                             (default: f16)
+--cache-type-k-draft TYPE    allowed values: only_drafts
+-ctv,  --cache-type-v TYPE   allowed values: f16, vbr
+"""
+
+    assert allowed_values(help_text) == ["f16", "q8_0", "turbo3_tcq", "vbr"]
 
 
 @pytest.mark.parametrize(
@@ -64,8 +107,7 @@ def test_own_layouts_pass_and_their_faults_fail(tmp_path):
     for result in ran.report["results"]:
         assert result["outcome"] in ("passed", "failed"), result
         if result["outcome"] == "failed":
-            preset = result["id"].partition("preset=")[2].partition("-")[0].rstrip("]")
-            failed.setdefault(preset, set()).add(result["fault"] or result["symptom"])
+            failed.setdefault(preset_of(result["id"]), set()).add(result["fault"] or result["symptom"])
     assert failed == {
         "narrow": {"turbo4-narrow-levels"},
         "spark_15": {"spark-outliers-drop-coordinates"},
@@ -84,6 +126,10 @@ def test_own_layouts_pass_and_their_faults_fail(tmp_path):
         ("turbo3", 32, 14),
         ("turbo4", 128, 66),
         ("turbo4", 128, 68),
+        ("q5_0", 32, 22),
+        ("q4_1", 32, 20),
+        ("q5_1", 32, 24),
+        ("bf16", 1, 2),
     ],
 )
 def test_each_forks_block_has_the_error_of_theory(name, block, block_bytes):

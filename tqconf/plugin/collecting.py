@@ -16,7 +16,7 @@ from tqconf.report.model import is_under
 from tqconf.spec.architectures import TARGETS
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import OF_THE_SUBJECT, Need, unmet
-from tqconf.subjects import needs_met_by, own_presets
+from tqconf.subjects import load_subject, needs_met_by, own_presets
 
 
 def _spell(value: object) -> str:
@@ -43,12 +43,18 @@ class Collector:
     def pytest_make_parametrize_id(self, val: object, argname: str) -> str:
         return f"{argname}={_spell(val)}"
 
+    def _listed_by_subject(self, listing: str) -> tuple[str, ...]:
+        target = self._run.target
+        return getattr(load_subject(target), listing, ()) if own_presets(target) else ()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         """Give a kernel case its presets, and a served case each server that suits it."""
         needs = needs_of(metafunc.definition)
         table = metafunc.definition.get_closest_marker("by_preset")
-        if Need.KERNELS in needs and Need.VLLM_SLOTS not in needs and (presets := own_presets(self._run.target)):
+        if each := metafunc.definition.get_closest_marker("for_each"):
+            metafunc.parametrize("preset", self._listed_by_subject(*each.args))
+        elif Need.KERNELS in needs and Need.VLLM_SLOTS not in needs and (presets := own_presets(self._run.target)):
             metafunc.parametrize("preset", presets)
             if table and table.args[0] != "preset":
                 metafunc.parametrize(*_without_presets(*table.args))
@@ -66,8 +72,15 @@ class Collector:
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
         made = yield
-        self._made |= {item.nodeid: item for item in made} if isinstance(made, list) else {}
+        if isinstance(made, list):
+            made = [item for item in made if not self._stands_for_an_empty_list(item)]
+            self._made |= {item.nodeid: item for item in made}
         return made
+
+    def _stands_for_an_empty_list(self, item: pytest.Item) -> bool:
+        """Tell whether this is the one skipped case that pytest makes where `for_each` has nothing to list."""
+        each = item.get_closest_marker("for_each")
+        return each is not None and not self._listed_by_subject(*each.args)
 
     def _cases_named(self, session: pytest.Session) -> list[pytest.Item]:
         """Return all cases that the arguments name, also from files that --ignore or --lf kept pytest from reading."""

@@ -1,7 +1,7 @@
 """The decorators with which a case says what it tests and needs, and the reading of them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -14,6 +14,7 @@ INTERNAL_MARKERS = {
     "requirement(id)": "the requirement that a case tests",
     "needs(*needs)": "what a subject or server must have for a case to run",
     "by_preset(names, rows)": "a kernel case's parameters, of which one is the preset",
+    "for_each(listing)": "a kernel case for each preset in one of the subject's own lists",
     "with_presets(*presets)": "the presets of a case whose id names none",
 }
 
@@ -31,6 +32,14 @@ def needs(*needed: Need | MinContext) -> pytest.MarkDecorator:
 def by_preset(names: str | Sequence[str], rows: Iterable[Any]) -> pytest.MarkDecorator:
     """Parametrize a kernel case by a table with a `preset` column, which a subject's own presets replace."""
     return pytest.mark.by_preset(names, list(rows))
+
+
+def for_each(listing: Literal["types", "pairs"]) -> pytest.MarkDecorator:
+    """Make a kernel case for each of a subject's further cache types, or for each pair of a key and a value type.
+
+    A subject that has no such list has no such case.
+    """
+    return pytest.mark.for_each(listing)
 
 
 def with_presets(*presets: str) -> pytest.MarkDecorator:

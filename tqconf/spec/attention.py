@@ -6,8 +6,10 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from reference_kernels.codecs import Codec
 from reference_kernels.formats import DEFAULT_PRESET, SlotFormat
 from reference_kernels.oracle import Scoring
+from tqconf.core.errors import HarnessError
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,28 @@ class Kernels(Protocol):
 
     def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
         """Attend each request's one query, [requests, query_heads, head_size], to its `lengths[i]` cached tokens."""
+
+
+@dataclass(frozen=True)
+class RowType:
+    """The cache type of keys, or of values, where each has its own."""
+
+    name: str
+    size: int  # bytes for one head
+    codec: Codec | None  # None if the suite does not know the layout
+
+
+class Declined(HarnessError):
+    """The subject said that it has no kernel for a call, before running it."""
+
+
+class PairKernels(Kernels, Protocol):
+    """The kernels of a subject that has `pairs`. A slot is a key's row and then a value's. A call may be `Declined`."""
+
+    row_types: tuple[RowType, RowType]
+
+    def roundoffs(self, tokens: int) -> tuple[float, float]:
+        """Return a `RowFormat`'s two roundoffs, for this many tokens and for queries that q8_0 holds exactly."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A build of llama.cpp or a fork, through the C interface of its shared libraries.
 
-`library` runs in a child process, because ggml aborts where others raise. `kernels` is the subject.
+`library` runs in a child process, because ggml aborts where others raise. `cache_types` asks it what a cache may
+be made of. `kernels` is the subject.
 """
 
 from pathlib import Path

@@ -66,10 +66,7 @@ class Type:
     name: str
     block: int
     block_bytes: int
-
-    @property
-    def rotated(self) -> bool:
-        return self.name.startswith("turbo")
+    readable: bool  # as floats, by the host
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,8 @@ class Attention:
     key_type: Type
     value_type: Type
     scale: float
-    rotate_queries: bool
+    rotate_queries: bool = False
+    rotate_output: bool = False
     soft_cap: float = 0.0
     sinks: np.ndarray | None = None
 
@@ -114,30 +112,49 @@ class Library:
     def type_at(self, id: int) -> Type:
         """Return the type with this id. No call tells how many there are, and one too many may end the process."""
         traits = self.get_type_traits(id).contents
-        return Type(id, (traits.name or b"").decode(errors="replace"), traits.block, traits.block_bytes)
+        name = (traits.name or b"").decode(errors="replace")
+        return Type(id, name, traits.block, traits.block_bytes, readable=name == "f32" or bool(traits.to_float))
+
+    def has_rotation(self) -> bool:
+        return hasattr(self._library, "ggml_turbo_wht")
 
     def to_float(self, type: Type, row: np.ndarray) -> np.ndarray:
         found = np.zeros(len(row) // type.block_bytes * type.block, np.float32)
         self.get_type_traits(type.id).contents.to_float(row.ctypes.data, found.ctypes.data, len(found))
         return found
 
-    def store(self, x: np.ndarray, cells: np.ndarray, cache: np.ndarray, type: Type) -> np.ndarray:
-        """Store `x[i]` in `cells[i]`, and return the cache. As in llama.cpp, a row has all the heads of one token."""
+    def stores(self, type: Type) -> bool:
+        """Ask the backend whether it can store a row of 256 elements in this type."""
+        cache = np.zeros((1, 256 // type.block * type.block_bytes), np.uint8)
         with _Graph(self) as graph:
-            target = graph.tensor(cache.reshape(1, len(cache), -1), type)
-            rows, index = graph.tensor(x.reshape(1, len(x), -1)), graph.tensor(cells[None, None])
-            return graph.compute(self.set_rows(graph.context, target, rows, index), np.empty_like(cache))
+            output = self._set_rows(graph, np.zeros((1, 256), np.float32), np.zeros(1, np.int64), cache, type)
+            return bool(self.backend_supports_op(self.backend, output))
+
+    def store(self, x: np.ndarray, cells: np.ndarray, cache: np.ndarray, type: Type) -> np.ndarray | None:
+        """Store `x[i]` in `cells[i]`, and return the cache, or None if the backend declines."""
+        with _Graph(self) as graph:
+            output = self._set_rows(graph, x, cells, cache, type)
+            if not self.backend_supports_op(self.backend, output):
+                return None
+            return graph.compute(output, np.empty_like(cache))
+
+    def _set_rows(self, graph: "_Graph", x: np.ndarray, cells: np.ndarray, cache: np.ndarray, type: Type) -> int:
+        """As in llama.cpp, a row has all the heads of one token."""
+        target = graph.tensor(cache.reshape(1, len(cache), -1), type)
+        rows, index = graph.tensor(x.reshape(1, len(x), -1)), graph.tensor(cells[None, None])
+        return int(self.set_rows(graph.context, target, rows, index))
 
     def offers(self, attention: Attention) -> bool:
         with _Graph(self) as graph:
             return bool(self.backend_supports_op(self.backend, self._flash_attention(graph, attention)))
 
-    def attend(self, attention: Attention) -> np.ndarray:
+    def attend(self, attention: Attention) -> np.ndarray | None:
+        """Return the attention's output, or None if the backend declines."""
         with _Graph(self) as graph:
             output = self._flash_attention(graph, attention)
             if not self.backend_supports_op(self.backend, output):
-                raise HarnessError("the backend has no attention for this shape, so llama.cpp would use the CPU's")
-            if attention.value_type.rotated:
+                return None
+            if attention.rotate_output:
                 output = self.turbo_wht(graph.context, output, INVERSE, 0, None)
             return graph.compute(output, np.empty_like(attention.queries))
 
