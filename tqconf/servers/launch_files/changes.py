@@ -12,8 +12,8 @@ from tqconf.core.redaction import redact, remember
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launch_files.formats import choose, servers_in_file
 from tqconf.servers.launch_files.launch import Launch, WrittenFlag, launch_of
+from tqconf.servers.launch_files.places import assignment
 from tqconf.servers.launch_files.reading import Reading
-from tqconf.servers.launch_files.shell_script import assignment
 
 Item = tuple[str, ...]
 

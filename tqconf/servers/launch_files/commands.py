@@ -11,9 +11,10 @@ from tqconf.core.user_files import MOST_NESTING, check_entries
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines import all_engines
 from tqconf.servers.launch_files.docker_run import read_docker_run
-from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, texts
+from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, assignment, texts
 from tqconf.servers.launch_files.reading import GIVE_THE_LOG, Container, FoundServer, Reading, is_unknown, known_part
-from tqconf.servers.launch_files.shell_script import Call, Script, assignment
+from tqconf.servers.launch_files.shell_script import Call, calls_in
+from tqconf.servers.launch_files.shell_state import Shell
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _TRANSPARENT = ("exec", "nohup", "env", "time", "setsid")  # they change nothing about the server
@@ -44,7 +45,10 @@ def servers_in_script(
     found: list[FoundServer] = []
     setup: list[str] = []
     touched: list[str] = []
-    for call in Script(reading, inherited, folder, arguments).follow(excerpt, unseen_variables):
+    shell = Shell(reading, inherited, folder, arguments)
+    if unseen_variables:
+        shell.overwrite(unseen_variables)
+    for call in calls_in(shell, excerpt):
         servers = list(_servers_in_call(reading, call, inherited, depth))
         for server in servers:
             if call.uncertain:
@@ -212,8 +216,7 @@ def servers_in_container(reading: Reading, container: Container, depth: int = 0)
         variables = container.variables
         found = servers_in_script(reading, script[0], variables, None, script[1], container.unseen_variables, depth + 1)
     elif words:
-        call = Call(words, {}, None, None, None, [], None)
-        found = list(_servers_in_call(reading, call, container.variables, depth + 1))
+        found = list(_servers_in_call(reading, Call(words), container.variables, depth + 1))
         if not found and (is_engines_image or _names_a_cache(spelt)) and not _HARMLESS.fullmatch(_name(words[0])):
             reason = f"{words[0].where}: the container runs `{_name(words[0])}`, which the suite cannot see into"
             found = [FoundServer([], [], container.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]

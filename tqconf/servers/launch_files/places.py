@@ -42,6 +42,10 @@ class Excerpt:
     ends: Sequence[int]
     escape: Escape = unchanged  # how new text has to be written here
 
+    @property
+    def is_the_main_file(self) -> bool:
+        return self.file.is_main and len(self.text) == len(self.file.text)
+
     def where(self, index: int) -> str:
         return self.file.where(self.starts[min(index, len(self.text))])
 
@@ -177,6 +181,10 @@ class Word:
     where: str  # such as "line 3"
     place: Place | None = field(default=None, repr=False)  # None if it is not written out
     used_at: Place | None = field(default=None, repr=False)  # of the `$NAME` that brought it into the command
+
+
+def assignment(name: str, value: str) -> str:
+    return f"{name}={shlex.quote(value)}"
 
 
 def texts(words: Sequence[Word]) -> list[str]:

@@ -18,13 +18,17 @@ from tqconf.servers.launch_files.places import Excerpt
 Syntax = dict[str, Any]  # a node of the tree, with each position as an index into the text
 
 PROMPT = r"(?m)^[ \t]*(\(\S+\) )?(\S+@\S+:\S*[$#]|\[\S+@\S+ \S+\][$#]|\$) "
-TOO_DEEP = "the script is nested too deeply to be read"
+_TOO_DEEP = "the script is nested too deeply to be read"
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")  # as blogs print quotes and spaces
 _PARSER_BYTES, _TREE_BYTES = 512 * MIB, 64 * MIB
 _PLAINER = {
     "without closing quote": "this quote has no closing quotation mark",
     "without matching `${`": "a ${ has no closing }",
 }
+
+
+def spelling(excerpt: Excerpt, node: Syntax) -> str:
+    return excerpt.text[node["Pos"] : node["End"]]
 
 
 def as_typed(excerpt: Excerpt) -> Excerpt:
@@ -67,13 +71,13 @@ def _tree_of(excerpt: Excerpt) -> bytes:
         tree = parser.stdout.read(_TREE_BYTES)
         parser.kill()
     if len(tree) == _TREE_BYTES:
-        raise BadInput(TOO_DEEP)
+        raise BadInput(_TOO_DEEP)
     return tree
 
 
 def _complaint(excerpt: Excerpt, message: str) -> BadInput:
     if not (found := re.match(r"(?:<standard input>:)?(\d+):\S+ (.*)", message)):
-        return BadInput(TOO_DEEP)
+        return BadInput(_TOO_DEEP)
     line_start = sum(len(line) + 1 for line in excerpt.text.split("\n")[: int(found[1]) - 1])
     cause = next((plain for phrase, plain in _PLAINER.items() if phrase in found[2]), found[2])
     return BadInput(f"{excerpt.where(line_start)} is not valid in a shell: {cause}")

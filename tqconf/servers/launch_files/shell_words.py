@@ -5,12 +5,13 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tqconf.core.user_files import check_command_length, check_entries
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Word
-from tqconf.servers.launch_files.reading import Reading, is_unknown
-from tqconf.servers.launch_files.shell_syntax import Syntax
+from tqconf.servers.launch_files.reading import is_unknown
+from tqconf.servers.launch_files.shell_state import Fragment, Shell, Value
+from tqconf.servers.launch_files.shell_syntax import Syntax, spelling
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -18,53 +19,24 @@ _BRACES = re.compile(r"\{[^{]*(,|\.\.)[^{]*\}")
 _FILE_PATTERN = re.compile(r"[^=]*[*?][^=]*")
 
 
-@dataclass(frozen=True)
-class Fragment:
-    """A part of a word, once its variables are looked up."""
-
-    text: str
-    splits: bool = False  # whether white space in it separates words
-    written: tuple[InCommand, ...] = ()  # where its text comes from
-
-
-Value = tuple[Fragment, ...]  # an array's items; a plain variable has one
-
-
-@dataclass
-class Variables:
-    """The variables of a running script."""
-
-    inherited: Mapping[str, str]  # its environment
-    values: dict[str, Value | None] = field(default_factory=dict)  # None for one that was unset; "@" for its arguments
-    exported: set[str] = field(default_factory=set)
-    overwritten: str | None = None  # the unknown text, once a file that cannot be read may have set any variable
-    set_since: set[str] = field(default_factory=set)
-
-    def copy(self) -> "Variables":
-        return replace(self, values=dict(self.values), exported=set(self.exported), set_since=set(self.set_since))
-
-
 class Expander:
     def __init__(
         self,
-        reading: Reading,
+        shell: Shell,
         excerpt: Excerpt,
-        scope: Variables,
-        *,
-        assign: Callable[[str, Value], None],
         output_of: Callable[[list[Syntax]], str | None],
-        looked_up: dict[str, bool],
-        prefix: Mapping[str, Value] = {},
+        prefix: Mapping[str, Value],
     ) -> None:
-        self._reading = reading
-        self._excerpt = excerpt
-        self._scope = scope
-        self._assign = assign
-        self._output_of = output_of
-        self._looked_up = looked_up  # the variables that the script leaves to its caller, and whether each is set
-        self._prefix = prefix  # those that are set in front of the command
+        """`prefix` has the variables that are set in front of the command."""
+        self.shell = shell
         self.used_from_prefix: list[str] = []
+        self._excerpt = excerpt
+        self._output_of = output_of
+        self._prefix = prefix
         self._characters = 0
+
+    def where(self, node: Syntax) -> str:
+        return self._excerpt.where(node["Pos"])
 
     def words(self, nodes: list[Syntax]) -> list[Word]:
         """Return the words of a command."""
@@ -84,7 +56,7 @@ class Expander:
         return InCommand(self._excerpt, node["Pos"], node["End"])
 
     def _unknown(self, node: Syntax, what: str) -> Fragment:
-        return Fragment(self._reading.unknown(f"{self._excerpt.where(node['Pos'])}: {what}"))
+        return Fragment(self.shell.reading.unknown(f"{self.where(node)}: {what}"))
 
     def _fields(self, node: Syntax) -> list[Word]:
         fields: list[list[Fragment]] = [[]]
@@ -107,12 +79,12 @@ class Expander:
             written = [place for piece in pieces for place in piece.written]
             place = here if len(fields) == 1 else written[0] if len(written) == 1 else None
             text = "".join(piece.text for piece in pieces) + doubt
-            words.append(Word(text, self._excerpt.where(node["Pos"]), place, here))
+            words.append(Word(text, self.where(node), place, here))
         return words
 
     def _split(self, node: Syntax, piece: Fragment) -> Iterator[Fragment | None]:
         """Split an unquoted value, with None between its words, and find where each of them is written."""
-        setting = self._scope.values.get("IFS")
+        setting = self.shell.scope.values.get("IFS")
         separators = setting[0].text if setting else " \t\n"
         if separators.strip(" \t\n") or not separators:
             yield Fragment(self._unknown(node, "IFS changes how this is split").text + piece.text)
@@ -128,7 +100,7 @@ class Expander:
         """Yield the pieces of a word, with None between the items of an array."""
         for number, part in enumerate(parts):
             if part["Type"] == "Lit" and not quoted and number == 0 and re.match(r"~(/|$)", part["Value"]):
-                yield Fragment((self.lookup("HOME") or [Fragment(os.path.expanduser("~"))])[0].text)
+                yield Fragment((self.shell.lookup("HOME") or [Fragment(os.path.expanduser("~"))])[0].text)
                 part = part | {"Value": part["Value"][1:]}
             for piece in self._part(part, quoted, splits):
                 self._characters += len(piece.text) if piece else 1
@@ -169,7 +141,7 @@ class Expander:
             return self._number(node["X"])
         if node.get("Type") == "Word":
             text = self.value(node).text
-            text = named[0].text if text.isidentifier() and (named := self.lookup(text)) else text
+            text = named[0].text if text.isidentifier() and (named := self.shell.lookup(text)) else text
             return int(text) if _NUMBER.fullmatch(text) else None
         if node.get("Type") == "BinaryArithm" and node["Op"] in (*_ARITHMETIC, "/"):
             left, right = self._number(node["X"]), self._number(node["Y"])
@@ -179,33 +151,19 @@ class Expander:
             return result if abs(result) < 2**63 else None
         if node:  # it may assign, as `i++` does
             unknown = self._unknown(node, "the suite does not work out this arithmetic")
-            for name in re.findall(r"[A-Za-z_]\w*", self._place(node).spelling):
-                self._assign(name, (unknown,))
+            for name in re.findall(r"[A-Za-z_]\w*", spelling(self._excerpt, node)):
+                self.shell.assign(name, (unknown,))
         return None
-
-    def lookup(self, name: str) -> Value | None:
-        scope = self._scope
-        if name.isdigit() and name != "0":
-            arguments = self.lookup("@") or ()
-            if any(is_unknown(argument.text) for argument in arguments[: int(name) - 1]):  # how many words is that?
-                return (Fragment("".join(argument.text for argument in arguments)),)
-            return arguments[int(name) - 1 : int(name)] or None
-        if scope.overwritten and name not in scope.set_since and name not in ("@", "0", "BASH_SOURCE", "HOME", "PWD"):
-            return (Fragment(scope.overwritten),)
-        if name in scope.values:
-            return scope.values[name]
-        self._looked_up[name] = name in scope.inherited
-        return (Fragment(scope.inherited[name]),) if name in scope.inherited else None
 
     def _parameter(self, part: Syntax, quoted: bool) -> Iterator[Fragment | None]:
         name = part.get("Param", {}).get("Value", "")
         operation = part.get("Exp", {}).get("Op", "")
-        index = self._place(part["Index"]).spelling if "Index" in part else name if name in ("@", "*") else "0"
+        index = spelling(self._excerpt, part["Index"]) if "Index" in part else name if name in ("@", "*") else "0"
         is_plain = not any(part.get(kind) for kind in ("Excl", "Length", "Width", "Slice", "Repl", "Names"))
         if not (is_plain and re.fullmatch(r"\w+|[@*]", name) and re.fullmatch(r"(:?[-=+?])?", operation)):
             yield self._unknown(part, f"the suite does not work out this use of ${name}")
             return
-        value = self.lookup("@" if name == "*" else name)
+        value = self.shell.lookup("@" if name == "*" else name)
         if value is None and not operation and name in self._prefix:
             self.used_from_prefix.append(name)
             value = self._prefix[name]
@@ -224,14 +182,14 @@ class Expander:
             yield from self._pieces(other, quoted=quoted, splits=not quoted)
         elif operation.endswith("=") and not is_set:
             default = Fragment("".join(piece.text if piece else " " for piece in self._pieces(other, quoted=quoted)))
-            self._assign(name, (default,))
+            self.shell.assign(name, (default,))
             yield replace(default, splits=not quoted)
         elif (operation.endswith("?") and not is_set) or (value is None and name not in ("@", "*")):
             yield self._unknown(part, f"${name} is not set")
         elif index == "*" and quoted:
             yield (
                 self._unknown(part, "IFS changes how this is joined")
-                if "IFS" in self._scope.values
+                if "IFS" in self.shell.scope.values
                 else Fragment(whole)
             )
         else:
