@@ -26,6 +26,12 @@ RUNNING = {
 }
 
 
+STATS = (
+    "INFO 05-06 10:00:00 [loggers.py:9] Engine 000: Avg prompt throughput: 0.0 tokens/s, "
+    "Avg generation throughput: {tokens} tokens/s, Running: 1 reqs\n"
+)
+
+
 def shown(text):
     return "\n\n".join(command._paragraphs(of(text)))
 
@@ -47,7 +53,7 @@ ANSWERS = {
     "provoked/llama-segmentation-fault": (None, "Segmentation fault", "workaround"),
     "provoked/llama-illegal-instruction": (None, "Illegal instruction", "workaround"),
     "provoked/llama-no-file-no-levels": (None, "failed to open GGUF file", "workaround"),
-    "provoked/llama-error-then-signal": (None, "n_seq_max must be <= 256\n\nA process died at line 19", "workaround"),
+    "provoked/llama-error-then-signal": (None, "line 13:\n\nllama_init_from_model: failed to init", "workaround"),
     "provoked/llama-unknown-flag": (None, "invalid argument: --fla", "workaround"),
     "provoked/llama-truncated-model": (None, "not within the file bounds", "workaround"),
 }
@@ -70,6 +76,23 @@ def test_failure_gets_its_answer_however_it_was_saved(name):
 def test_healthy_log_is_clean(text):
     """Both of llama-server's logs hold requests that it refused."""
     assert {of(save(text)).status for save in WHOLE_LINES.values()} == {"clean"}
+
+
+def test_long_step_that_ends_is_no_hang():
+    assert of(RUNNING["vllm"] + STATS.format(tokens=0.0) + STATS.format(tokens=31.0)).status == "clean"
+
+
+def test_refused_request_is_no_failure_of_the_server():
+    lines = [
+        "Error in preprocessing prompt inputs",
+        "Traceback (most recent call last):",
+        '  File "/opt/vllm/vllm/entrypoints/openai/serving_engine.py", line 9, in _validate_input',
+        "ValueError: This model's maximum context length is 4096 tokens.",
+    ]
+    refusal = "".join(f"ERROR 05-06 10:00:00 [serving_chat.py:9] {line}\n" for line in lines)
+
+    assert of(RUNNING["vllm"] + refusal).status == "clean"
+    assert of(RUNNING["vllm"] + refusal.partition("last):\n")[2]).status == "clean"
 
 
 def test_tail_of_a_healthy_log_is_clean():
@@ -100,6 +123,14 @@ ENDINGS = {
     "/src/llama.cpp/src/llama-batch.cpp:12: fatal error": None,
     "[rank1]:[E506 10:00:00.1 ProcessGroupNCCL.cpp:9] something new": None,
     "0.09.000.000 E decode: something new": None,
+    "libggml-base.so(ggml_print_backtrace+0x21f)[0x7f00]": None,
+    "abort() has been called": None,
+    "free(): invalid pointer": None,
+    "Memory access fault by GPU node-1 (Agent handle: 0x5f00) on address 0x7f00.": None,
+    "2026-05-06 10:00:00,123 - ERROR - something new": None,
+    "triton.runtime.errors.OutOfResources: something new": None,
+    "draft: invalid token -1": None,
+    "llama-server exited with status code -1": None,
     "CRITICAL 05-06 10:00:00 [launcher.py:4] something new": None,
     'INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 500 Internal Server Error': None,
 }
@@ -127,10 +158,11 @@ def test_being_asked_to_stop_is_no_failure(ending):
         (HEALTHY + before(HEALTHY, "startup complete"), "before the server is up"),
         (before(LLAMA, "server is listening"), "before the server is up"),
         (before(LLAMA, "stop processing"), "middle of a request"),
+        (RUNNING["vllm"] + STATS.format(tokens=0.0), "no progress"),
         (RUNNING["vllm"] + HEALTHY, "had not shut down"),
         (RUNNING["llama"] + LLAMA, "had not shut down"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_death_without_a_word_is_not_clean(text, doubt):
     assert (of(text).status, of(text).failure) == ("unknown", None)

@@ -13,6 +13,7 @@ from tqconf.diagnosis.course import FirstError
 from tqconf.diagnosis.origin import ENGINES
 
 SHOWN_LINES = 40
+LINES_AFTER = 3  # many an error gives its reason on the next lines
 
 
 def _fields(finding: Finding) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def _paragraphs(found: Diagnosis) -> Iterator[str]:
     if found.cause:
         yield _explain("Root cause", found.cause, found)
     elif found.failure:
-        lines = found.failure.lines
+        lines = [*found.failure.lines, *[line for line in found.failure.after if line.strip()][:LINES_AFTER]]
         shown = lines if len(lines) <= SHOWN_LINES else [lines[0], "  ...", *lines[2 - SHOWN_LINES :]]
         yield "\n".join([f"The cause is unknown. The first error is at line {found.failure.line}:", "", *shown])
     elif found.of_kind("echo") or found.unproven:

@@ -1,14 +1,15 @@
 """Follow a server through its log: whether it came up, whether it stayed up, and which error came first."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import islice
+from itertools import islice, takewhile
 
 from tqconf.core.redaction import redact
-from tqconf.diagnosis.errors import Error, Kind, errors_in
-from tqconf.diagnosis.reading import Piece, squeeze
+from tqconf.diagnosis.errors import TRACEBACK, Error, ErrorReader, Kind
+from tqconf.diagnosis.reading import QUIET, Piece, squeeze
 
 NEAR_LINES = 5  # errors this close together are one failure
 SHOWN_CHARACTERS = 600
@@ -39,6 +40,16 @@ _ROUTER = b"routerserverislistening"  # which starts further servers, and prints
 # llama-server logs both ends of a request, and often dies without a word in between.
 _BEGINS_REQUEST = _phrases("| processing task", "| prompt processing", "| prompt done")
 _ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "cleaning up before exit")
+# A vLLM that hangs says so only at the level INFO.
+_STALL = re.compile(
+    rb"Avgpromptthroughput:0\.0tokens/s,Avggenerationthroughput:0\.0tokens/s,Running:[1-9]|Noavailablesharedmemory"
+)
+_PROGRESS_OR_STALL = _phrases(
+    "Avg prompt throughput",
+    "Application startup complete",
+    'completions HTTP/1.1" 200',
+    "No available shared memory broadcast block found in 60 seconds",
+)
 
 
 @dataclass(frozen=True)
@@ -48,12 +59,13 @@ class FirstError:
     level: str | None
     kind: Kind
     position: int
-    after: list[str]  # the next few lines
+    after: list[str]  # the next few lines, if they may belong to it
 
     @classmethod
     def of(cls, error: Error, piece: Piece) -> "FirstError":
         first, last = error.lines[0], error.lines[-1]
-        after = [line for line in islice(piece.lines_from(error.offset), 12) if line.number > last.number]
+        later = islice((line for line in piece.lines_from(error.offset) if line.number > last.number), 12)
+        after = takewhile(lambda line: line.level not in QUIET and TRACEBACK not in line.text, later)
         texts = redact("\n".join(line.text for line in [*error.lines, *after])).split("\n")
         texts = [text[:SHOWN_CHARACTERS] for text in texts]
         count = len(error.lines)
@@ -73,6 +85,7 @@ class Course:
 
     def __init__(self) -> None:
         self.death: FirstError | None = None
+        self._reader = ErrorReader()
         self._phase = Phase.UNKNOWN
         self._errors: dict[Kind, FirstError] = {}  # the first of each kind
         self._pending: dict[Kind, FirstError] = {}  # the same, of a start that may yet succeed
@@ -80,11 +93,12 @@ class Course:
         self._last_error_line = 0
         self._starts: list[int] = []
         self._lost_at: int | None = None  # the line of a start that follows no shutdown
-        self._in_request = self._has_router = False
+        self._in_request = self._stalled = self._has_router = False
 
     def read(self, piece: Piece) -> None:
         self._has_router |= _ROUTER in piece.squeezed
-        events: list[tuple[int, Phase | Error]] = [*_changes(piece), *((e.offset, e) for e in errors_in(piece))]
+        errors = self._reader.read(piece)
+        events: list[tuple[int, Phase | Error]] = [*_changes(piece), *((e.offset, e) for e in errors)]
         previous = piece.fresh.start
         for at, event in sorted(events, key=lambda event: event[0]):
             self._notice_serving(piece, previous, at)
@@ -97,6 +111,8 @@ class Course:
         begun = max(piece.squeezed.rfind(phrase) for phrase in _BEGINS_REQUEST)
         if begun >= 0 or self._in_request:
             self._in_request = begun >= max(piece.squeezed.rfind(phrase) for phrase in _ENDS_REQUEST)
+        if (latest := max(piece.squeezed.rfind(phrase) for phrase in _PROGRESS_OR_STALL)) >= 0:
+            self._stalled = _STALL.match(piece.squeezed, latest) is not None
 
     def _notice_serving(self, piece: Piece, start: int, stop: int) -> None:
         """Take an answer as a sign that the server is up. The log may be a tail, or lack the line that says so."""
@@ -148,6 +164,8 @@ class Course:
         """Why the log does not show a server that came up and stayed up, even if it has no error."""
         if self._lost_at:
             return f"at line {self._lost_at} the server starts again, and it had not shut down"
+        if self._stalled:
+            return "the engine's last report shows work that makes no progress"
         if self._in_request:
             return "the log ends in the middle of a request"
         if self._phase in (Phase.UNKNOWN, Phase.STARTING):

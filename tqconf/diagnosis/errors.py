@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import islice
+from itertools import islice, takewhile
 
 from tqconf.diagnosis.reading import QUIET, Line, Piece
 
@@ -33,8 +33,9 @@ class Error:
 # fmt: off
 _PHRASES = (
     "illed", "Abort", ": abort", "egmentation", "Segfault", "llegal", "IOT", "dumped", "SIG", "signal", "oom-kill",
-    "ASSERT", "Assertion", "terminat", "panic:", "ggml-", "ggml.c",
-    "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient",
+    "ASSERT", "Assertion", "terminat", "panic:", "ggml-", "ggml.c", "ggml_abort", "backtrace", "abort()", "OutOf",
+    "free():", "malloc():", "corrupt", "munmap_chunk", "smashing", "access fault", "Xid",
+    "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient", "invalid",
     "xit code", "xit Code", "xit status", "exited", "exiting due", "died", '1.1" 50',
 )
 # fmt: on
@@ -46,24 +47,28 @@ _DEATH = re.compile(
     rf"(^|^zsh: |(^|: |\]\+?) *\d* +){_SIGNALS}(: \d+)?($|  | \(core| [\w./\"$-]*(llama|vllm|python|server))"  # shells
     r"|\(core dumped\)|Segmentation fault|Segfault encountered|Fatal Python error|Windows fatal exception"
     r"|\bSIG(KILL|SEGV|ABRT|ILL|BUS|FPE)\b|signal:? \(?(4|6|7|8|9|11|killed|aborted|segmentation)\b"
-    r"|(?i:exit(ed with)? ?(code|status))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
+    r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
     r"|OOMKilled(?!\W+false)|oom-kill|OOM killer|Out of memory: Killed|code=(killed|dumped), status=(?!15|2/)"
     r"|GGML_ASSERT|Assertion .{0,500}failed|terminate called|terminating (due to|with) uncaught|^panic: "
+    r"|\bggml_(abort|print_backtrace)\b|abort\(\) has been called"
+    r"|^(free|malloc|munmap_chunk)\(\): |double free or corruption|^corrupted (size|double)|stack smashing"  # glibc
+    r"|Memory (access fault|critical error) by|HW Exception by GPU|NVRM: Xid"  # GPU drivers
     r"|\.(c|cc|cpp|cu|cuh|h|m):\d+: fatal error|ggml[\w/\\.-]{0,99}\.(c|cpp|cu|cuh|m):\d+: (?!No such)"  # GGML_ABORT
 )
 _AFTERMATH = re.compile(
     r"EngineDeadError|Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed"
     r"|died unexpectedly|EngineCore (failed to start|encountered)|exiting due to|Application startup failed"
-    r"|(?i:exit(ed with)? ?(code|status))\W{1,3}(?!0|130|143|-15|-2)-?\d|code=exited, status=(?!0|130|143)"
+    r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(?!0|130|143|-15|-2)-?\d|code=exited, status=(?!0|130|143)"
     r'|HTTP/1\.1" 50[03]'
 )
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
 _RAISED = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 _MESSAGE = re.compile(
-    r"^[\w.]*(Error|Exception): |^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
+    r"^[\w.]*(Error|Exception): |^([a-z_]\w*\.)+[A-Z]\w*(?<!Warning): "
+    r"|^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
     r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
     # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
-    r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?(error\b|failed|couldn't|unable to|insufficient memory)"
+    r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?(error\b|failed|couldn't|unable to|invalid|insufficient memory)"
 )
 _RECOVERED = re.compile(
     r"(?i)\bwarn(ing)?\b|retrying|falling back|failed to fit params|got exception|^common_fit_params"
@@ -74,8 +79,9 @@ _CLIENTS = re.compile(
     r"|longer than the maximum model length|VLLMValidationError|ClientDisconnect|Error in preprocessing prompt inputs"
     r"|The model `.{0,200}` does not exist"
 )
+_BETWEEN_TRACEBACKS = ("During handling of the above", "The above exception was")
 _ON_SHUTDOWN = ("KeyboardInterrupt", "asyncio.exceptions.CancelledError", "SystemExit: 0")
-_ENGINE_FRAME = re.compile(r'File ".*/(engine/core\.py|worker/|executor/|model_executor/|attention/)')
+_ENGINE_FRAME = re.compile(r'File ".*[/\\](engine.core\.py|(worker|executor|model_executor|attention)[/\\])')
 
 
 def _traceback(first: Line, following: Iterator[Line]) -> list[Line]:
@@ -89,17 +95,19 @@ def _traceback(first: Line, following: Iterator[Line]) -> list[Line]:
                 after_frame and _RAISED.match(line.text) and "." in line.text.split()[0]
             ):
                 return lines
-    return lines[:41]
+    return [first, *takewhile(lambda line: line.text.startswith("  "), lines[1:41])]
 
 
 def _kind_of_traceback(lines: list[Line]) -> Kind | None:
     # vLLM prints a harmless one from `_has_module`, for optional packages.
     optional_import = any("in _has_module" in line.text for line in lines[:3])
     raised = lines[-1].text
-    if lines[0].level in QUIET or optional_import or raised.startswith(_ON_SHUTDOWN):
+    if optional_import or raised.startswith(_ON_SHUTDOWN):
         return None
     if _AFTERMATH.search(raised):
         return Kind.AFTERMATH
+    if raised.startswith(" ") or TRACEBACK in raised:  # it is cut off
+        return Kind.MESSAGE
     if any(_ENGINE_FRAME.search(line.text) for line in lines):
         return Kind.ENGINE_TRACEBACK
     return None if _CLIENTS.search(raised) else Kind.TRACEBACK
@@ -113,27 +121,31 @@ def _kind_of_line(line: Line) -> Kind | None:
         return Kind.DEATH
     if _AFTERMATH.search(text):
         return Kind.AFTERMATH
-    if not text.strip() or _CLIENTS.search(text) or text.startswith(_ON_SHUTDOWN):
+    if not text.strip() or _CLIENTS.search(text) or text.startswith(_ON_SHUTDOWN + _BETWEEN_TRACEBACKS):
         return None
     return Kind.MESSAGE if line.level or (_MESSAGE.search(text) and not _RECOVERED.search(text)) else None
 
 
-def errors_in(piece: Piece) -> Iterator[Error]:
-    """Yield the errors of a piece in their order. What stands within a traceback is part of it."""
-    tracebacks = set(piece.offsets(TRACEBACK))
-    offsets = {at for phrase in _PHRASES for at in piece.offsets(phrase)}
-    offsets |= {at for phrase in (" E ", "\nE ", "[E") for at in piece.exact_offsets(phrase)}
-    done = 0
-    for at in sorted(tracebacks | offsets):
-        line = next(following := piece.lines_from(at))
-        if line.number <= done:
-            continue
-        if TRACEBACK in line.text or at in tracebacks:
-            lines = _traceback(line, following) if line.level not in QUIET else [line]
-            kind = _kind_of_traceback(lines)
-        else:
-            lines = [line]
-            kind = _kind_of_line(line)
-        done = lines[-1].number
-        if kind:
-            yield Error(kind, at, lines)
+class ErrorReader:
+    def __init__(self) -> None:
+        self._done = 0  # the last line that was looked at; a traceback may reach into the next piece
+
+    def read(self, piece: Piece) -> Iterator[Error]:
+        """Yield the errors of a piece in their order. What stands within a traceback is part of it."""
+        tracebacks = set(piece.offsets(TRACEBACK))
+        offsets = {at for phrase in _PHRASES for at in piece.offsets(phrase)}
+        offsets |= {at for phrase in (" E ", "\nE ", "[E") for at in piece.exact_offsets(phrase)}
+        for at in sorted(tracebacks | offsets):
+            line = next(following := piece.lines_from(at))
+            if line.number <= self._done:
+                continue
+            lacks_its_head = line.level == "ERROR" and line.text.startswith(('  File "', "    "))
+            if line.level not in QUIET and (at in tracebacks or TRACEBACK in line.text or lacks_its_head):
+                lines = _traceback(line, following)
+                kind = _kind_of_traceback(lines)
+            else:
+                lines = [line]
+                kind = _kind_of_line(line)
+            self._done = lines[-1].number
+            if kind:
+                yield Error(kind, at, lines)

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from tqconf.diagnosis.reading import Piece
 
@@ -15,7 +16,8 @@ class Engine:
     title: str
     marks: tuple[str, ...]  # what only its log has
     commands: tuple[str, ...] = ()  # these also stand in scripts and in prose, so they count only beside a failure
-    wraps_ggml: bool = False  # its log also has llama.cpp's marks, but it takes none of llama.cpp's flags
+    logger: re.Pattern[bytes] | None = None  # the start of its lines, without white space
+    borrows_from: str | None = None  # an engine whose marks its log also has, but whose flags it does not take
 
 
 # fmt: off
@@ -23,13 +25,12 @@ _VLLM = (
     "non-default args:", "LLM engine (v", "vLLM API server", "Starting vLLM", "Automatically detected platform",
     "Resolved architecture:", "Loading weights took", "Avg generation throughput", "EngineCore",
     "/vllm/v1/", "/vllm/engine/", "/vllm/entrypoints/", "-packages/vllm/", "vllm serve: error", "vllm: error",
-    "[core.py:", "[multiproc_executor.py:", "[gpu_model_runner.py:", "[gpu_worker.py:",
 )
 _LLAMA = (
     "llama_model_load", "llama_init_from_model:", "llama_context:", "llama_kv_cache", "llama_server:", "load_tensors:",
     "system_info: n_threads", "server is listening on", "srv load_model:", "update_slots:", "launch_slot_:",
-    "ggml_cuda_init:", "ggml_backend_", "GGML_ASSERT(", "libggml", "ggml/src/", "ggml\\src\\",
-    "error while handling argument", "error: invalid argument:",
+    "ggml_cuda_", "ggml_metal_", "ggml_vulkan:", "ggml_backend_", "GGML_ASSERT(", "libggml", "ggml/src/", "ggml\\src\\",
+    "error while handling argument", "error: invalid argument:", "srv operator():",
 )
 _LUCEBOX = ("[server] loading tokenizer", "[server] listening on", "[backend_factory]", "[target] target loaded")
 # What only TurboQuant's code in vLLM leaves in a log.
@@ -38,13 +39,20 @@ _TRACES = (
     "TurboQuant is not yet", "TurboQuant KV cache is", "Unknown TurboQuant",
 )
 # fmt: on
+_VLLM_LOGGER = re.compile(rb"[A-Z]{4}\d\d-\d{4}:\d\d:\d\d\[?[\w./]{1,99}\.py:\d+\]")
+_LLAMA_LOGGER = re.compile(rb"\d\.\d\d\.\d{3}\.\d{3}[DIWE][a-z]")
 ENGINES = (
-    Engine("vllm", "vLLM", _VLLM, commands=("vllm serve", "vllm.entrypoints", "vllm-openai")),
-    Engine("llamacpp", "llama.cpp", _LLAMA, commands=("llama-server",)),
-    Engine("lucebox", "Lucebox", _LUCEBOX, commands=("dflash_server",), wraps_ggml=True),
+    Engine("vllm", "vLLM", _VLLM, commands=("vllm serve", "vllm.entrypoints", "vllm-openai"), logger=_VLLM_LOGGER),
+    Engine("llamacpp", "llama.cpp", _LLAMA, commands=("llama-server",), logger=_LLAMA_LOGGER),
+    Engine("lucebox", "Lucebox", _LUCEBOX, commands=("dflash_server",), borrows_from="llamacpp"),
     # These two are known only so that they do not get the advice for another.
-    Engine("ollama", "Ollama", ("level=INFO source=", "level=ERROR source=", "llama runner process"), wraps_ggml=True),
-    Engine("sglang", "SGLang", ("sglang/srt/", "server_args=ServerArgs(", "#running-req:")),
+    Engine(
+        "ollama",
+        "Ollama",
+        ("level=INFO source=", "level=ERROR source=", "llama runner process"),
+        borrows_from="llamacpp",
+    ),
+    Engine("sglang", "SGLang", ("sglang/srt/", "server_args=ServerArgs(", "#running-req:"), borrows_from="vllm"),
 )
 _SETTINGS = {  # by the phrase that starts each, without white space
     "kv_cache_dtype": re.compile(rb"""kv_cache_dtype(?:=['"]?|['"]:['"])(turboquant_\w+?|[a-z\d_]+)['",)]"""),
@@ -70,7 +78,10 @@ class OriginReader:
     def read(self, piece: Piece) -> None:
         # The first marks decide. Later ones may be in a prompt.
         for engine in () if self._marked else ENGINES:
-            if offsets := [at for mark in engine.marks if (at := next(piece.offsets(mark), None)) is not None]:
+            offsets = [at for mark in engine.marks for at in islice(piece.offsets(mark), 1)]
+            if engine.logger and (logged := engine.logger.search(piece.squeezed, 0, 2**16)):
+                offsets.append(logged.start())
+            if offsets:
                 self._marked[engine] = min(offsets)
             if any(True for command in engine.commands for _ in piece.offsets(command)):
                 self._named.append(engine)
@@ -85,7 +96,7 @@ class OriginReader:
         if not self._marked:
             return self._named[0] if failed and self._named else None
         first = min(self._marked, key=lambda engine: self._marked[engine])
-        wrappers = [engine for engine in self._marked if engine.wraps_ggml and first.name == "llamacpp"]
+        wrappers = [engine for engine in self._marked if engine.borrows_from == first.name]
         return wrappers[0] if wrappers else first
 
     def cache(self, run: range) -> Cache:

@@ -24,6 +24,7 @@ _WRAPPER = re.compile(
     rb"\n(?:[\w.-]+ +\| "  # docker compose
     rb"|\[pod/[^\]\n]+\] "  # kubectl logs --prefix
     rb"|" + _TIME + rb"(?:std(?:out|err) [FP] |" + _UNIT + rb")?"  # --timestamps, and a node's own container logs
+    rb"|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)? (?:\| )?"  # Docker Desktop
     rb"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:[\d.]+ " + _UNIT + rb"|\[ ?\d{4,5}\] "  # journald; llama-server's router
     rb"|\((?=[\w =:-]{0,100}pid=\d)[^)\n]{0,200}\) ?"  # vLLM's and Ray's workers
     rb"|\[rank\d+\]: ?)+"
@@ -34,6 +35,7 @@ _LEVEL = "(DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _LOGGER = re.compile(
     rf"{_LEVEL} [\d-]+ [\d:.,]+ (?:\[?[\w./]+:\d+\] ?)?"  # vLLM
     rf"|^{_LEVEL}: {{1,5}}"  # uvicorn
+    rf"|^[\d-]+ [\d:,]+\s(?:- (?:[\w.]+ - )?)?{_LEVEL} (?:- )?"  # libraries with Python's usual format
     r"|\b\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) |^([DIWE]) (?=[\w~]+:|srv |slot |CUDA )"  # llama.cpp, with and without times
     r"|^\[?([IWE])\d{3,4} [\d:.]+ "  # torch's C++
 )
