@@ -3,7 +3,7 @@
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
 #   make test                      the project's own tests
-#   make test-releases             install seven vLLM releases, and write and check docs/release-table.md
+#   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
 #   make test-workflows            baselines, `matrix` and planted fixes, which each take several runs of vLLM
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
@@ -39,10 +39,10 @@ test: .venv/ready
 	@$(MAKE) --silent $(LLAMA) || echo "llama.cpp cannot be installed here, so its tests cannot run"
 	.venv/bin/python -m pytest tests -n $(JOBS) --dist=worksteal -rsfE --ignore=tests/long $(ARGS)
 
-test-releases: .venv/ready .venvs/vllm-0.21.0/ready
+test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
 	    > docs/release-table.md || test $$? = 1
-	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_offline.py $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_offline.py tests/long/test_bisect.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_blame.py $(ARGS)

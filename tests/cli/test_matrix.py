@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.report.test_baseline import report
-from tqconf.cli import matrix
-from tqconf.cli.builds import copy_package
+from tqconf.cli import build_reports, matrix
+from tqconf.cli.builds import SUITE_PACKAGES, copy_package
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_verdict_is_reused_only_while_nothing_has_changed(site, monkeypatch, change):
     def inputs():
-        return matrix._inputs(str(site.parents[2] / "bin" / "python"), None, [])
+        return build_reports._inputs(str(site.parents[2] / "bin" / "python"), None, [])
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     before = inputs()
@@ -58,7 +58,7 @@ def test_verdict_is_reused_only_while_nothing_has_changed(site, monkeypatch, cha
 
 
 def test_oracle_and_backend_count_as_the_suite():
-    assert {path.name for path in matrix.SUITE_PACKAGES if path.is_dir()} >= {"reference_kernels", "reference_backend"}
+    assert {path.name for path in SUITE_PACKAGES if path.is_dir()} >= {"reference_kernels", "reference_backend"}
 
 
 def test_plugin_that_rewrites_vllm_changes_only_the_copy(site, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tqconf import __version__
 from tqconf.core.output import redact_terminal
 
-_TAKE_PYTEST_OPTIONS = ("calibrate", "repro", "matrix")
+_TAKE_PYTEST_OPTIONS = ("calibrate", "repro", "matrix", "bisect")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,9 +39,16 @@ def _parser() -> argparse.ArgumentParser:
     add("new", type=Path, metavar="NEW")
 
     add = command("matrix", "test several builds, and print one table of fault by build").add_argument
-    add("builds", nargs="+", metavar="BUILD", help="a vLLM version, a wheel, or a virtual environment")
+    add("builds", nargs="+", metavar="BUILD", help="a vLLM version, a wheel, a venv, or a nightly's commit")
     add("--patch", type=Path, metavar="FILE", help="also test each build with this diff applied")
     add("-o", "--output", type=Path, default=Path("matrix"), metavar="DIR", help="for reports; default: %(default)s")
+
+    add = command("bisect", "find the build or the commit that brought a fault in, or fixed it").add_argument
+    add("what", metavar="SLUG_OR_CASE")
+    add("builds", nargs="*", metavar="BUILD", help="as for matrix, oldest first")
+    add("--git", nargs=3, metavar=("CHECKOUT", "GOOD", "BAD"), help="search these commits, in place of builds")
+    add("--libraries", metavar="BUILD|nightly|compile", help="the compiled part for --git; default: the installed vLLM")
+    add("-o", "--output", type=Path, metavar="DIR", help="for reports; default: in ~/.cache/tqconf")
 
     add = command("diagnose", "find the root cause in a server's log").add_argument
     add("log", nargs="?", default="-", metavar="LOG", help="default: standard input")
@@ -71,7 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(argv[:split])
     options.pytest = [*unknown, *argv[split + 1 :]]
-    if options.pytest and (options.command not in _TAKE_PYTEST_OPTIONS or (unknown and options.command == "matrix")):
+    is_stray = unknown and options.command in ("matrix", "bisect")  # an option's value would be taken for a build
+    if is_stray or (options.pytest and options.command not in _TAKE_PYTEST_OPTIONS):
         parser.error(f"unrecognized arguments: {' '.join(unknown or options.pytest)}; see tqconf {options.command} -h")
 
     from tqconf.cli.run import exit_code_of

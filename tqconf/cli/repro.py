@@ -1,31 +1,13 @@
 """`tqconf repro SLUG_OR_CASE`: the headings are those of vLLM's bug template."""
 
-import difflib
 from argparse import Namespace
 
+from tqconf.cli.case_arguments import case_arguments
 from tqconf.cli.run import run_cases
-from tqconf.core.errors import BadInput
-from tqconf.core.gpus import visible_gpus
 from tqconf.report import summary, tables
 from tqconf.report.markdown import block
 from tqconf.report.model import EXIT_CODES, Report
 from tqconf.spec.catalog import faults
-
-
-def _arguments(what: str, given: list[str]) -> list[str]:
-    """Return the arguments that run a case, or a fault's case on vLLM. A GPU that is absent is emulated."""
-    if "::" in what:
-        return [what if what.startswith("suites/") else f"suites/{what}", *given]
-    if (fault := faults().get(what.lower())) is None:
-        close = difflib.get_close_matches(what.lower(), faults(), 1)
-        raise BadInput(f"{what!r} is no fault's name and no case id" + (f"; did you mean {close[0]}?" if close else ""))
-    if fault.case is None:
-        raise BadInput(f"no case reproduces {fault.slug}: only a log shows it")
-    defaults = ["--tq-subject=vllm"]
-    if fault.target:
-        has_gpu = any(f"sm{gpu.arch}" == fault.target for gpu in visible_gpus())
-        defaults += ["-m", fault.target, *([] if has_gpu else ["--tq-device=cpu"])]
-    return [f"suites/{fault.case}", *defaults, *given]
 
 
 def _bug_report(report: Report) -> str:
@@ -46,7 +28,7 @@ def _bug_report(report: Report) -> str:
 
 
 def main(options: Namespace) -> int:
-    report = run_cases(_arguments(options.what, options.pytest))
+    report = run_cases(case_arguments(options.what, options.pytest))
     if report.failures():
         print(_bug_report(report))
     else:

@@ -68,7 +68,8 @@ _MESSAGE = re.compile(
     r"|^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
     r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
     # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
-    r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?(error\b|failed|couldn't|unable to|invalid|insufficient memory)"
+    r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?"
+    r"(error\b|failed|couldn't|unable to|invalid|insufficient memory)"
 )
 _RECOVERED = re.compile(
     r"(?i)\bwarn(ing)?\b|retrying|falling back|failed to fit params|got exception|^common_fit_params"

@@ -1,0 +1,183 @@
+"""`tqconf bisect SLUG_OR_CASE BUILD...`, and `tqconf bisect SLUG_OR_CASE --git CHECKOUT GOOD BAD`"""
+
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqconf.cli.build_reports import report_on
+from tqconf.cli.builds import Build, digest, locate, parse_builds
+from tqconf.cli.case_arguments import case_arguments
+from tqconf.cli.commits import Checkout, Commit
+from tqconf.cli.search import Outcomes, changes, search
+from tqconf.core.errors import BadInput, HarnessError
+from tqconf.core.output import redacted
+from tqconf.core.paths import CACHE
+from tqconf.report import summary
+from tqconf.report.files import remove_report
+from tqconf.report.model import EXIT_CODES, Report
+
+FOUND, NO_CHANGE = 0, 1
+MOST_LISTED = 20
+# vLLM takes a backend that does not import for one that refuses the configuration, so a case can fail of that.
+_DOES_NOT_IMPORT = re.compile(r"(^|TURBOQUANT: \[)(Import|ModuleNotFound|Syntax)Error| in <module>\)$")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    build: Build
+    commit: Commit | None = None  # whose Python code replaces the build's
+
+    @property
+    def name(self) -> str:
+        return self.commit.name if self.commit else self.build.name
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {_one_line(self.commit.subject)}" if self.commit else self.name
+
+
+@dataclass(frozen=True)
+class Judgement:
+    fails: bool | None  # None if the build cannot be judged
+    reason: str
+
+    def __str__(self) -> str:
+        return {True: "fails: ", False: "", None: "skipped: "}[self.fails] + _one_line(self.reason)
+
+
+def _one_line(text: str) -> str:
+    line = " ".join("".join(each if each.isprintable() else " " for each in redacted(text)).split())
+    return line if len(line) <= 240 else f"{line[:80]} ... {line[-155:]}"
+
+
+def _judgement(report: Report, slug: str | None) -> Judgement:
+    """Tell whether a report shows this fault, or any failure if none is named. Another failure may hide a fault."""
+    failures = report.failures()
+    if "failed plugins" in report.subject:
+        return Judgement(None, f"a plugin did not load: {report.subject['failed plugins']}")
+    if slug and any(failure.fault == slug for failure in failures):
+        return Judgement(True, slug)
+    if broken := [failure for failure in failures if _DOES_NOT_IMPORT.search(failure.message)]:
+        return Judgement(None, f"it does not import: {broken[0].message}")
+    if failures:
+        how = failures[0].fault or f"{failures[0].cause}: {failures[0].message}"
+        return Judgement(None, f"the case fails in another way: {how}") if slug else Judgement(True, how)
+    not_judged = [result.message for result in report.results if result.outcome in ("error", "skipped")]
+    if not_judged or report.problems or not report.results:
+        reasons = [*not_judged, *report.problems, *report.scope.left_out.values(), "no case ran"]
+        return Judgement(None, reasons[0])
+    return Judgement(False, "passes" if report.counts()["passed"] else f"unsupported: {report.results[0].message}")
+
+
+def _with_libraries(commits: list[Commit], libraries: str | None) -> list[Candidate]:
+    """Give each commit the build whose compiled libraries it runs on. Commits that change only Python share one."""
+    if libraries is None:
+        try:
+            locate(sys.executable, "vllm")
+        except HarnessError:
+            raise BadInput("--git needs vLLM's compiled libraries: install vLLM, or give --libraries") from None
+        return [Candidate(Build("installed"), commit) for commit in commits]
+    if libraries not in ("nightly", "compile"):
+        build = Build.parse(libraries)
+        return [Candidate(build, commit) for commit in commits]
+    candidates: list[Candidate] = []
+    for commit in commits:
+        if candidates and not commit.changes_compiled_code:
+            build = candidates[-1].build
+        elif libraries == "nightly":
+            build = Build(commit.name, nightly=commit.hash)
+        else:
+            build = Build(commit.name, f"vllm @ git+{commit.repository.as_uri()}@{commit.hash}")
+        candidates.append(Candidate(build, commit))
+    return candidates
+
+
+def _candidates(options: Namespace) -> list[Candidate]:
+    if options.git:
+        if options.builds:
+            raise BadInput("give builds or --git, not both; --libraries names the build that commits run on")
+        path, good, bad = options.git
+        checkout = Checkout.open(path)
+        commits = checkout.between(good, bad)
+        for end in (good, bad):
+            if checkout.resolve(end) not in (commits[0].hash, commits[-1].hash):
+                print(f"{end} is on another branch, so the search starts where the two part, at {commits[0].name}.\n")
+        return _with_libraries(commits, options.libraries)
+    if options.libraries:
+        raise BadInput("--libraries goes with --git")
+    builds = parse_builds(options.builds)
+    if len(builds) < 2:
+        raise BadInput("name two or more builds, oldest first, or give --git CHECKOUT GOOD BAD")
+    return list(map(Candidate, builds))
+
+
+def _change(what: str, span: list[Candidate], *, now_fails: bool) -> str:
+    """Tell of a change between the first and the last of these. Those in between were not judged."""
+    before, *suspects = span
+    last = suspects[-1]
+    happened = "came in" if now_fails else "was fixed"
+    if len(suspects) == 1:
+        lines = [f"{what} {happened} with {last.title}"]
+    else:
+        lines = [
+            f"{what} {happened} with one of these {len(suspects)} {'commits' if last.commit else 'builds'} after "
+            f"{before.name}. Only the last could be judged."
+        ]
+        lines += [f"  {suspect.title}" for suspect in suspects]
+        if len(suspects) > MOST_LISTED:
+            lines[MOST_LISTED - 1 : -1] = ["  ..."]
+    if last.commit and len(last.commit.parents) > 1:
+        lines.append(f"{last.name} is a merge. To search its branch, give {last.name}^1 and {last.name}^2 to --git.")
+    return "\n".join(lines)
+
+
+def _no_change(what: str, outcomes: Outcomes, count: int) -> str:
+    judged = [fails for fails in outcomes.values() if fails is not None]
+    if not judged:
+        return f"No answer: none of the {len(outcomes)} that were tried could be judged."
+    where = "each" if judged[0] else "none"
+    return f"No change found. {what} is in {where} of those that were judged, which are {len(judged)} of {count}."
+
+
+def _answer(what: str, candidates: list[Candidate], outcomes: Outcomes) -> Iterator[str]:
+    for before, after in changes(outcomes):
+        yield _change(what, candidates[before : after + 1], now_fails=bool(outcomes[after]))
+    if not changes(outcomes):
+        yield _no_change(what, outcomes, len(candidates))
+    compiled = [each.commit for each in candidates[1:] if each.commit and each.commit.changes_compiled_code]
+    if compiled and len({each.build for each in candidates}) == 1:
+        yield (
+            f"Compiled code changes in {len(compiled)} of these commits, and all ran on the same libraries. "
+            "To test that too, give --libraries=nightly or --libraries=compile."
+        )
+
+
+def main(options: Namespace) -> int:
+    arguments = case_arguments(options.what, options.pytest)
+    slug = None if "::" in options.what else options.what.lower()
+    candidates = _candidates(options)
+    output: Path = options.output or CACHE / "bisect" / digest(arguments)  # the current folder may be the checkout
+    judgements: dict[int, Judgement] = {}
+
+    def judge(place: int) -> bool | None:
+        candidate = candidates[place]
+        folder = output / candidate.name
+        try:
+            judgements[place] = _judgement(report_on(candidate.build, arguments, folder, commit=candidate.commit), slug)
+        except HarnessError as error:
+            remove_report(folder)
+            judgements[place] = Judgement(None, str(error))
+        print(f"tqconf: {candidate.name}, {place + 1} of {len(candidates)}: {judgements[place]}", file=sys.stderr)
+        return judgements[place].fails
+
+    outcomes = search(len(candidates), judge)
+    width = max(len(candidates[place].name) for place in judgements)
+    tried = [f"{candidates[place].name:{width}}  {judgements[place]}" for place in sorted(judgements)]
+    what = slug or f"The failure of {summary.short(options.what)}"
+    print(*_answer(what, candidates, outcomes), "\n".join(tried), f"The reports are in {output}", sep="\n\n")
+    if changes(outcomes):
+        return FOUND
+    return EXIT_CODES["incomplete"] if None in outcomes.values() else NO_CHANGE
