@@ -48,6 +48,8 @@ def baseline(request, tmp_path):
         (report({"seed": 1}, known={"measured": 3}), None),
         (report(crash={"message": "KeyError: 4 (at a.py:9 in g)"}), None),
         (report(crash={"message": "TypeError: no"}), "fails differently"),
+        (report(crash={"fault": "head-size-512"}), None),  # a later release of the suite has a name for it
+        (report(crash={"fault": "head-size-512", "message": "TypeError: no"}), "fails differently"),
         (report(good={"outcome": "unsupported"}), "passed, and is now refused"),
         (report({"left_out": {RESULTS["good"].id: "needs a GPU"}}, good=None), "missing: needs a GPU"),
         (report({"not_selected": [RESULTS["good"].id]}, good=None), None),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tqconf.report.identity import first_release_identity
 from tqconf.report.model import NOT_APPLICABLE, Change, Comparison, Report, Result, SpeedChange
@@ -77,7 +77,8 @@ class Baseline:
                 return "new failure"
             # The first release gave any engine's failure the name of vLLM's fault with the same symptom.
             misnamed = known_fault(str(result.requirement), str(result.symptom), result.message, ANY_ENGINE)
-            if old.way.lower() not in (new.way.lower(), misnamed):
+            unnamed = ExpectedFailure.of(replace(result, fault=None))  # as stored before the fault got its name
+            if old.way.lower() not in (new.way.lower(), misnamed, unnamed.way.lower()):
                 return f"fails differently: it was {old.way}"
             if seed == self.seed and result.limit is not None and None not in (old.measured, new.measured):
                 before, now = (abs((failure.measured or 0) - result.limit) for failure in (old, new))
