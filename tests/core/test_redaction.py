@@ -116,7 +116,8 @@ def test_leaves_real_logs_fixtures_and_case_ids():
         "tests/released/data/*.json",
     ):
         for path in ROOT.glob(pattern):
-            assert redact(path.read_text()).splitlines() == path.read_text().splitlines(), path
+            text = path.read_text(errors="replace")  # llama-server cuts a character in two
+            assert redact(text).splitlines() == text.splitlines(), path
 
 
 def test_colours_stay_only_on_request_and_hide_no_secret():

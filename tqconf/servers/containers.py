@@ -1,5 +1,6 @@
 """Start a server in a container, so that it can be reached and removed."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +29,6 @@ def in_container(command: Command, launch: Sequence[str], variables: Sequence[st
     for word in theirs:
         if word in _OURS_TO_SET:
             next(theirs, None)
-        elif word.partition("=")[0] not in (*_OURS_TO_SET, "-d", "--detach", "-it", "-t"):
+        elif word.partition("=")[0] not in (*_OURS_TO_SET, "--detach") and not re.fullmatch("-[dit]+", word):
             words.append(word)
     return replace(command, words=[*words, *command.words[len(launch) :]], cleanup=[launch[0], "rm", "--force", name])

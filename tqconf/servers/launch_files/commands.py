@@ -25,6 +25,9 @@ _HARMLESS = re.compile(  # they neither start a server nor change its build, wha
 )
 _SETUP = re.compile(r"cp|mv|ln|sed|install|tar|unzip|patch|git|c?make|ninja|pip\d?|apt(-get)?|hf|huggingface-cli")
 _LIKE_A_PROGRAM = re.compile(r"\.(sh|py)$|(^|/)s?bin/|^(python[\d.]*|vllm|serve|env|exec)$")
+_OTHER_PROGRAM = re.compile(r"llama-(cli|bench|perplexity|quantize|imatrix)|(sglang|lmdeploy|aphrodite|trtllm)\b.*")
+_REWRITING = ("ssh", "xargs", "parallel")  # they split the command's words again, or add more
+_SETTING = re.compile(r"(?:--env=)?(\w+)=(.*)", re.DOTALL)
 _ONLY_PRINTS = ("--help", "-h", "--version", "--list-devices")
 
 
@@ -48,13 +51,12 @@ def servers_in_script(
     shell = Shell(reading, inherited, folder, arguments)
     if unseen_variables:
         shell.overwrite(unseen_variables)
+    may_have_left: str | None = None  # the branch in which another server takes the shell's place
     for call in calls_in(shell, excerpt):
         servers = list(_servers_in_call(reading, call, inherited, depth))
         for server in servers:
-            if call.uncertain:
-                server.refusal = (
-                    f"{server.where}: whether this server starts depends on {call.uncertain}: {GIVE_THE_LOG}"
-                )
+            if doubt := call.uncertain or may_have_left:
+                server.refusal = f"{server.where}: whether this server starts depends on {doubt}: {GIVE_THE_LOG}"
             elif call.placeholder:
                 server.refusal = f"{call.placeholder}: write its value in its place"
             server.notes = call.notes + server.notes
@@ -62,6 +64,8 @@ def servers_in_script(
             if not server.container:
                 server.setup = setup + server.setup
             server.touched = touched + server.touched
+        if servers and call.words[0].text == "exec":
+            may_have_left = may_have_left or call.uncertain
         found += servers
         check_entries(len(found), "the file", "servers", 200)
         touched += call.redirected
@@ -73,49 +77,69 @@ def servers_in_script(
     return found
 
 
-def _unwrapped(call: Call) -> tuple[list[Word], dict[str, str], InCommand | None]:
-    """Return the command without `exec`, `env` and the like, its variables, and where another could be set."""
-    words, variables, first = list(call.words), dict(call.variables), call.first_word
+def _unwrapped(call: Call, inherited: Mapping[str, str]) -> tuple[list[Word], dict[str, str], dict[str, str]]:
+    """Return the command without `exec`, `env` and the like, the variables that the script gives it, and all it has."""
+    words, variables, others = list(call.words), dict(call.variables), dict(inherited)
     while len(words) > 1:
-        name = _name(words[0])
-        if name == "sudo" and (rest := [word for word in words[1:] if word.text != "-E"]):
-            if not (starts_container(texts(rest)) or _name(rest[0]) == "env"):
+        name, rest = _name(words[0]), words[1:]
+        if name == "sudo":
+            if rest[0].text in ("-E", "--preserve-env"):
+                rest.pop(0)
+            else:
+                variables, others = {}, {}
+            if not (rest and (starts_container(texts(rest)) or _name(rest[0]) == "env")):
                 break
-            words = rest
-        elif name in _TRANSPARENT and not words[1].text.startswith("-"):
-            words.pop(0)
-        else:
+        elif name == "env":
+            while len(rest) > 1 and rest[0].text in ("-i", "--ignore-environment", "-u", "--unset"):
+                if rest.pop(0).text in ("-u", "--unset"):
+                    variables.pop(rest[0].text, None)
+                    others.pop(rest.pop(0).text, None)
+                else:
+                    variables, others = {}, {}
+        elif name not in _TRANSPARENT:
             break
-        while name == "env" and words and (setting := re.fullmatch(r"(\w+)=(.*)", words[0].text, re.DOTALL)):
+        if rest and rest[0].text.startswith("-"):
+            break
+        words = rest
+        while name == "env" and words and (setting := _SETTING.fullmatch(words[0].text)):
             variables[setting[1]] = setting[2]
             words.pop(0)
-    return words, variables, first
+    return words, variables, others | variables
 
 
 def _servers_in_call(reading: Reading, call: Call, inherited: Mapping[str, str], depth: int) -> Iterator[FoundServer]:
-    words, variables, first = _unwrapped(call)
+    words, variables, outside = _unwrapped(call, inherited)
     if not words or _HARMLESS.fullmatch(_name(words[0])) or _SETUP.fullmatch(_name(words[0])):
         return
-    outside = {**inherited, **variables}
+    for server in _servers_in_words(reading, replace(call, words=words, variables=variables), outside, depth):
+        if _name(words[0]) in _REWRITING:
+            reason = f"{words[0].where}: `{_name(words[0])}` may change the server's words and variables"
+            server.refusal = server.refusal or f"{reason}: {GIVE_THE_LOG}"
+        server.variables = variables | server.variables
+        yield server
+
+
+def _servers_in_words(reading: Reading, call: Call, outside: Mapping[str, str], depth: int) -> Iterator[FoundServer]:
+    words = call.words
     for index, word in enumerate(words):
         after = texts(words[index + 1 : index + 3])
         if starts_container([known_part(word.text)]) and (after[:1] == ["run"] or after == ["container", "run"]):
             end = index + after.index("run") + 2
-            yield from _servers_in_docker_run(reading, call, words[index:end], words[end:], outside, depth)
+            yield from _servers_in_docker_run(reading, call.folder, words[index:end], words[end:], outside, depth)
             return
     if script := _script_of_shell(words):
         text, arguments = script
         folder = call.folder if _name(words[0]) in (*_SHELLS, "screen", "tmux") else None
         for server in servers_in_script(reading, text, outside, folder, arguments, call.unseen_variables, depth + 1):
-            server.variables = variables | server.variables
             if folder is None and call.folder:
                 server.notes.append(f"{words[0].where}: the server runs through `{_name(words[0])}`")
             yield server
     elif plain := _server_of(words):
-        plain.variables = variables
+        settings = map(_SETTING.fullmatch, plain.program)  # as in `sudo A=1 vllm serve` or `apptainer run --env A=1`
+        plain.variables = {setting[1]: setting[2] for setting in settings if setting}
         plain.folder = call.folder
         plain.unseen_variables = call.unseen_variables
-        if first:
+        if first := call.first_word:
             plain.add_variable = lambda text, name, value: first.preceded_by(text, assignment(name, value))
         yield plain
     elif is_unknown(words[0].text) and not _name(words[0]):
@@ -127,17 +151,14 @@ def _servers_in_call(reading: Reading, call: Call, inherited: Mapping[str, str],
 
 
 def _servers_in_docker_run(
-    reading: Reading, call: Call, run: list[Word], rest: list[Word], outside: Mapping[str, str], depth: int
-) -> Iterator[FoundServer]:
+    reading: Reading, folder: Path | None, run: list[Word], rest: list[Word], outside: Mapping[str, str], depth: int
+) -> list[FoundServer]:
     try:
-        container = read_docker_run(reading, run, rest, outside, call.folder)
+        container = read_docker_run(reading, run, rest, outside, folder)
     except BadInput as error:
         is_sure = bool(_names_a_cache(texts(rest)) or _program_length(texts(rest)))
-        yield FoundServer([], [], run[0].where, is_sure=is_sure, refusal=str(error))
-        return
-    for server in servers_in_container(reading, container, depth):
-        server.variables = _unwrapped(call)[1]
-        yield server
+        return [FoundServer([], [], run[0].where, is_sure=is_sure, refusal=str(error))]
+    return servers_in_container(reading, container, depth)
 
 
 def _script_of_shell(words: list[Word]) -> tuple[Excerpt, list[Word]] | None:
@@ -172,6 +193,9 @@ def _names_a_cache(words: Sequence[str]) -> bool:
 def _server_of(words: list[Word]) -> FoundServer | None:
     """Return the server that a plain command starts, if it seems to start one."""
     spelt = texts(words)
+    runs_module = re.search("python", spelt[0], re.IGNORECASE) and spelt[1:2] == ["-m"] and len(spelt) > 2
+    if _OTHER_PROGRAM.fullmatch(_name(words[2 if runs_module else 0])):
+        return None
     if any(word in _ONLY_PRINTS for word in spelt) or "bench" in spelt[:3]:
         return None
     if length := _program_length(spelt):
@@ -182,7 +206,6 @@ def _server_of(words: list[Word]) -> FoundServer | None:
         return FoundServer(spelt[:length], words[length:], words[0].where)
     # A program of the user's own, or only flags. Python's -m names a module, and not a model.
     names = [word.partition("=")[0] for word in spelt]
-    runs_module = re.search("python", spelt[0], re.IGNORECASE) and spelt[1:2] == ["-m"]
     ends = [index + 1 for index, word in enumerate(spelt) if any(engine.is_program(word) for engine in all_engines())]
     ends += [names.index(flag) for flag in ("--model", "-m") if flag in names and not (runs_module and flag == "-m")]
     if spelt[0].startswith("-"):

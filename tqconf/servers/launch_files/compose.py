@@ -103,6 +103,8 @@ def _container(reading: Reading, name: str, service: Entry, variables: dict[str,
             container.unseen_variables = f"{file.where} takes variables from {missing}, which is not at hand"
 
     environment = service.get("environment")
+    if environment and not (environment.is_list or environment.is_mapping):
+        raise BadInput(f"{environment.where}: compose takes a list or a mapping here")
     settings = (
         {key: None if value.is_null else text(value) for key, value in environment.fields.items()}
         if environment

@@ -54,8 +54,8 @@ def read_docker_run(
             continue
         if name == "--env":
             variable, equals, text = value.text.partition("=")
-            if equals or variable in outside:
-                container.variables[variable] = text if equals else outside[variable]
+            if equals or variable in outside or is_unknown(variable):
+                container.variables[variable] = text if equals else outside.get(variable, "")
                 remember({variable: container.variables[variable]})
         elif name == "--env-file" and folder and os.path.isfile(folder / value.text):
             settings = re.findall(r"(?m)^[ \t]*(\w+)=(.*)", reading.file(folder / value.text).text)

@@ -9,7 +9,7 @@ from tqconf.servers.launch_files.commands import read_script
 from tqconf.servers.launch_files.compose import read_compose
 from tqconf.servers.launch_files.config_file import is_config, read_config
 from tqconf.servers.launch_files.kubernetes import read_manifest
-from tqconf.servers.launch_files.reading import GIVE_THE_LOG, FoundServer, Reading, refusal
+from tqconf.servers.launch_files.reading import FoundServer, Reading, refusal
 from tqconf.servers.launch_files.recipe_yaml import OWN_KEYS, read_recipe
 from tqconf.servers.launch_files.yaml_tree import documents
 
@@ -21,7 +21,11 @@ _TEMPLATE = re.compile(
     r"""(?m)^[^#\n]*?(\{\{-? *[.$]|\{\{-? *(if|range|with|include|end)\b|(?<![\w"'])\{\{ *\w+ *\}\})"""
 )
 _LOG_LINE = re.compile(r"(?m)^.{0,80}\b(INFO|WARNING|ERROR)\b[ :]+\d|^(llama_\w+|main|srv +\w+|build|ggml_\w+): ")
-_DOCKERFILE = re.compile(r"(?m)^FROM +\S")
+_NOT_A_SHELL_SCRIPT = {
+    r"(?m)^FROM +\S": "a Dockerfile does not say what its container is run with",
+    r"(?m)^ExecStart=": "the suite does not read systemd's units",
+    r"(?m) [\^`]$(?=\n[ \t]*-)": "the suite reads no batch files or PowerShell, and only a backslash continues a line",
+}
 
 
 def servers_in_file(reading: Reading) -> tuple[Format, list[FoundServer]]:
@@ -31,11 +35,12 @@ def servers_in_file(reading: Reading) -> tuple[Format, list[FoundServer]]:
         raise refusal(reason, "give the log from the server's start, or the command")
     first = _FIRST_STATEMENT.search(file.text)
     if not (first and _YAML_START.match(first[1])):
-        if found := _DOCKERFILE.search(file.text):
-            raise refusal(f"{file.where(found.start())}: a Dockerfile does not say what its container is run with")
+        for pattern, cause in _NOT_A_SHELL_SCRIPT.items():
+            if found := re.search(pattern, file.text):
+                raise refusal(f"{file.where(found.start())}: {cause}")
         return "script", read_script(reading)
 
-    text = file.excerpt().blanked(r"(?m)^```.*").text
+    text = file.excerpt().blanked(r"(?m)^```.*|(?<=:)\xa0").text  # as pasted from a web page
     try:
         data = parse_yaml_documents(text, reading.path)
     except BadInput:
@@ -60,7 +65,7 @@ def choose(servers: list[FoundServer], service: str | None, option: str) -> Foun
     """Return the file's only server, or the one with this name or number. `option` is how the user gives that."""
     likely = [server for server in servers if server.is_sure] or servers
     if not likely:
-        raise refusal("it has no `vllm serve`, `llama-server` or --model", GIVE_THE_LOG)
+        raise refusal("it runs no `vllm serve` or `llama-server` that the suite can see")
     chosen = likely
     if service:
         chosen = [server for server in servers if service in server.names]

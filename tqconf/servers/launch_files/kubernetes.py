@@ -51,7 +51,7 @@ def _container(reading: Reading, entry: Entry, pod: Entry, config_maps: ConfigMa
         for found in re.finditer(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)", excerpt.text):
             if found[1] is None or found[1] in variables:
                 parts.append((*found.span(), variables[found[1]] if found[1] else "$"))
-            elif found[1].isupper():
+            elif unseen or found[1].isupper():
                 reason = unseen or f"{excerpt.where(found.start())}: $({found[1]}) is not set"
                 parts.append((*found.span(), reading.unknown(reason)))
         check_command_length(len(excerpt.text) + sum(len(new) for _, _, new in parts))

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from tqconf.canaries import CANARIES
 from tqconf.core.errors import BadInput
 from tqconf.core.redaction import is_secret, remember
-from tqconf.servers.engines import engine_launched_by
+from tqconf.servers.engines import all_engines, engine_launched_by
 from tqconf.servers.engines.base import Recipe, ServingEngine
 from tqconf.servers.flags import Flags, is_flag
 from tqconf.servers.launch_files.config_file import flags_of_config
@@ -32,7 +32,9 @@ _NOT_AS_MEANT = {
     r"\s+-.*|\s+|\\": "a backslash that continues no line has become part of a word",
     r"[\u2013\u2014].*": "a flag starts with a typographic dash",
     r"--[\w.-]+\s.*": "a flag and its value are one word, which the server does not accept",
-    r"\.\.\.|\u2026|<[\w -]+>|\$\{\w+\}|\$[A-Z_]+": "this is a placeholder that nothing fills in",
+    r"\.\.\.|\u2026|<[\w -]+>": "this is a placeholder that nothing fills in",
+    r"(.*=)?(\$[A-Z_]+|\$\([\w.-]+\)|%\w+%)|.*\$\{\w+[:}-].*": "nothing fills in this variable",
+    r".*\x1b.*": "it has a terminal's colour codes",
     r"[^{]*(\{[^{]+)*\{\{ *[\w.$].*": "this is a template",
 }
 
@@ -109,6 +111,14 @@ def _grouped(words: Sequence[Word], engine: ServingEngine) -> list[WrittenFlag]:
     return [WrittenFlag(Flags.parse(texts(group), engine.aliases).items[0], group) for group in groups]
 
 
+def _engine_of(program: list[str], image: str | None, arguments: list[str]) -> ServingEngine:
+    """Tell the engine by its program, then by its image, and only then by hints such as a GGUF file."""
+    known = [known_part(word) for word in program]
+    certain = [engine for engine in all_engines() if known and engine.is_named_by(known)]
+    certain += [engine for engine in all_engines() if re.search(engine.server_image, image or "")]
+    return certain[0] if certain else engine_launched_by([known_part(image or ""), *known], arguments)
+
+
 def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine) -> list[WrittenFlag]:
     """Return the server's flags in the order in which it takes them, so that the last one of a name wins."""
     words = list(server.arguments)
@@ -116,9 +126,13 @@ def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine)
         for pattern, slip in _NOT_AS_MEANT.items():
             if re.fullmatch(pattern, word.text, re.DOTALL) and "{%" not in word.text:
                 raise refusal(f"{word.where}: {slip}", "write the word as the server should get it, or give its log")
-    if words and not is_flag(words[0].text):
+    model_comes_first = bool(words) and not is_flag(words[0].text)
+    if model_comes_first:
         words.insert(0, Word("--model", words[0].where))
     flags = _grouped(words, engine)
+    for flag in flags[1:] if model_comes_first else []:
+        if flag.item[0] == "--model" and flag.item != flags[0].item:
+            raise refusal(f"{flag.words[0].where}: it names a second model", "keep one of the two")
     for flag in [flag for flag in flags if flag.item[0] == engine.config_flag]:
         if len(flag.words) != 2:
             raise refusal(
@@ -178,6 +192,22 @@ def _docker_run(server: FoundServer, container: Container, variables: dict[str, 
     return [*options, "--entrypoint", *server.program[:1], image, *server.program[1:]]
 
 
+def _check_values(recipe: Recipe, written: Sequence[WrittenFlag]) -> None:
+    """Refuse a flag with a word too many or too few, or whose value the engine cannot read."""
+    for flag in written:
+        name, *values = flag.item
+        numbers = [bool(re.fullmatch(r"[\d.]+[kKmM]?", value)) for value in values]
+        has_stray_word = numbers[:1] == [True] and not all(numbers) and not _NO_ANSWER_DEPENDS_ON.fullmatch(name)
+        if flag.words and len(values) != 1 and (has_stray_word or name in ("--model", *recipe.engine.cache_flags)):
+            raise BadInput(f"{flag.words[0].where}: {name} takes one value, and has {len(values)}")
+    try:
+        recipe.engine.settings(recipe)
+    except BadInput as error:
+        cause = str(error).removeprefix(f"{recipe.name}: ")
+        lines = [flag.words[0].where for flag in written if flag.words and cause.startswith(f"{flag.item[0]} ")]
+        raise BadInput(": ".join([*lines[-1:], cause])) from None
+
+
 def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str | None) -> Launch:
     if server.refusal:
         raise BadInput(server.refusal)
@@ -185,8 +215,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
     program = server.program or ([] if container else DEFAULT_LAUNCH.split())
     if program and (reason := reading.why_unknown(PurePath(program[-1]).name)):
         raise refusal(reason)
-    hints = [*([container.image or ""] if container else []), *program]
-    engine = engine_launched_by([known_part(word) for word in hints], texts(server.arguments))
+    engine = _engine_of(program, container.image if container else None, texts(server.arguments))
     notes = list(server.notes)
     obstacles: list[str] = []
 
@@ -219,6 +248,10 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
     obstacles += filter(None, [reading.why_unknown(" ".join(launch))])
     if server.program and not engine.is_named_by([known_part(word) for word in server.program]):
         notes.append(f"{server.where}: the program is not a known server, and may add flags of its own")
+    if container and any("-packages/" in target for target in container.mounts):
+        notes.append(
+            f"{container.where}: files are mounted among the image's Python packages, and may change its build"
+        )
     if server.setup:
         notes.append(f"these run before the server, and may change its build: {', '.join(server.setup[:8])}")
 
@@ -237,10 +270,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
     remember_secrets(recipe)
     if not model and engine.needs_model:
         raise BadInput(f"{server.where}: it names no model: write the model first, or after --model")
-    for flag in written:
-        if flag.item[0] in ("--model", *engine.cache_flags) and len(flag.item) != 2:
-            raise BadInput(f"{flag.words[0].where}: {flag.item[0]} takes one value, and has {len(flag.item) - 1}")
-    engine.settings(recipe)  # so that a flag which cannot be read is reported now
+    _check_values(recipe, written)
     return Launch(
         path=reading.path,
         format=kind,
