@@ -27,6 +27,9 @@ _SETUP = re.compile(r"cp|mv|ln|sed|install|tar|unzip|patch|git|c?make|ninja|pip\
 _LIKE_A_PROGRAM = re.compile(r"\.(sh|py)$|(^|/)s?bin/|^(python[\d.]*|vllm|serve|env|exec)$")
 _OTHER_PROGRAM = re.compile(r"llama-(cli|bench|perplexity|quantize|imatrix)|(sglang|lmdeploy|aphrodite|trtllm)\b.*")
 _REWRITING = ("ssh", "xargs", "parallel")  # they split the command's words again, or add more
+_RUNS_A_SERVICE = re.compile(r"(sudo )?(docker|podman)[ -]compose (\S+ ){0,12}?(run|up)( |$)")
+_GIVE_THE_COMPOSE_FILE = "give that file with the server's command in it, or the server's log"
+_ELSEWHERE = ("docker", "podman", "nerdctl", "kubectl", "oc", "apptainer", "singularity", "enroot")
 _SETTING = re.compile(r"(?:--env=)?(\w+)=(.*)", re.DOTALL)
 _ONLY_PRINTS = ("--help", "-h", "--version", "--list-devices")
 
@@ -121,6 +124,11 @@ def _servers_in_call(reading: Reading, call: Call, inherited: Mapping[str, str],
 
 def _servers_in_words(reading: Reading, call: Call, outside: Mapping[str, str], depth: int) -> Iterator[FoundServer]:
     words = call.words
+    if _RUNS_A_SERVICE.match(" ".join([_name(words[0]), *texts(words[1:])])):
+        reason = f"{words[0].where}: the entry point and the variables of this service are in a compose file"
+        is_sure = bool(_names_a_cache(texts(words)) or _program_length(texts(words)))
+        yield FoundServer([], [], words[0].where, is_sure=is_sure, refusal=f"{reason}: {_GIVE_THE_COMPOSE_FILE}")
+        return
     for index, word in enumerate(words):
         after = texts(words[index + 1 : index + 3])
         if starts_container([known_part(word.text)]) and (after[:1] == ["run"] or after == ["container", "run"]):
@@ -137,6 +145,8 @@ def _servers_in_words(reading: Reading, call: Call, outside: Mapping[str, str], 
     elif plain := _server_of(words):
         settings = map(_SETTING.fullmatch, plain.program)  # as in `sudo A=1 vllm serve` or `apptainer run --env A=1`
         plain.variables = {setting[1]: setting[2] for setting in settings if setting}
+        if tool := next((word for word in plain.program if PurePath(word).name in _ELSEWHERE), None):
+            plain.notes.append(f"{plain.where}: `{tool}` runs it in a container, whose build and variables are unknown")
         plain.folder = call.folder
         plain.unseen_variables = call.unseen_variables
         if first := call.first_word:
@@ -243,7 +253,11 @@ def servers_in_container(reading: Reading, container: Container, depth: int = 0)
         if not found and (is_engines_image or _names_a_cache(spelt)) and not _HARMLESS.fullmatch(_name(words[0])):
             reason = f"{words[0].where}: the container runs `{_name(words[0])}`, which the suite cannot see into"
             found = [FoundServer([], [], container.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]
+    starts_by_itself = container.entrypoint is None and any(re.search(one.server_image, image) for one in all_engines())
     for server in found:
+        if starts_by_itself and not only_arguments:
+            reason = f"{words[0].where}: read as meant, but such an image starts the server by itself"
+            server.notes.append(f"{reason}, and would take `{_name(words[0])}` for a model: set the entry point")
         is_as_written = container.is_command and server.arguments == words[len(words) - len(server.arguments) :]
         if is_as_written:  # with any `env` or `exec` in it
             server.program = spelt[: len(words) - len(server.arguments)]

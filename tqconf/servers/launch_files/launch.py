@@ -25,12 +25,14 @@ _NO_ANSWER_DEPENDS_ON = re.compile(  # so the value of such a flag need not be k
     r"--(host|port|api-key(-file)?|uds|slot-save-path|served-model-name|alias|hf-token|download-dir|log-file|ssl-.*"
     r"|threads(-batch|-http)?|root-path|master-addr|data-parallel-address)|-a|-t|-tb"
 )
+_SWITCH = re.compile(r"--(no-)?(enforce-eager|async-scheduling|enable-(prefix-caching|chunked-prefill))")
 _ONLY_SAYS_WHERE = re.compile(r"HOST|PORT|_IP|ADDR|DIR|ROOT|PATH|HOME|LOG|URL")
 _READ_BY_DOCKER_ITSELF = re.compile(r"PATH|HOME|LD_.*|DOCKER_.*|XDG_.*")
 _LAUNCH_VARIABLE = re.compile(r"(?:--env=|-e=?)?(?P<name>[\w.-]+)=(?P<value>.*)", re.DOTALL)
 _NOT_AS_MEANT = {
     r"\s+-.*|\s+|\\": "a backslash that continues no line has become part of a word",
     r"[\u2013\u2014].*": "a flag starts with a typographic dash",
+    r"(-[\w.-]+=)?[\u2018\u201c].*": "typographic quotes quote nothing",
     r"--[\w.-]+\s.*": "a flag and its value are one word, which the server does not accept",
     r"\.\.\.|\u2026|<[\w -]+>": "this is a placeholder that nothing fills in",
     r"(.*=)?(\$[A-Z_]+|\$\([\w.-]+\)|%\w+%)|.*\$\{\w+[:}-].*": "nothing fills in this variable",
@@ -132,6 +134,8 @@ def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine)
     flags = _grouped(words, engine)
     for flag in flags[1:] if model_comes_first else []:
         if flag.item[0] == "--model" and flag.item != flags[0].item:
+            if reason := reading.why_unknown(words[1].text):  # so the first word need not be a model
+                raise refusal(reason)
             raise refusal(f"{flag.words[0].where}: it names a second model", "keep one of the two")
     for flag in [flag for flag in flags if flag.item[0] == engine.config_flag]:
         if len(flag.words) != 2:
@@ -196,6 +200,9 @@ def _check_values(recipe: Recipe, written: Sequence[WrittenFlag]) -> None:
     """Refuse a flag with a word too many or too few, or whose value the engine cannot read."""
     for flag in written:
         name, *values = flag.item
+        if values and _SWITCH.fullmatch(name):
+            reason = f"{flag.words[0].where}: {name} takes no value"
+            raise refusal(reason, f"write it alone, or as --no-{name[2:].removeprefix('no-')} to turn it off")
         numbers = [bool(re.fullmatch(r"[\d.]+[kKmM]?", value)) for value in values]
         has_stray_word = numbers[:1] == [True] and not all(numbers) and not _NO_ANSWER_DEPENDS_ON.fullmatch(name)
         if flag.words and len(values) != 1 and (has_stray_word or name in ("--model", *recipe.engine.cache_flags)):

@@ -4,12 +4,15 @@ import os
 import re
 
 from tqconf.servers.launch_files.places import Word, texts
-from tqconf.servers.launch_files.reading import is_unknown
+from tqconf.servers.launch_files.reading import is_unknown, refusal
 from tqconf.servers.launch_files.shell_state import Exited, Fragment, Returned, Shell, Value, value_of
 from tqconf.servers.launch_files.shell_syntax import Syntax
 from tqconf.servers.launch_files.shell_words import Expander
 
 _SETTING_THEIR_ARGUMENTS = ("read", "mapfile", "readarray", "getopts")
+_NOT_FOLLOWED = re.compile(
+    r"(builtin|command) (export|declare|local|set|unset|shift|source|eval)\b|shopt -s .*(nocasematch|expand_aliases)"
+)
 
 
 def assigned(expander: Expander, node: Syntax) -> Value:
@@ -67,6 +70,8 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
     name, *arguments = texts(words)
     where = words[0].where
     operands = [argument for argument in arguments if not argument.startswith("-")]
+    if found := _NOT_FOLLOWED.match(" ".join(texts(words))):
+        raise refusal(f"{where}: the suite does not follow `{found[0]}`")
     if name in ("exit", "return") and not shell.doubt:
         raise Exited if name == "exit" else Returned
     if name == "return":

@@ -1,24 +1,29 @@
 """Follow a shell script from top to bottom without running it, and list the commands that it would run.
 
-No condition is ever decided. What a branch or a loop sets is unknown from then on, and a command in one is marked.
+A condition is decided only if it compares known values. What any other branch or a loop sets is unknown from then on,
+and a command in one is marked.
 """
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from tqconf.core.user_files import MOST_NESTING, check_entries
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, texts
 from tqconf.servers.launch_files.reading import is_unknown, known_part
 from tqconf.servers.launch_files.shell_builtins import assigned, declare, follow_builtin, known_output
-from tqconf.servers.launch_files.shell_state import Exited, Returned, Shell, Value, value_of
-from tqconf.servers.launch_files.shell_syntax import PROMPT, Syntax, as_typed, parse_script, spelling, without_frame
+from tqconf.servers.launch_files.shell_conditions import chosen_statements, succeeds
+from tqconf.servers.launch_files.shell_state import Exited, Fragment, Replaced, Returned, Shell, Value, value_of
+from tqconf.servers.launch_files.shell_syntax import Syntax, as_typed, has_prompts, parse_script, spelling, without_frame
 from tqconf.servers.launch_files.shell_words import Expander
 
+T = TypeVar("T")
 _TESTS = ("[", "test", "false", "command", "which", "type", "hash", "grep", "pgrep")
+_TAKEN_TO_SUCCEED = ("cd", "pushd", "source", ".", "echo", "printf", "set", "unset", "mkdir", "conda", "true", ":")
 _SETS_UP_TOOLS = re.compile(r"(.*/)?(\w*activate|conda\.sh|\.?bashrc|\.?(bash_)?profile|setvars\.sh|set_env\.sh)")
 _ANY_NAME = r"[A-Za-z_]\w*"
 _GIVEN_A_DEFAULT = r"\$\{(\w+):?="
@@ -41,17 +46,28 @@ class Call:
 
 
 def calls_in(shell: Shell, excerpt: Excerpt) -> list[Call]:
-    script = _Script(shell, has_prompts=re.search(PROMPT, excerpt.text) is not None)
+    script = _Script(shell, is_pasted=has_prompts(excerpt.text))
     with suppress(Exited, Returned):
         script.read(without_frame(excerpt))
     return script.calls
 
 
+def _may_fail(excerpt: Excerpt, statement: Syntax) -> bool:
+    node = statement.get("Cmd", {})
+    if node.get("Type") == "BinaryCmd":
+        return node["Op"] != "&&" or _may_fail(excerpt, node["X"]) or _may_fail(excerpt, node["Y"])
+    if node.get("Type") == "CallExpr" and "Args" in node:
+        return spelling(excerpt, node["Args"][0]) not in _TAKEN_TO_SUCCEED
+    if node.get("Type") == "CallExpr":  # an assignment fails if a command in it does
+        return re.search(r"\$\(|`", spelling(excerpt, node)) is not None
+    return node.get("Type") not in ("DeclClause", None)
+
+
 class _Script:
-    def __init__(self, shell: Shell, *, has_prompts: bool) -> None:
+    def __init__(self, shell: Shell, *, is_pasted: bool) -> None:
         self.calls: list[Call] = []
         self._shell = shell
-        self._has_prompts = has_prompts  # so it was pasted from a terminal, and no shell will read it as it is
+        self._is_pasted = is_pasted  # from a terminal, so that no shell will read it as it is
         self._functions: dict[str, tuple[Excerpt, Syntax, str | None]] = {}  # with the branch that defines each
         self._depth = 0
         self._last: tuple[Call, Excerpt, Syntax] | None = None  # the command that a line of flags would continue
@@ -100,7 +116,9 @@ class _Script:
         if node.get("Type") == "CallExpr":
             self._call(excerpt, statement)
         elif node.get("Type") == "BinaryCmd":
-            self._pair(excerpt, node)
+            for name, branch in self._pair(excerpt, node).items():
+                with self._shell.perhaps(branch):
+                    self._shell.assign(name, self._shell.scope.values.get(name))
         elif node:
             self._last = None
             self._compound(excerpt, node)
@@ -124,11 +142,10 @@ class _Script:
         elif kind == "FuncDecl":
             self._functions[node["Name"]["Value"]] = excerpt, node["Body"], shell.doubt
         elif kind == "IfClause":
-            self._statements(excerpt, node["Cond"])
-            with shell.perhaps(f"the branch at {where}"):
-                self._statements(excerpt, node.get("Then", []))
-                while node := node.get("Else", {}):
-                    self._statements(excerpt, node.get("Cond", []) + node.get("Then", []))
+            self._if(excerpt, node)
+        elif kind == "CaseClause" and (chosen := self._decided(chosen_statements, excerpt, node)) is not None:
+            with shell.as_guard():
+                self._statements(excerpt, chosen)
         elif kind == "CaseClause":
             forget(_GIVEN_A_DEFAULT, node["Word"], "branch")
             with shell.perhaps(f"the branch at {where}"):
@@ -145,17 +162,63 @@ class _Script:
         elif kind in ("ArithmCmd", "LetClause") and re.search(r"\+\+|--|[^=!<>]=[^=]", spelling(excerpt, node)):
             forget(_ANY_NAME, node, "arithmetic")
 
-    def _pair(self, excerpt: Excerpt, node: Syntax) -> None:
-        """Follow `a | b`, `a && b` or `a || b`. A command that is no test is taken to succeed."""
+    def _decided(self, decide: Callable[[Expander, Syntax], T | None], excerpt: Excerpt, node: Syntax) -> T | None:
+        """Decide a condition without following any command in it. In a loop, a later round may decide otherwise."""
+        return None if self._shell.doubt else decide(Expander(self._shell, excerpt, lambda _: None, {}), node)
+
+    def _if(self, excerpt: Excerpt, node: Syntax) -> None:
+        while node:
+            conditions = node.get("Cond", [])  # an `else` has none
+            is_taken = self._decided(succeeds, excerpt, conditions[0]) if conditions else True
+            if is_taken is None or len(conditions) > 1:
+                break
+            if is_taken:
+                with self._shell.as_guard():
+                    self._statements(excerpt, node.get("Then", []))
+                return
+            node = node.get("Else", {})
+        if node:
+            self._statements(excerpt, node["Cond"])
+            with self._shell.perhaps(f"the branch at {excerpt.where(node['Pos'])}"):
+                self._statements(excerpt, node.get("Then", []))
+                while node := node.get("Else", {}):
+                    self._statements(excerpt, node.get("Cond", []) + node.get("Then", []))
+
+    def _pair(self, excerpt: Excerpt, node: Syntax) -> dict[str, str]:
+        """Follow `a | b`, `a && b` or `a || b`. Within a chain of `&&`, a command that is no test succeeds.
+
+        Return the variables that are set only if one does, each with that condition.
+        """
+        shell, first, second = self._shell, node["X"], node["Y"]
+        branch = f"the condition at {excerpt.where(node['Pos'])}"
         if node["Op"] in ("|", "|&"):
-            for side in (node["X"], node["Y"]):
-                with self._shell.subshell():
+            for side in (first, second):
+                with shell.subshell():
                     self._statement(excerpt, side)
-            return
-        self._statement(excerpt, node["X"])
-        is_certain = node["Op"] == "&&" and not self._is_test(excerpt, node["X"])
-        with self._shell.perhaps(None if is_certain else f"the condition at {excerpt.where(node['Pos'])}"):
-            self._statement(excerpt, node["Y"])
+        elif (result := self._decided(succeeds, excerpt, first)) is not None:
+            with shell.as_guard():
+                self._statements(excerpt, [second] if result == (node["Op"] == "&&") else [])
+        elif node["Op"] == "||" or self._is_test(excerpt, first):
+            self._statement(excerpt, first)
+            with shell.perhaps(branch):
+                self._statement(excerpt, second)
+        elif not _may_fail(excerpt, first):
+            self._statements(excerpt, [first, second])
+        else:
+            in_doubt = {}
+            if first["Cmd"]["Type"] == "BinaryCmd":
+                in_doubt = self._pair(excerpt, first["Cmd"])
+            else:
+                self._statement(excerpt, first)
+            before = dict(shell.scope.values)
+            try:
+                with suppress(Exited):
+                    self._statement(excerpt, second)
+            except Returned:
+                shell.scope.may_have_returned = branch
+            changed = [name for name, value in shell.scope.values.items() if before.get(name, ()) is not value]
+            return dict.fromkeys([name for name in changed if name != "PWD"], branch) | in_doubt
+        return {}
 
     def _is_test(self, excerpt: Excerpt, statement: Syntax) -> bool:
         node = statement.get("Cmd", {})
@@ -204,7 +267,7 @@ class _Script:
         call.notes = list(shell.assumptions(call.variables))
         if call.words is not words:
             call.notes.append(f"{call.words[0].where}: read with the flags below it, although no backslash joins them")
-        for name in [] if self._has_prompts else expander.used_from_prefix:
+        for name in [] if self._is_pasted else expander.used_from_prefix:
             call.slips.append(f"{words[0].where}: a shell expands ${name} before it sets it: set it on a line above")
         for redirect in statement.get("Redirs", []):
             target = known_part(expander.value(redirect.get("Word")).text)
@@ -212,7 +275,7 @@ class _Script:
             if redirect["Op"] == "<" and excerpt.text.startswith(">", redirect["End"]):
                 call.placeholder = f"{excerpt.where(redirect['Pos'])}: <{target}> is a placeholder"
         if words[0].text == "exec" and len(words) > 1 and not shell.doubt:
-            raise Exited
+            raise Replaced
 
     def _prefix(self, excerpt: Excerpt, assignments: list[Syntax]) -> dict[str, Value]:
         """Return the variables that are set in front of a command. Each sees those before it."""
@@ -235,7 +298,7 @@ class _Script:
         # Pasting adds blank lines, or loses all backslashes. A comment, or one lost backslash, is a slip in a script.
         lost_one = "\\" not in gap and "\\\n" in excerpt.text
         is_run_by_a_shell = excerpt.text.startswith("#!") or not excerpt.is_the_main_file
-        if not self._has_prompts and ("#" in gap or lost_one or is_run_by_a_shell):
+        if not self._is_pasted and ("#" in gap or lost_one or is_run_by_a_shell):
             call.slips.append(
                 f"{words[0].where}: a shell ends the command above this line, so the server never gets these flags: "
                 "end each line with a backslash, and leave no comment or blank line between them"
@@ -263,14 +326,19 @@ class _Script:
         shell = self._shell
         path = shell.scope.folder / name if shell.scope.folder else Path(name)
         if shell.sees_files and path.is_absolute() and not is_unknown(name) and os.path.isfile(path):
-            with shell.until_return():
-                self.read(shell.reading.file(path).excerpt())
+            outer = shell.scope.values["BASH_SOURCE"]
+            shell.scope.values["BASH_SOURCE"] = (Fragment(str(path)),)
+            try:
+                with shell.until_return():
+                    self.read(shell.reading.file(path).excerpt())
+            finally:
+                shell.scope.values["BASH_SOURCE"] = outer
         else:
             shell.overwrite(f"{where} takes variables from {known_part(name, '?')}, which is not at hand")
 
     def _eval(self, words: list[Word], where: str) -> None:
         text = " ".join(texts(words))
-        if not known_part(text).strip():  # as in eval "$(conda shell.bash hook)"
-            self._shell.overwrite(f"`eval` at {where} may set any variable")
-        elif place := words[0].used_at:
+        if known_part(text).strip() and (place := words[0].used_at):
             self.read(place.inside(text))
+        if is_unknown(text):  # as in eval "$(conda shell.bash hook)"
+            self._shell.overwrite(f"`eval` at {where} may set any variable")

@@ -13,6 +13,7 @@ from tqconf.servers.launch_files.places import InCommand, Word
 from tqconf.servers.launch_files.reading import Reading, is_unknown, known_part
 
 _NEVER_OVERWRITTEN = ("@", "0", "BASH_SOURCE", "HOME", "PWD")
+_SET_BY_THE_SHELL = re.compile(r"HOSTNAME|(HOST|MACH|OS)TYPE|E?UID|PPID|RANDOM|SECONDS|BASH(PID|_VERSION)?")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ def value_of(words: Sequence[Word]) -> Value:
 
 class Exited(Exception):
     """The script ends here for certain."""
+
+
+class Replaced(Exited):
+    """Another program takes the shell's place, by `exec`."""
 
 
 class Returned(Exception):
@@ -98,6 +103,18 @@ class Shell:
             self.scope = old
 
     @contextmanager
+    def as_guard(self) -> Iterator[None]:
+        """Go on as if a branch had not been taken, if it exits. Such a branch checks that the server can start."""
+        scope = self.scope
+        values, exported = dict(scope.values), set(scope.exported)
+        try:
+            yield
+        except Replaced:
+            raise
+        except Exited:
+            scope.values, scope.exported = values, exported
+
+    @contextmanager
     def until_return(self) -> Iterator[None]:
         before = self.scope.may_have_returned
         with suppress(Returned):
@@ -135,6 +152,8 @@ class Shell:
             return self.unknown(scope.overwritten)
         if name in scope.values:
             return scope.values[name]
+        if _SET_BY_THE_SHELL.fullmatch(name) and name not in self._inherited:
+            return self.unknown(f"the shell itself sets ${name}")
         self._looked_up[name] = name in self._inherited
         return (Fragment(self._inherited[name]),) if name in self._inherited else None
 

@@ -17,9 +17,11 @@ from tqconf.servers.launch_files.places import Excerpt
 
 Syntax = dict[str, Any]  # a node of the tree, with each position as an index into the text
 
-PROMPT = r"(?m)^[ \t]*(\(\S+\) )?(\S+@\S+:\S*[$#]|\[\S+@\S+ \S+\][$#]|\$) "
+_PROMPT = r"(?m)^[ \t]*(\(\S+\) )?(\S+@\S+:\S*[$#]|\[\S+@\S+ \S+\][$#]|\$) "
 _TOO_DEEP = "the script is nested too deeply to be read"
-_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")  # as blogs print quotes and spaces
+_FENCE = r"(?m)(^[ \t]*```.*)"
+_HERE_DOCUMENT = re.compile(r"""<<-? *["'\\]?\w""")
+_TYPOGRAPHIC_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
 _PARSER_BYTES, _TREE_BYTES = 512 * MIB, 64 * MIB
 _PLAINER = {
     "without closing quote": "this quote has no closing quotation mark",
@@ -33,22 +35,32 @@ def spelling(excerpt: Excerpt, node: Syntax) -> str:
 
 def as_typed(excerpt: Excerpt) -> Excerpt:
     """Undo what pasting does to a command: typographic quotes, and spaces or a comment after a backslash."""
-    text = excerpt.text.translate(_TYPOGRAPHY)
+    text = excerpt.text.replace("\u00a0", " ")
+    if re.search("[\u201c\u2018]", text) and not re.search("[\"']", text):  # beside plain quotes, they are only text
+        text = text.translate(_TYPOGRAPHIC_QUOTES)
     text = re.sub(r"(?m)(?<!\\)\\[ \t]+(#.*)?$", lambda found: "\\".rjust(len(found[0])), text)
     return replace(excerpt, text=text)
 
 
+def has_outside_here_documents(pattern: str, text: str) -> bool:
+    """Tell whether a pattern matches before any here-document starts, in which a script may print any text."""
+    found = re.search(pattern, text)
+    return found is not None and not _HERE_DOCUMENT.search(text, 0, found.start())
+
+
+def has_prompts(text: str) -> bool:
+    return has_outside_here_documents(_PROMPT, text)
+
+
 def without_frame(excerpt: Excerpt) -> Excerpt:
     """Blank out a terminal's prompts, and Markdown's fences with what is outside them."""
-    fences = list(re.finditer(r"(?m)^[ \t]*```.*", excerpt.text))
-    if fences and len(fences) % 2 == 0:
-        edges = [0, *(fence.start() if number % 2 else fence.end() for number, fence in enumerate(fences)), None]
-        parts = [excerpt.text[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
-        text = "".join(part if number % 2 else re.sub(".", " ", part) for number, part in enumerate(parts))
-        excerpt = replace(excerpt, text=text)
-    if re.search(PROMPT, excerpt.text):
-        excerpt = excerpt.blanked(PROMPT).blanked(r"(?<=\\\n)> ")
-    return excerpt.blanked(r"(?m)^[ \t]*```.*")
+    if has_outside_here_documents(_FENCE, excerpt.text) and not excerpt.text.startswith("#!"):
+        parts = re.split(_FENCE, excerpt.text)  # outside, fence, inside, fence, ...
+        if len(parts) % 4 == 1:
+            text = "".join(part if number % 4 == 2 else re.sub(".", " ", part) for number, part in enumerate(parts))
+            excerpt = replace(excerpt, text=text)
+        excerpt = excerpt.blanked(_FENCE)
+    return excerpt.blanked(_PROMPT).blanked(r"(?<=\\\n)> ") if has_prompts(excerpt.text) else excerpt
 
 
 @cache

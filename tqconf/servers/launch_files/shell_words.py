@@ -14,9 +14,10 @@ from tqconf.servers.launch_files.shell_state import Fragment, Shell, Value
 from tqconf.servers.launch_files.shell_syntax import Syntax, spelling
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
+NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
 _BRACES = re.compile(r"\{[^{]*(,|\.\.)[^{]*\}")
 _FILE_PATTERN = re.compile(r"[^=]*[*?][^=]*")
+_ANY_FILES = "a pattern stands for whichever files there are"
 
 
 class Expander:
@@ -72,7 +73,7 @@ class Expander:
         if _BRACES.search(bare):
             doubt = self._unknown(node, "a shell splits a word at the commas in its braces, unless it is quoted").text
         elif _FILE_PATTERN.fullmatch(bare):
-            doubt = self._unknown(node, "a pattern stands for whichever files there are").text
+            doubt = self._unknown(node, _ANY_FILES).text
         here = self._place(node)
         words = []
         for pieces in fields:
@@ -93,7 +94,9 @@ class Expander:
         for number, text in enumerate(re.split(f"[{separators}]+", piece.text)):
             if number:
                 yield None
-            if text:
+            if _FILE_PATTERN.fullmatch(text) and "/" in text:
+                yield Fragment(text + self._unknown(node, _ANY_FILES).text)
+            elif text:
                 yield Fragment(text, written=_take_spelling(text, sources))
 
     def _pieces(self, parts: list[Syntax], *, quoted: bool, splits: bool = False) -> Iterator[Fragment | None]:
@@ -142,7 +145,7 @@ class Expander:
         if node.get("Type") == "Word":
             text = self.value(node).text
             text = named[0].text if text.isidentifier() and (named := self.shell.lookup(text)) else text
-            return int(text) if _NUMBER.fullmatch(text) else None
+            return int(text) if NUMBER.fullmatch(text) else None
         if node.get("Type") == "BinaryArithm" and node["Op"] in (*_ARITHMETIC, "/"):
             left, right = self._number(node["X"]), self._number(node["Y"])
             if left is None or right is None or (node["Op"] == "/" and (left < 0 or right <= 0)):

@@ -1,0 +1,121 @@
+"""Decide the conditions of a script that only compare known values. Each function returns None if it cannot."""
+
+import fnmatch
+import glob
+import operator
+import re
+from collections.abc import Callable
+
+from tqconf.servers.launch_files.places import texts
+from tqconf.servers.launch_files.reading import is_unknown
+from tqconf.servers.launch_files.shell_syntax import Syntax
+from tqconf.servers.launch_files.shell_words import NUMBER, Expander
+
+_OF_NUMBERS: dict[str, Callable[[int, int], bool]] = {
+    "-eq": operator.eq,
+    "-ne": operator.ne,
+    "-lt": operator.lt,
+    "-le": operator.le,
+    "-gt": operator.gt,
+    "-ge": operator.ge,
+}
+_NOT_AS_IN_FNMATCH = re.compile(r"[\\~]|\[[\^:]|\[[^\]]*$")
+
+
+def succeeds(expander: Expander, statement: Syntax) -> bool | None:
+    """Tell whether a statement that consists of `[ ]`, `[[ ]]`, `test`, `true` and `false` succeeds."""
+    node = statement.get("Cmd", {})
+    result = None
+    if node.get("Type") == "BinaryCmd" and node["Op"] in ("&&", "||"):
+        result = _joined(succeeds, expander, node)
+    elif node.get("Type") == "TestClause":
+        result = _holds(expander, node["X"])
+    elif node.get("Type") == "CallExpr" and "Assigns" not in node:
+        match texts(expander.words(node["Args"][:1])):
+            case ["true" | "false" as name]:
+                result = name == "true"
+            case ["["]:
+                result = _test(texts(expander.words(node["Args"][1:-1])))
+            case ["test"]:
+                result = _test(texts(expander.words(node["Args"][1:])))
+    return _negated(result) if statement.get("Negated") else result
+
+
+def chosen_statements(expander: Expander, case: Syntax) -> list[Syntax] | None:
+    """Return the statements that a `case` runs."""
+    for item in case.get("Items", []):
+        for pattern in item["Patterns"]:
+            is_match = _matches(expander, case["Word"], pattern)
+            if is_match is None or item.get("Op", ";;") != ";;":
+                return None
+            if is_match:
+                return list(item.get("Stmts", []))
+    return []
+
+
+def _negated(result: bool | None) -> bool | None:
+    return None if result is None else not result
+
+
+def _joined(decide: Callable[[Expander, Syntax], bool | None], expander: Expander, node: Syntax) -> bool | None:
+    left = decide(expander, node["X"])
+    goes_on = left if node["Op"] == "&&" else _negated(left)
+    return decide(expander, node["Y"]) if goes_on else left
+
+
+def _test(words: list[str]) -> bool | None:
+    """Decide the arguments of `test`."""
+    match words:
+        case _ if any(map(is_unknown, words)):
+            return None
+        case [text] | ["-n", text]:
+            return text != ""
+        case ["-z", text]:
+            return text == ""
+        case [left, "=" | "==", right]:
+            return left == right
+        case [left, "!=", right]:
+            return left != right
+        case [left, relation, right] if relation in _OF_NUMBERS and NUMBER.fullmatch(left) and NUMBER.fullmatch(right):
+            return _OF_NUMBERS[relation](int(left), int(right))
+        case ["!", *rest]:
+            return _negated(_test(rest))
+    return None
+
+
+def _holds(expander: Expander, node: Syntax) -> bool | None:
+    """Decide what stands in `[[ ]]`."""
+    match node["Type"], node.get("Op"):
+        case "Word", _:
+            return _test([expander.value(node).text])
+        case "ParenTest", _:
+            return _holds(expander, node["X"])
+        case "UnaryTest", "!":  # shfmt negates all of `! a && b`, and bash only the first
+            return None if node["X"].get("Op") in ("&&", "||") else _negated(_holds(expander, node["X"]))
+        case "BinaryTest", "&&" | "||":
+            # shfmt gives the two one precedence, and bash does not.
+            is_mixed = {node["Op"], node["Y"].get("Op")} == {"&&", "||"}
+            return None if is_mixed else _joined(_holds, expander, node)
+        case _ if node["X"]["Type"] != "Word":
+            return None
+        case "UnaryTest", relation:
+            return _test([str(relation), expander.value(node["X"]).text])
+        case "BinaryTest", "=" | "==":
+            return _matches(expander, node["X"], node["Y"])
+        case "BinaryTest", "!=":
+            return _negated(_matches(expander, node["X"], node["Y"]))
+        case "BinaryTest", relation:
+            return _test([expander.value(node["X"]).text, str(relation), expander.value(node["Y"]).text])
+    return None
+
+
+def _matches(expander: Expander, word: Syntax, pattern: Syntax) -> bool | None:
+    text, wildcards = expander.value(word).text, ""
+    for part in pattern["Parts"]:
+        piece = part["Value"] if part["Type"] == "Lit" else expander.value(pattern | {"Parts": [part]}).text
+        if part["Type"] in ("SglQuoted", "DblQuoted"):
+            piece = glob.escape(piece)
+        elif _NOT_AS_IN_FNMATCH.search(piece):
+            return None
+        wildcards += piece
+    return None if is_unknown(text + wildcards) else fnmatch.fnmatchcase(text, wildcards)
