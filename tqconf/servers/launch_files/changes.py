@@ -2,13 +2,14 @@
 
 import difflib
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqconf.core.errors import BadInput
-from tqconf.core.redaction import redact, remember
+from tqconf.core.redaction import HIDDEN, is_secret, redact, remember
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launch_files.formats import choose, servers_in_file
 from tqconf.servers.launch_files.launch import Launch, WrittenFlag, launch_of
@@ -16,6 +17,11 @@ from tqconf.servers.launch_files.places import assignment
 from tqconf.servers.launch_files.reading import Reading
 
 Item = tuple[str, ...]
+_LINE = r".*\n|.+"
+_VALUES_BELOW_A_FLAG = re.compile(
+    r"""(?m)^(?P<line>(?P<lead>[ \t]*(- )?)["']?(?P<flag>--[\w-]+)["']?,?[ \t]*\n)"""
+    r"""(?P<values>((?P=lead)(?![ \t]*["']?-).+\n?)+)"""
+)
 
 
 @dataclass(frozen=True)
@@ -125,12 +131,29 @@ def _applied(launch: Launch, changed: Recipe, difference: _Difference) -> Launch
     return launch
 
 
-def _diff(before: Mapping[Path, str], after: Mapping[Path, str]) -> Iterator[str]:
-    for path, text in before.items():
-        if after.get(path, text) != text:
-            name = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
-            old, new = (redact(one).removesuffix("\n").split("\n") for one in (text, after[path]))
-            yield from difflib.unified_diff(old, new, name, name, n=2, lineterm="")
+def _hidden(text: str) -> str:
+    """Redact a file, also where a secret stands on a line of its own below its flag, as in a YAML list."""
+
+    def hide(found: re.Match[str]) -> str:
+        values = re.sub(r"(?m)^([ \t]*(- )?).+", rf"\1{HIDDEN}", found["values"])
+        return found["line"] + values if is_secret(found["flag"]) else found[0]
+
+    return redact(_VALUES_BELOW_A_FLAG.sub(hide, text))
+
+
+def _unified(old: str, new: str, name: str, context: int) -> str:
+    lines = difflib.unified_diff(re.findall(_LINE, old), re.findall(_LINE, new), name, name, n=context)
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+
+
+def _diff(path: Path, old: str, new: str) -> str:
+    """Return a file's diff with as much context as has no secret in it, so that `patch` can still apply it."""
+    name = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+    hidden = _hidden(old), _hidden(new)
+    for context in (2, 1):
+        if (diff := _unified(*hidden, name, context)) == _unified(old, new, name, context):
+            return diff
+    return _unified(*hidden, name, 0)
 
 
 def _in_words(launch: Launch, difference: _Difference) -> Iterator[str]:
@@ -153,7 +176,8 @@ def describe_change(launch: Launch, changed: Recipe) -> str:
     difference = _difference(launch, changed)
     remember(difference.variables)
     try:
-        lines = list(_diff(launch.files, _applied(launch, changed, difference).files))
+        after = _applied(launch, changed, difference).files
     except (_CannotEdit, BadInput):
-        lines = []
-    return redact("\n".join(lines or _in_words(launch, difference)))
+        after = {}
+    diffs = [_diff(path, text, after[path]) for path, text in launch.files.items() if after.get(path, text) != text]
+    return redact("".join(diffs).removesuffix("\n") or "\n".join(_in_words(launch, difference)))

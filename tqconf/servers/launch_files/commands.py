@@ -209,7 +209,8 @@ def _server_of(words: list[Word]) -> FoundServer | None:
     if any(word in _ONLY_PRINTS for word in spelt) or "bench" in spelt[:3]:
         return None
     if length := _program_length(spelt):
-        if any(_SETUP.fullmatch(_name(word)) or _HARMLESS.fullmatch(_name(word)) for word in words[1 : length - 1][:1]):
+        second = _name(words[1]) if length > 2 else ""
+        if second != "exec" and (_SETUP.fullmatch(second) or _HARMLESS.fullmatch(second)):
             return None  # as in `sudo pkill llama-server`
         if length == len(words) and length > 1 and spelt[length - 1] != "serve":
             return None  # as in `docker stop llama-server`

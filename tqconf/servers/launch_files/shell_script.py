@@ -18,7 +18,14 @@ from tqconf.servers.launch_files.reading import is_unknown, known_part
 from tqconf.servers.launch_files.shell_builtins import assigned, declare, follow_builtin, known_output
 from tqconf.servers.launch_files.shell_conditions import chosen_statements, succeeds
 from tqconf.servers.launch_files.shell_state import Exited, Fragment, Replaced, Returned, Shell, Value, value_of
-from tqconf.servers.launch_files.shell_syntax import Syntax, as_typed, has_prompts, parse_script, spelling, without_frame
+from tqconf.servers.launch_files.shell_syntax import (
+    Syntax,
+    as_typed,
+    has_prompts,
+    parse_script,
+    spelling,
+    without_frame,
+)
 from tqconf.servers.launch_files.shell_words import Expander
 
 T = TypeVar("T")
