@@ -30,5 +30,5 @@ def in_container(command: Command, launch: Sequence[str], variables: Sequence[st
         if word in _OURS_TO_SET:
             next(theirs, None)
         elif word.partition("=")[0] not in (*_OURS_TO_SET, "--detach") and not re.fullmatch("-[dit]+", word):
-            words.append(word)
+            words.append(re.sub(r"^-[dit]+(?=[epvw]$)", "-", word))  # as in -dp 8000:8000
     return replace(command, words=[*words, *command.words[len(launch) :]], cleanup=[launch[0], "rm", "--force", name])

@@ -10,6 +10,7 @@ from tqconf.servers.launch_files.changes import describe_change
 from tqconf.servers.recipe_files import read_launch
 
 CACHE = "--kv-cache-dtype turboquant_4bit_nc"
+SERVICE = "services:\n  a:\n    image: vllm/vllm-openai\n"
 POD = "apiVersion: v1\nkind: Pod\nspec:\n  containers:\n  - image: vllm/vllm-openai\n"
 FILES = {
     **{name: (SAMPLES / name).read_text() for name in ("mtp-defaults.sh", "compose.yml", "deployment.yaml")},
@@ -18,7 +19,10 @@ FILES = {
     "no-last-newline": f"vllm serve m {CACHE} -sc '{MTP}'",
     "array": f"ARGS=(\n  {CACHE}  # small\n  -sc '{MTP}'\n)\nvllm serve m \"${{ARGS[@]}}\" &\n",
     "docker": f"docker run --gpus all \\\n  vllm/vllm-openai m \\\n  {CACHE} \\\n  -sc '{MTP}'\n",
-    "compose-string": f"services:\n  a:\n    image: vllm/vllm-openai\n    command: >\n      m {CACHE}\n      -sc '{MTP}'\n",
+    "compose-string": SERVICE + f"    command: >\n      m {CACHE}\n      -sc '{MTP}'\n",
+    "compose-entry-point": "services:\n  a:\n    image: vllm/vllm-openai\n"
+    """    entrypoint: [sh, -c, 'exec vllm serve "$$@"', --]\n"""
+    f"    command:\n    - m\n    - -sc\n    - '{MTP}'\n    - --kv-cache-dtype\n    - turboquant_4bit_nc\n",
     "manifest-list": POD + f"    args: [m, --kv-cache-dtype=turboquant_4bit_nc, -sc, '{MTP}']\n",
     "config": "model: m\nkv-cache-dtype: turboquant_4bit_nc\nspeculative-config:\n  method: mtp\nport: 1\n",
     "recipe": f"model: m\nflags:\n  - {CACHE}\n  - -sc '{MTP}'\n",
@@ -86,7 +90,7 @@ SECRETS = {
     "script": f"K=PLANTED-10\nexport HF_TOKEN=PLANT11\nvllm serve m --api-key $K {CACHE}\n",
     "default": f'vllm serve m --api-key "${{UNSET:-PLANTED-12}}" {CACHE}\n',
     "comment": f"# export HF_TOKEN=PLANTED-13\nvllm serve m {CACHE}\n",
-    "compose": "services:\n  a:\n    image: vllm/vllm-openai\n    command:\n    - m\n    - --api-key\n    - PLANTED-14\n"
+    "compose": SERVICE + "    command:\n    - m\n    - --api-key\n    - PLANTED-14\n"
     "    environment:\n      HF_TOKEN: ${UNSET:-PLANTED-15}\n",
     "short-in-a-list": POD + "    args:\n    - m\n    - --api-key\n    - PLANT\n",
     "other-service": "services:\n  a: {image: vllm/vllm-openai, command: m}\n"

@@ -15,6 +15,7 @@ from tqconf.servers.launch_files.formats import choose, servers_in_file
 from tqconf.servers.launch_files.launch import Launch, WrittenFlag, launch_of
 from tqconf.servers.launch_files.places import assignment
 from tqconf.servers.launch_files.reading import Reading
+from tqconf.servers.launch_files.yaml_tree import InList
 
 Item = tuple[str, ...]
 _LINE = r".*\n|.+"
@@ -68,7 +69,10 @@ def _with_flag(launch: Launch, item: Item) -> Launch:
     words = _spelling(launch, item)
     if add_flag := launch.server.add_flag:
         return _edited(launch, launch.path, lambda text: add_flag(text, words))
-    if not launch.server.arguments or not (place := launch.server.arguments[-1].used_at):
+    if not launch.server.arguments:
+        raise _CannotEdit
+    last = launch.server.arguments[-1]
+    if not (place := last.place if isinstance(last.place, InList) else last.used_at):
         raise _CannotEdit
     return _edited(launch, place.file.path, lambda text: place.followed_by(text, words))
 

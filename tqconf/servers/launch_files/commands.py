@@ -11,7 +11,7 @@ from tqconf.core.user_files import MOST_NESTING, check_entries
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines import all_engines
 from tqconf.servers.launch_files.docker_run import read_docker_run
-from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, assignment, texts
+from tqconf.servers.launch_files.places import Excerpt, Word, assignment, texts
 from tqconf.servers.launch_files.reading import GIVE_THE_LOG, Container, FoundServer, Reading, is_unknown, known_part
 from tqconf.servers.launch_files.shell_script import Call, calls_in
 from tqconf.servers.launch_files.shell_state import Shell

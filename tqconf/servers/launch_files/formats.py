@@ -19,7 +19,8 @@ Format = Literal["script", "compose", "manifest", "config", "recipe", "log"]
 _FIRST_STATEMENT = re.compile(r"(?m)^[ \t]*(?!#|---|```|%YAML)(\S.*)")
 _YAML_START = re.compile(r"""\{|["']?[\w-]+["']? *:(\s|$)""")
 _TEMPLATE = re.compile(
-    r"""(?m)^[^#\n]*?(\{\{-? *[.$]|\{\{-? *(if|range|with|include|end|toYaml|tpl|template)\b|(?<![\w"'])\{\{ *\w+ *\}\})"""
+    r"""(?m)^[^#\n]*?(\{\{-? *[.$]|\{\{-? *(if|range|with|include|end|toYaml|tpl|template)\b"""
+    r"""|(?<![\w"'])\{\{ *\w+ *\}\})"""
 )
 _LOG_LINE = re.compile(r"(?m)^.{0,80}\b(INFO|WARNING|ERROR)\b[ :]+\d|^(llama_\w+|main|srv +\w+|build|ggml_\w+): ")
 _NAMES_A_SERVER = re.compile(r"(?m)^[^#\n]*?(vllm serve|vllm-openai|\.api_server|llama-server)")

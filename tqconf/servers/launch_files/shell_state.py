@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqconf.core.redaction import remember
 from tqconf.core.user_files import check_command_length
-from tqconf.servers.launch_files.places import InCommand, Word
+from tqconf.servers.launch_files.places import InCommand, Place, Word
 from tqconf.servers.launch_files.reading import Reading, is_unknown, known_part
 
 _NEVER_OVERWRITTEN = ("@", "0", "BASH_SOURCE", "HOME", "PWD")
@@ -23,6 +23,7 @@ class Fragment:
     text: str
     splits: bool = False  # whether white space in it separates words
     written: tuple[InCommand, ...] = ()  # where its text comes from
+    whole: Place | None = None  # of the word that it is, if that was passed on as an argument or an array's item
 
 
 Value = tuple[Fragment, ...]  # an array's items; a plain variable has one
@@ -30,7 +31,8 @@ Value = tuple[Fragment, ...]  # an array's items; a plain variable has one
 
 def value_of(words: Sequence[Word]) -> Value:
     return tuple(
-        Fragment(word.text, written=(word.place,) if isinstance(word.place, InCommand) else ()) for word in words
+        Fragment(word.text, written=(word.place,) if isinstance(word.place, InCommand) else (), whole=word.place)
+        for word in words
     )
 
 

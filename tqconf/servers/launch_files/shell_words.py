@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from tqconf.core.user_files import check_command_length, check_entries
-from tqconf.servers.launch_files.places import Excerpt, InCommand, Word
+from tqconf.servers.launch_files.places import Excerpt, InCommand, Place, Word
 from tqconf.servers.launch_files.reading import is_unknown
 from tqconf.servers.launch_files.shell_state import Fragment, Shell, Value
 from tqconf.servers.launch_files.shell_syntax import Syntax, spelling
@@ -78,7 +78,11 @@ class Expander:
         words = []
         for pieces in fields:
             written = [place for piece in pieces for place in piece.written]
-            place = here if len(fields) == 1 else written[0] if len(written) == 1 else None
+            place: Place | None = written[0] if len(written) == 1 else None
+            if len(fields) == 1:
+                place = here
+            elif len(pieces) == 1:
+                place = pieces[0].whole or place
             text = "".join(piece.text for piece in pieces) + doubt
             words.append(Word(text, self.where(node), place, here))
         return words
