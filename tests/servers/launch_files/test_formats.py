@@ -113,3 +113,20 @@ def test_container_is_started_in_the_foreground(tmp_path):
     launch = read(tmp_path, "docker run -it -dp 80:80 vllm/vllm-openai m").recipe.launch
 
     assert in_container(Command(list(launch), {}), launch, []).words[6:] == ["-p", "80:80", "vllm/vllm-openai"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve m --api-key PLANTED-30 -sc '{\"token\": PLANTED-30'",
+        "export HF_TOKEN=PLANTED-31\nsource $HF_TOKEN.env\nvllm serve $MODEL",
+        "vllm serve m --config https://me:PLANTED-32@example.com/c.yaml",
+        SERVICE + "    environment: {HF_TOKEN: PLANTED-33, HF_TOKEN: PLANTED-34}",
+    ],
+    ids=["json", "source", "url", "yaml"],
+)
+def test_refusal_shows_no_secret(text, tmp_path):
+    with pytest.raises(BadInput, match=r"line \d") as caught:
+        read(tmp_path, text)
+
+    assert "PLANT" not in str(caught.value)

@@ -153,7 +153,7 @@ def _servers_in_words(reading: Reading, call: Call, outside: Mapping[str, str], 
             plain.add_variable = lambda text, name, value: first.preceded_by(text, assignment(name, value))
         yield plain
     elif is_unknown(words[0].text) and not _name(words[0]):
-        reason = reading.why_unknown(words[0].text)
+        reason = str(reading.why_unknown(words[0].text))
         yield FoundServer([], [], words[0].where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")
     elif hidden := next((word for word in words if _program_length(word.text.split()) and " -" in word.text), None):
         reason = f"{hidden.where}: the server's command is a string that `{_name(words[0])}` runs"
