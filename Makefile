@@ -7,6 +7,7 @@
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
 #   make test-workflows            baselines, `matrix` and planted fixes, which each take several runs of vLLM
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
+#   make test-browser              open report.html in Chromium, which has to be on PATH with chromedriver
 #   make test-gpu                  the same for the requirements that need a GPU
 #   make mutants                   plant every fault of tools/mutants/, one at a time
 #   make lint, make docs, make wheels
@@ -28,7 +29,7 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases test-servers test-workflows test-requirements test-gpu mutants lint docs wheels
+.PHONY: conformance test test-releases test-servers test-workflows test-requirements test-browser test-gpu mutants lint docs wheels
 
 conformance:
 	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
@@ -53,6 +54,9 @@ test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_ggml_pairs.py -n $(JOBS) --dist=worksteal \
 	    -k 'not gpu' $(ARGS)
+
+test-browser: .venv/ready
+	.venv/bin/python -m pytest tests/long/test_browser.py $(ARGS)
 
 test-gpu: .venv/ready
 	.venv/bin/python -m pytest tests/long/test_requirements.py -k gpu $(ARGS)

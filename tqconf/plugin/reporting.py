@@ -1,5 +1,6 @@
 """Gather results in the controlling process, and end the run with a verdict."""
 
+import shutil
 import signal
 from dataclasses import replace
 from typing import NoReturn
@@ -11,7 +12,7 @@ from tqconf.core.output import redacted
 from tqconf.plugin.options import RunOptions, path_option
 from tqconf.plugin.scope import add_target, empty_report
 from tqconf.plugin.state import Run
-from tqconf.report import summary
+from tqconf.report import screen, summary
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Quantization, Result
@@ -61,6 +62,12 @@ class Reporter:
         except BadInput as error:  # the terminal still gets the results
             self._report.problems.append(str(error))
             self._folder = None
+
+    def pytest_sessionstart(self) -> None:
+        """Have pytest show a case by its id, which works from any folder, and not by the way from here to its file."""
+        self._config.__dict__["cwd_relative_nodeid"] = lambda nodeid: nodeid
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.startpath = self._config.rootpath
 
     def pytest_report_header(self) -> str:
         return f"tqconf: {summary.what_and_where(self._report)}"
@@ -118,8 +125,8 @@ class Reporter:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal is not None:
             report = redacted(self._report)
-            written = f"\nreport: {self._folder / 'report.html'}" if self._folder else ""
-            terminal.write_line(f"\n{summary.text(report)}{written}\n")
+            page = self._folder / "report.html" if self._folder else None
+            terminal.write_line(f"\n{screen.render(report, shutil.get_terminal_size(), page)}\n")
             colour = {"pass": "green", "fail": "red", "incomplete": "yellow"}[report.verdict]
             terminal.write_line(summary.headline(report), bold=True, **{colour: True})
 

@@ -9,10 +9,9 @@ import jinja2
 from tqconf.core.errors import BadInput
 from tqconf.core.output import redacted
 from tqconf.core.user_files import SCHEMA, parse_json, read_text, replace_file, validate
-from tqconf.report import markdown, summary, tables
+from tqconf.report import causes, markdown, summary, tables
 from tqconf.report.model import Report
 from tqconf.report.plots import plots
-from tqconf.spec.catalog import faults
 
 MOST_REPORT_MIB = 32
 
@@ -21,7 +20,7 @@ def _html(report: Report) -> str:
     """Render one page that needs no network and runs no script."""
     source = Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
-    return template.render(report=report, summary=summary, tables=tables, plots=plots(report), faults=faults().values())
+    return template.render(report=report, causes=causes, summary=summary, tables=tables, plots=plots(report))
 
 
 def write_report(report: Report, folder: Path) -> None:

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import geometric_mean
 
+from tqconf.report.causes import Cause, broken_requirement, causes_of
+from tqconf.report.causes import out_of_reach as out_of_reach
 from tqconf.report.model import NOT_JUDGED, Change, Comparison, Report, Result, Scope, layer_of
-from tqconf.spec.catalog import faults, requirements
 
 
 def what_and_where(report: Report) -> str:
@@ -37,53 +38,57 @@ def short(case: str) -> str:
     return case.partition("::")[2] or case
 
 
-def out_of_reach(result: Result, scope: Scope) -> bool:
-    """Tell whether the run's recipe cannot meet this failure. What its own server got wrong is within reach."""
-    if result.outcome != "failed" or result.is_served:
-        return False
-    entry = faults().get(result.fault or "") or requirements().get(result.requirement or "")
-    return entry is not None and any(condition in scope.ruled_out for condition in entry.only_with)
-
-
-def _rank(result: Result) -> int:
-    """Rank a result by how well it tells its fault: the fault's own smallest case is best."""
-    if (fault := faults().get(result.fault or "")) and result.id == f"suites/{fault.case}":
-        return 0
-    requirement = requirements().get(result.requirement or "")
-    return 1 if requirement and requirement.leads else 2
-
-
-def groups(results: list[Result]) -> list[list[Result]]:
-    """Group the results that tell the same story: known faults first, then other failures, then what has no verdict."""
-    grouped = defaultdict(list)
-    for result in sorted(results, key=lambda result: (result.outcome != "failed", not result.fault)):
-        if result.outcome in ("failed", "error", "skipped"):
-            grouped[result.cause if result.outcome == "failed" else result.message].append(result)
-    return [sorted(group, key=_rank) for group in grouped.values()]
-
-
 def rerun_command(case: str, scope: Scope) -> str:
     return shlex.join(["tqconf", "run", *scope.rerun_options, case])
 
 
-def explain(group: list[Result], scope: Scope, change: str | None = None) -> str:
-    """Tell a group's first result in full, and name the others."""
-    first = group[0]
-    if first.outcome == "failed":
-        requirement = requirements().get(first.requirement or "")
-        lines = [f"{first.requirement}  {requirement.must if requirement else ''}", first.message]
-    elif first.symptom == NOT_JUDGED:
-        lines = [f"NOT JUDGED  {first.requirement} ran, but can neither blame nor acquit the subject.", first.message]
-    else:
-        title = "ERROR  No verdict, and no fault of the subject." if first.outcome == "error" else "NOT RUN"
-        lines = [title, first.message]
-    if change:
-        lines.append(f"baseline:    {change}")
-    if fault := faults().get(first.fault or ""):
-        lines += [f"known fault: {fault.slug}  {fault.link}", f"workaround:  {fault.workaround}"]
-    lines.append(f"rerun:       {rerun_command(first.id, scope)}")
-    lines += [f"also:        {name}" for name in _at_most(3, [short(result.id) for result in group[1:]])]
-    return "\n  ".join(lines)
+def _paragraph(title: str, fields: dict[str, str]) -> str:
+    """Return a title, and beneath it each field that has a value."""
+    lines = [f"{name + ':':<14}{value}" for name, value in fields.items() if value]
+    return "\n  ".join([title, *(line.replace("\n", "\n" + " " * 16) for line in lines)])
+
+
+def explain(cause: Cause, scope: Scope) -> str:
+    """Tell a fault, and the one case that shows it best."""
+    first = cause.cases[0]
+    fields = {
+        "users see": cause.users_see if cause.is_named else "",
+        "reached with": cause.settings,
+        "workaround": cause.workaround,
+        "link": cause.link,
+        "baseline": cause.changes.get(first.id, ""),
+        "breaks": broken_requirement(first),
+        "found": first.message,
+        "rerun": rerun_command(first.id, scope),
+    }
+    return _paragraph(f"{cause.name}  ({', '.join(cause.marks)})", fields)
+
+
+def evidence(cause: Cause, result: Result) -> str:
+    """Return what one case of a fault found, and how that is worse than in the baseline."""
+    change = f" ({cause.changes[result.id]})" if result.id in cause.changes else ""
+    return f"{result.requirement}{change}: {result.message}"
+
+
+def _without_verdict(report: Report) -> list[str]:
+    """Return a paragraph for each reason why cases ended with no verdict."""
+    groups = defaultdict(list)
+    for result in report.results:
+        if result.outcome in ("error", "skipped"):
+            groups[result.message].append(result)
+    paragraphs = []
+    for first, *others in groups.values():
+        if first.symptom == NOT_JUDGED:
+            title = f"NOT JUDGED  {first.requirement} ran, but can neither blame nor acquit the subject."
+        else:
+            title = "ERROR  No verdict, and no fault of the subject." if first.outcome == "error" else "NOT RUN"
+        fields = {
+            "reason": first.message,
+            "rerun": rerun_command(first.id, report.scope),
+            "also": "\n".join(_at_most(3, [short(result.id) for result in others])),
+        }
+        paragraphs.append(_paragraph(title, fields))
+    return paragraphs
 
 
 def _at_most(count: int, names: list[str]) -> list[str]:
@@ -103,28 +108,28 @@ def speed_change(found: Comparison) -> str | None:
     return f"{geometric_mean(ratios) - 1:+.1%}" if ratios else None
 
 
-def findings(report: Report) -> list[str]:
-    """Return a paragraph for each thing that went wrong, the most relevant first. With a baseline, only changes."""
-    scope = report.scope
-    found = report.baseline
-    changes = {change.id: change.how for change in found.worse} if found else {}
-    shown = [r for r in report.results if not found or r.outcome != "failed" or r.id in changes]
-
-    def explained(results: list[Result]) -> list[str]:
-        return [explain(group, scope, changes.get(group[0].id)) for group in groups(results)]
-
-    parts = explained([result for result in shown if not out_of_reach(result, scope)])
-    if unreachable := explained([result for result in shown if out_of_reach(result, scope)]):
-        reached = "the failures above, and none below" if parts else "none of these failures"
-        parts += [f"--- The model and flags of {scope.recipe} can reach {reached}. ---", *unreachable]
-    if found:
+def notices(report: Report) -> list[str]:
+    """Return a paragraph for each thing that went wrong or changed, other than a fault."""
+    parts = [*_not_applied(report), *_without_verdict(report)]
+    if found := report.baseline:
         failed = {result.id for result in report.failures()}
         stale = f"entries of {found.name} that match nothing"
         parts += _listed("WORSE", (change for change in found.worse if change.id not in failed))
         parts += _listed("FIXED", found.fixed)
         parts += _listed("STALE", (Change(case, stale) for case in found.unmatched))
     doubts = report.doubts() if report.verdict == "incomplete" else []
-    return [*_not_applied(report), *parts, *report.problems, *doubts]
+    return [*parts, *report.problems, *doubts]
+
+
+def findings(report: Report) -> list[str]:
+    """Return a paragraph for each fault, and then the notices. With a baseline, only for what changed."""
+    scope = report.scope
+    news = [cause for cause in causes_of(report) if cause.is_news]
+    parts = [explain(cause, scope) for cause in news if cause.in_reach]
+    if unreachable := [explain(cause, scope) for cause in news if not cause.in_reach]:
+        reached = "the failures above, and none below" if parts else "none of these failures"
+        parts += [f"--- The model and flags of {scope.recipe} can reach {reached}. ---", *unreachable]
+    return [*parts, *notices(report)]
 
 
 def _not_applied(report: Report) -> list[str]:
@@ -158,6 +163,8 @@ def remarks(report: Report) -> list[str]:
             lines.append(f"speed: {speed:g} tokens/s, {facts['recipe']}, {facts['workload']}; {facts['judged']}")
         if result.outcome == "unsupported" and result.is_served:
             lines.append(f"unsupported: {short(result.id)}: {result.message[:200]}")
+    if any(out_of_reach(result, scope) for result in report.results):
+        lines.append(f"out of reach: what the model and flags of {scope.recipe} cannot meet; it still counts as failed")
     lines += [f"left out: {line}" for line in _left_out(scope)]
     if scope.untested:
         lines.append(f"untested on the canary: {', '.join(scope.untested)}")
