@@ -15,10 +15,11 @@ SCREENS = {"laptop": (1366, 650), "phone": (360, 560)}
 TEXT_ON_SCREEN = """(() => {
     const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), range = new Range(), seen = [];
     while (walker.nextNode()) {
-        range.selectNode(walker.currentNode);
+        const node = walker.currentNode;
+        range.selectNode(node);
         const box = range.getBoundingClientRect();
         const inside = box.top >= 0 && box.left >= 0 && box.bottom <= arguments[1] && box.right <= arguments[0];
-        if (inside && box.width && walker.currentNode.parentElement.checkVisibility()) seen.push(walker.currentNode.data);
+        if (inside && box.width && node.parentElement.checkVisibility()) seen.push(node.data);
     }
     return seen.join(" ");
 })()"""

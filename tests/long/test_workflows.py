@@ -45,7 +45,8 @@ def test_baseline_passes_stock_fails_a_planted_fault_and_lists_a_fix(python, tmp
     planted = run("planted", f"--tq-baseline={stock.folder}", edits=[PLANTED])
     assert planted.status == 1
     assert "new failure" in planted.output
-    assert "softcap-alibi-ignored" not in planted.output
+    news, _, expected = planted.output.partition("  as before: ")
+    assert ("softcap-alibi-ignored" in news, "softcap-alibi-ignored" in expected) == (False, True)
 
 
 def test_matrix_shows_red_before_and_green_after_and_runs_nothing_twice(python, tmp_path):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.report.samples import parsed
 from tests.support import ROOT, Ran, outcomes
 
 SLOT_SIZES = "suites/kernels/test_format.py::test_slot_size"
@@ -91,7 +92,7 @@ def test_subjects_words_stay_text_and_lose_their_secrets(tmp_path):
     for text in (ran.output, ran.markdown, str(ran.report)):
         assert "<img src=x>" in text
         assert not any(secret in text for secret in ("hf_0123456789", "hunter2", "\x1b[31m"))
-    assert ran.markdown.index("````text") < ran.markdown.index("<img") < ran.markdown.index("\n````\n")
+    assert "<img" not in parsed(ran.markdown)
 
 
 def test_nothing_ran_is_no_pass(tmp_path):

@@ -1,6 +1,8 @@
-"""Reports made up for the tests of each format."""
+"""Reports made up for the tests of each format, and a reader of their Markdown."""
 
 from dataclasses import replace
+
+from markdown_it import MarkdownIt
 
 from tqconf.report.baseline import Baseline
 from tqconf.report.model import Report, Result, Scope
@@ -57,3 +59,8 @@ def saying(text):
     refused = Result("suites/e2e/test_x.py::test_c", "E2E-5", "unsupported", message=text)
     report = report_of([unnamed, failure(KNOWN[0], message=text), error, refused], recipe=text, rerun_options=[text])
     return replace(report, subject={"name": "server", "version": text, text: text}, problems=[text])
+
+
+def parsed(markdown):
+    """The HTML that a Markdown text stands for, with raw HTML let through."""
+    return MarkdownIt("commonmark").enable("table").render(markdown)

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from markdown_it import MarkdownIt
 
-from tests.report.samples import KNOWN, MARKUP, UNNAMED, against, failure, report_of, saying, stock
+from tests.report.samples import KNOWN, MARKUP, UNNAMED, against, failure, parsed, report_of, saying, stock
 from tests.support import ROOT
 from tqconf.report import markdown
 from tqconf.report.files import read_report, write_report
@@ -17,10 +16,6 @@ from tqconf.report.model import Result
 from tqconf.spec.catalog import faults
 
 LIMIT = 65_536
-
-
-def parsed(text):
-    return MarkdownIt("commonmark").enable("table").render(text)
 
 
 def tags(text):

@@ -32,8 +32,11 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output
     for slug in THREE:
         fault = known_faults()[slug]
-        told = re.escape(f"known fault: {slug}  {fault.link}\n  workaround:  {fault.workaround}")
-        assert re.search(rf"error \S+, limit \S+;.*\n  {told}", ran.output)
+        (told,) = [paragraph for paragraph in ran.output.split("\n\n") if paragraph.startswith(f"{slug}  (")]
+        assert all(fact in told for fact in (fault.users_see, fault.workaround, fault.link))
+        assert re.search(r"error \S+, limit \S+;", told)
+    last_screen = "\n".join(ran.output.splitlines()[-22:])
+    assert [slug for slug in faults(ran.report) if slug not in last_screen] == []
     assert "| qwen3.6-27b | works | works | works | works |" in ran.markdown
     assert "| gemma-4 | refused | refused | refused | refused |" in ran.markdown
     assert all(

@@ -40,13 +40,17 @@ class Cause:
 
     @property
     def marks(self) -> list[str]:
-        """What stands beside the name, such as `new`, `no name` and `3 cases`."""
+        """What stands beside the name, such as `new` and `no name`."""
         marks: list[str] = [self.standing] if self.standing else []
         if not self.is_named:
             marks.append("no name")
         if not self.in_reach:
             marks.append("out of reach")
-        return [*marks, counted(len(self.cases), "case")]
+        return marks
+
+    @property
+    def extent(self) -> str:
+        return counted(len(self.cases), "case")
 
 
 def out_of_reach(result: Result, scope: Scope) -> bool:

@@ -61,7 +61,7 @@ def _fault_row(cause: Cause) -> list[str]:
     if not cause.is_named and cause.cases[0].message.strip():
         effect += f"<br>{code(_cut(cause.cases[0].message, LONGEST_CELL))}"
     settings = _words(_cut(cause.settings, LONGEST_CELL))
-    return [f"{title}<br>{', '.join(cause.marks)}", effect, settings, _words(cause.workaround)]
+    return [f"{title}<br>{', '.join([*cause.marks, cause.extent])}", effect, settings, _words(cause.workaround)]
 
 
 def _faults(causes: list[Cause]) -> Part:
@@ -78,7 +78,7 @@ def _faults(causes: list[Cause]) -> Part:
 def _cases(cause: Cause, scope: Scope) -> Part:
     first = cause.cases[0]
     name = html.escape(" ".join(_cut(cause.name, LONGEST_CELL).split()))
-    title = f"<code>{name}</code>: {counted(len(cause.cases), 'case')}"
+    title = f"<code>{name}</code>: {cause.extent}"
     head = f"{broken_requirement(first)}\nrerun: {summary.rerun_command(first.id, scope)}"
 
     def frame(kept: list[Result]) -> str:
@@ -124,7 +124,7 @@ def render(report: Report) -> str:
     page.fill([notices, remarks], most=5)
     page.fill([about], most=20)
     page.fill(cases[: faults.kept], most=1)
-    page.fill([faults, notices, remarks, about, requirements, support])
+    page.fill([faults, requirements, support, remarks, about, notices])
     page.fill(cases[: faults.kept], most=5)
     page.fill(cases[: faults.kept])
     page.fill([observations])

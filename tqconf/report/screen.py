@@ -26,12 +26,12 @@ def _listed(causes: list[Cause], columns: int, rows: int) -> list[str]:
     """List the faults with what users see, in as many words as there are rows for."""
     shown = causes if len(causes) <= rows else causes[: rows - 1]
     name_width = min(max(len(cause.name) for cause in shown), LONGEST_NAME)
-    marks = [", ".join(cause.marks[:-1]) for cause in shown]  # the paragraph above has the number of cases
+    marks = [", ".join(cause.marks) for cause in shown]
     mark_width = max(map(len, marks))
     lines = []
     for cause, mark in zip(shown, marks, strict=True):
-        start = f"  {cause.name:<{name_width}}  {mark:<{mark_width}}".ljust(name_width + 4)
-        lines += _wrapped(f"{start}  " if mark_width else start, cause.users_see, columns, rows // len(shown))
+        start = f"  {cause.name:<{name_width}}  " + (f"{mark:<{mark_width}}  " if mark_width else "")
+        lines += _wrapped(start, cause.users_see, columns, rows // len(shown))
     return lines if shown == causes else [*lines, f"  and {len(causes) - len(shown)} more, above"]
 
 

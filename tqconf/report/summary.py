@@ -61,7 +61,7 @@ def explain(cause: Cause, scope: Scope) -> str:
         "found": first.message,
         "rerun": rerun_command(first.id, scope),
     }
-    return _paragraph(f"{cause.name}  ({', '.join(cause.marks)})", fields)
+    return _paragraph(f"{cause.name}  ({', '.join([*cause.marks, cause.extent])})", fields)
 
 
 def evidence(cause: Cause, result: Result) -> str:
