@@ -115,9 +115,10 @@ def test_stored_baseline_still_excuses_its_failures(run, baseline):
 
 
 def test_report_keeps_its_keys_and_a_stored_one_opens_whole(run, tqconf, folder):
-    old, ran = json.loads((DATA / "report.json").read_text()), run(*FLAWED)
+    old, ran = json.loads((DATA / "report.json").read_text()), run(*FLAWED, "-v", "-rf")
 
     assert (ran.status, ran.report["schema"]) == (1, 1)
+    assert set(re.findall(r"(\S*)suites/kernels/\w+\.py::", ran.output)) <= {"", "'"}, "a case is shown by its id"
     for keys_of in (dict.keys, lambda report: report["scope"].keys(), lambda report: report["results"][0].keys()):
         assert keys_of(old) <= keys_of(ran.report)
     assert tqconf("compare", "report.json", "report").stdout.startswith("THE SAME: 0 worse, 0 fixed, 3 failing")
@@ -134,6 +135,7 @@ def test_stored_recipe_is_served_and_held_to_its_stored_floor(run):
     ran = run("--tq-recipe=recipe.yaml", "--tq-floors=floors.toml", speed, PATH=path)
 
     assert "its floor is 95.12" in ran.report["results"][0]["facts"]["judged"], ran.output
+    assert "\nsuites/e2e/test_throughput.py " in ran.output
 
 
 def test_pasted_recipe_is_read(run):

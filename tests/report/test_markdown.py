@@ -38,7 +38,7 @@ def test_opening_has_every_fault_and_the_cases_are_folded_beneath():
 def test_faults_are_marked_against_the_baseline():
     report = against(report_of([failure(KNOWN[0]), failure(KNOWN[1])]), report_of([failure(KNOWN[0])]))
 
-    rows = re.findall(r"(?m)^\| \[`(\S+)`.*?<br>(.*?), 1 case", markdown.render(report))
+    rows = re.findall(r"(?m)^- \*\*\[`(\S+)`\S+ \((.*?), 1 case", markdown.render(report))
 
     assert rows == [(KNOWN[1], "new"), (KNOWN[0], "as before")]
 
@@ -90,7 +90,7 @@ def test_any_run_fits_a_comment_and_says_what_it_left_out(report, told):
 
 def test_secret_is_hidden_before_its_text_is_cut(tmp_path):
     secret = "hf_" + "Zq7" * 12
-    starts = (markdown.LONGEST_CELL - 10, markdown.LONGEST_TEXT - 10)
+    starts = (markdown.LONGEST_SPAN - 10, markdown.LONGEST_TEXT - 10)
     report = replace(stock(), problems=[f"{'.' * start} {secret}" for start in starts])
     report.results += [failure("ENG-2 wrong", message=report.problems[0])]
 

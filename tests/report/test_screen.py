@@ -66,4 +66,4 @@ def test_expected_faults_leave_room_for_what_made_the_run_fail():
 def test_new_fault_is_marked():
     old = replace(stock(), results=[result for result in stock().results if result.fault != "odd-head-size"])
 
-    assert "  odd-head-size  new  The server dies" in last_screen(against(stock(), old))
+    assert "  odd-head-size (new)  The server dies" in last_screen(against(stock(), old))

@@ -12,7 +12,7 @@ from tqconf.report.model import Report, Result, Scope
 COMMENT_LIMIT = 65_536  # GitHub's, in characters. The page keeps to it in bytes, so no way of counting gives more.
 NOTE_ROOM = 500  # for the sentence that says what was left out
 LONGEST_TEXT = 1_500
-LONGEST_CELL = 200
+LONGEST_SPAN = 200
 
 
 def _ticks(text: str, at_least: int) -> str:
@@ -25,10 +25,15 @@ def block(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
+def _span(text: str) -> str:
+    """Return inline code, on one line."""
+    text = " ".join(text.split())
+    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
+
+
 def code(text: str) -> str:
     """Return inline code that is safe inside a table cell."""
-    text = " ".join(text.split()).replace("|", "\\|")
-    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
+    return _span(text).replace("|", "\\|")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -54,30 +59,29 @@ def _table_part(noun: str, title: str, rows: tables.Rows) -> Part:
     return Part(noun, cells[1:], lambda kept: f"## {title}\n\n{table(cells[0], kept)}")
 
 
-def _fault_row(cause: Cause) -> list[str]:
-    name = code(_cut(cause.name, LONGEST_CELL))
+def _fault(cause: Cause) -> str:
+    name = _span(_cut(cause.name, LONGEST_SPAN))
     title = f"[{name}]({cause.link})" if cause.link else name
-    effect = _words(_cut(cause.users_see))
+    lines = [f"- **{title}** ({', '.join([*cause.marks, cause.extent])}): {_words(_cut(cause.users_see))}"]
     if not cause.is_named and cause.cases[0].message.strip():
-        effect += f"<br>{code(_cut(cause.cases[0].message, LONGEST_CELL))}"
-    settings = _words(_cut(cause.settings, LONGEST_CELL))
-    return [f"{title}<br>{', '.join([*cause.marks, cause.extent])}", effect, settings, _words(cause.workaround)]
+        lines.append(f"Found: {_span(_cut(cause.cases[0].message, LONGEST_SPAN))}")
+    lines += [f"Reached with: {_words(_cut(cause.settings))}", f"Workaround: {_words(cause.workaround)}"]
+    return "\n  - ".join(lines)
 
 
 def _faults(causes: list[Cause]) -> Part:
-    """Return the opening: all names in one paragraph, which fits any screen, and then a row for each."""
+    """Return the opening: all names in one paragraph, which fits any screen, and then an entry for each."""
 
     def frame(kept: list[Cause]) -> str:
-        names = ", ".join(code(_cut(cause.name, LONGEST_CELL)) for cause in kept)
-        rows = table(["Fault", "What users see", "Reached with", "Workaround"], map(_fault_row, kept))
-        return f"**{tally(causes)}:** {names}\n\n{rows}"
+        names = ", ".join(_span(_cut(cause.name, LONGEST_SPAN)) for cause in kept)
+        return "\n".join([f"**{tally(causes)}:** {names}", "", *map(_fault, kept)])
 
     return Part("faults", causes, frame)
 
 
 def _cases(cause: Cause, scope: Scope) -> Part:
     first = cause.cases[0]
-    name = html.escape(" ".join(_cut(cause.name, LONGEST_CELL).split()))
+    name = html.escape(" ".join(_cut(cause.name, LONGEST_SPAN).split()))
     title = f"<code>{name}</code>: {cause.extent}"
     head = f"{broken_requirement(first)}\nrerun: {summary.rerun_command(first.id, scope)}"
 
@@ -129,7 +133,7 @@ def render(report: Report) -> str:
     page.fill(cases[: faults.kept])
     page.fill([observations])
 
-    parts = [faults, *cases, notices, remarks, requirements, support, about, observations]
+    parts = [faults, notices, *cases, remarks, requirements, support, about, observations]
     texts = [title, *(part.text for part in parts if part.text)]
     if missing := ", ".join(f"{count} {noun}" for noun, count in left_out(parts).items()):
         texts.append(f"**Left out, to fit a GitHub comment:** {missing}. `report.html` and `report.json` have them.")

@@ -11,7 +11,7 @@ from tqconf.report.model import Report
 OTHER_ROWS = 8  # for the list's title, the report's path, the verdict and the next prompt, some of which wrap
 LEAST_ROWS = 12
 LEAST_COLUMNS = 60
-LONGEST_NAME = 40
+NAME_COLUMNS = 28  # a longer name pushes only its own text aside
 
 
 def _wrapped(start: str, text: str, columns: int, rows: int) -> list[str]:
@@ -25,13 +25,11 @@ def _wrapped(start: str, text: str, columns: int, rows: int) -> list[str]:
 def _listed(causes: list[Cause], columns: int, rows: int) -> list[str]:
     """List the faults with what users see, in as many words as there are rows for."""
     shown = causes if len(causes) <= rows else causes[: rows - 1]
-    name_width = min(max(len(cause.name) for cause in shown), LONGEST_NAME)
-    marks = [", ".join(cause.marks) for cause in shown]
-    mark_width = max(map(len, marks))
+    labels = [f"{cause.name} ({', '.join(cause.marks)})" if cause.marks else cause.name for cause in shown]
+    width = min(max(map(len, labels)), NAME_COLUMNS)
     lines = []
-    for cause, mark in zip(shown, marks, strict=True):
-        start = f"  {cause.name:<{name_width}}  " + (f"{mark:<{mark_width}}  " if mark_width else "")
-        lines += _wrapped(start, cause.users_see, columns, rows // len(shown))
+    for cause, label in zip(shown, labels, strict=True):
+        lines += _wrapped(f"  {label:<{width}}  ", cause.users_see, columns, rows // len(shown))
     return lines if shown == causes else [*lines, f"  and {len(causes) - len(shown)} more, above"]
 
 
