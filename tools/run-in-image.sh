@@ -1,6 +1,7 @@
 #!/bin/sh
 # Run the suite inside a vLLM image: first the image's own patch step, which `--entrypoint` skips, then the cases.
 # Usage: TQCONF_PATCH='COMMAND' run-in-image.sh [OPTIONS OF tqconf run]
+#    or: TQCONF_PATCH='COMMAND' run-in-image.sh check FILE [-- OPTIONS]
 set -eu
 
 if ! sh -ec "${TQCONF_PATCH:-true}"; then
@@ -19,5 +20,7 @@ if ! (cd / && python3 -c 'import tqconf' 2>/dev/null) && ! set_up; then
     exit 3
 fi
 
+[ "${1:-}" = check ] || set -- run "$@"
+
 # Not with -m, which would let a checkout of vLLM in this folder stand in for the installed one.
-exec python3 -c 'import sys; del sys.path[0]; from tqconf.cli import main; sys.exit(main())' run "$@"
+exec python3 -c 'import sys; del sys.path[0]; from tqconf.cli import main; sys.exit(main())' "$@"

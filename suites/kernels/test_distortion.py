@@ -16,20 +16,13 @@ from tqconf.plugin.markers import by_preset, needs, requirement
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need
 
-TOKENS = 64
+from .shared_checks import assert_gaussian_distortion
 
 
 @requirement("KER-5")
 @by_preset("preset", PRESETS)
 def test_distortion_of_gaussian_vectors(drivers: Drivers, preset: str) -> None:
-    """Keys have deviations from 1/4 to 64, as different models' have."""
-    driver = drivers.kernels(Layer(preset))
-    sizes = torch.tensor([0.25, 1, 4, 16, 64], device=drivers.device)[torch.arange(TOKENS) % 5, None, None]
-    keys, values = (driver.inputs.vectors(TOKENS) * sizes).to(driver.layer.dtype), driver.inputs.vectors(TOKENS)
-
-    slots = driver.store(keys, values)
-
-    driver.format.assert_distortion(slots, keys, values)
+    assert_gaussian_distortion(drivers, Layer(preset))
 
 
 @requirement("KER-6")

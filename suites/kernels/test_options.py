@@ -1,15 +1,12 @@
 """What a build may refuse, but must not accept and then get wrong."""
 
 import math
-from dataclasses import replace
-from typing import Any
 
 import pytest
 import torch
 
 from reference_kernels import oracle
 from tqconf.attention.checks.distortion import key_distortion, value_distortion
-from tqconf.attention.checks.output import deviation
 from tqconf.attention.drivers import Drivers
 from tqconf.core.measurements import assert_at_most
 from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
@@ -17,12 +14,7 @@ from tqconf.spec.attention import Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
-OPTIONS: dict[str, Any] = {
-    "soft_cap": 2.0,
-    "alibi_slopes": (0.5, 0.25, 0.125, 0.0625),
-    "window": 9,
-    "sinks": (8.0, 3.0, 12.0, 4.0),
-}
+from .shared_checks import OPTIONS, assert_applies_option
 
 
 @requirement("KER-13")
@@ -66,12 +58,4 @@ def test_gemma_4_global_layer(drivers: Drivers, preset: str) -> None:
 @requirement("KER-14")
 @pytest.mark.parametrize("option", OPTIONS)
 def test_scoring_option(drivers: Drivers, preset: str, option: str) -> None:
-    driver = drivers.kernels(replace(Layer(preset), **{option: OPTIONS[option]}))
-    queries, (context,) = driver.inputs.queries(1), driver.contexts([37])
-
-    output = driver.decode(queries, [context])
-
-    found = deviation(output, driver.format.expect(queries, context, driver.layer))
-    if deviation(output, driver.format.expect(queries, context, Layer(preset))).acceptable:
-        found.check("option-ignored", f"the output equals attention without {option}")
-    found.check()
+    assert_applies_option(drivers, preset, option)

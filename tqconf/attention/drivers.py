@@ -1,5 +1,7 @@
 """Where a kernel or engine case gets its driver."""
 
+from operator import methodcaller
+
 import torch
 
 from tqconf.attention.cache import Placement
@@ -10,6 +12,7 @@ from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import GIB, LARGE_STEP_BYTES
 from tqconf.emulation.operations import memory_use
 from tqconf.spec.attention import EngineConfig, Layer, Subject
+from tqconf.spec.deployment import Deployment, EffectiveSettings
 from tqconf.spec.target import Target
 
 LARGE_STEP_TOKENS = 8192
@@ -34,6 +37,12 @@ class Drivers:
         if self._gpu and config.step_tokens > LARGE_STEP_TOKENS:
             self._gpu.require_free(LARGE_STEP_BYTES)
         return EngineDriver(self._subject, config, self.device, self.seed, placement)
+
+    def settings_of(self, deployment: Deployment) -> EffectiveSettings:
+        """Return what the subject's own argument parser and configuration make of a deployment."""
+        with subject_code(configuring=True):
+            settings: EffectiveSettings = methodcaller("settings_of", deployment)(self._subject)
+        return settings
 
     def startup_memory(self, config: EngineConfig) -> int:
         """Build a backend, and return the bytes that it keeps before there is a cache."""

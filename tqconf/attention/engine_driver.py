@@ -81,6 +81,11 @@ class EngineDriver:
         """Capture graphs for batches of these sizes, or of the largest, if the build's graph mode has any."""
         self._runner.capture(requests or [self.config.max_requests])
 
+    def warm_up(self, requests: int) -> None:
+        """Do what a server does before it serves: capture graphs for a batch of this size, and lock the workspace."""
+        self.capture(requests=[requests])
+        self.lock_workspace()
+
     def require_graphs(self) -> None:
         """End a case that is about full CUDA graphs if the build has chosen to capture none."""
         if not self._backend.graph_mode.decode:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tqconf import __version__
 from tqconf.core.output import redact_terminal
 
-_TAKE_PYTEST_OPTIONS = ("calibrate", "repro", "matrix", "bisect")
+_TAKE_PYTEST_OPTIONS = ("check", "calibrate", "repro", "matrix", "bisect")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,6 +22,10 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
     command("run", "run the conformance cases; takes every pytest option, as in: tqconf run -m sm120")
+
+    add = command("check", "say whether one deployment is safe on this build, and if not, what to change").add_argument
+    add("file", metavar="FILE", help="a command, script, compose file, manifest, config file or server's log")
+    add("--service", metavar="NAME", help="which server of the file, if it has several")
 
     add = command("doctor", "check this runner, and a recipe, without starting anything").add_argument
     add("recipe", nargs="?", metavar="RECIPE")

@@ -62,7 +62,7 @@ def _check_gpus(gpus: list[Gpu]) -> Iterator[Remark]:
         yield "problem", "Triton needs a C compiler, and there is none"
 
 
-def _check_hami(variables: Mapping[str, str]) -> Iterator[Remark]:
+def check_hami(variables: Mapping[str, str]) -> Iterator[Remark]:
     for name, limit in variables.items():
         if name.startswith("CUDA_DEVICE_MEMORY_LIMIT"):
             found = re.fullmatch(r"(\d+)([kmg]?)", limit.strip().lower())
@@ -88,7 +88,8 @@ def check_recipe(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
         yield "warning", f"its cache type is not known: no known flag sets one, but {', '.join(unknown)} might"
     elif recipe.settings.cache is None:
         yield "problem", "it does not ask for a quantized cache"
-    yield from recipe.engine.lint(recipe, gpus)
+    yield from recipe.engine.lint(recipe)
+    yield from recipe.engine.lint_on(recipe, gpus)
 
 
 def check_conditions(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
@@ -140,7 +141,7 @@ def main(options: Namespace) -> int:
     launch = read_launch(options.recipe, options.service) if options.recipe else None
     gpus = visible_gpus()
     variables = {**os.environ, **(launch.variables if launch else {})}
-    remarks = [*_check_gpus(gpus), *_check_vllm(), *_check_hami(variables)]
+    remarks = [*_check_gpus(gpus), *_check_vllm(), *check_hami(variables)]
     if launch:
         command = ["tqconf", "check", options.recipe, *(["--service", options.service] if options.service else [])]
         found = check_launch(launch, gpus, shlex.join(command))

@@ -10,6 +10,10 @@ _TUNING = re.compile(
 )
 
 
+def is_tuning(name: str) -> bool:
+    """Tell whether a variable can change what a build does."""
+    return _TUNING.match(name) is not None
+
+
 def tuning_variables() -> dict[str, str]:
-    """Return the variables that can change what a build does."""
-    return {name: value for name, value in sorted(os.environ.items()) if _TUNING.match(name)}
+    return {name: value for name, value in sorted(os.environ.items()) if is_tuning(name)}

@@ -52,7 +52,9 @@ class Collector:
         """Give a kernel case its presets, and a served case each server that suits it."""
         needs = needs_of(metafunc.definition)
         table = metafunc.definition.get_closest_marker("by_preset")
-        if each := metafunc.definition.get_closest_marker("for_each"):
+        if "deployment" in metafunc.fixturenames:
+            metafunc.parametrize("deployment", self._run.deployments, ids=lambda one: f"deployment={one.name}")
+        elif each := metafunc.definition.get_closest_marker("for_each"):
             metafunc.parametrize("preset", self._listed_by_subject(*each.args))
         elif Need.KERNELS in needs and Need.VLLM_SLOTS not in needs and (presets := own_presets(self._run.target)):
             metafunc.parametrize("preset", presets)
@@ -78,7 +80,9 @@ class Collector:
         return made
 
     def _stands_for_an_empty_list(self, item: pytest.Item) -> bool:
-        """Tell whether this is the one skipped case that pytest makes where `for_each` has nothing to list."""
+        """Tell whether this case is for deployments, or for a list of the subject's, where the run has none."""
+        if item.get_closest_marker("for_deployments"):
+            return not self._run.deployments
         each = item.get_closest_marker("for_each")
         return each is not None and not self._listed_by_subject(*each.args)
 

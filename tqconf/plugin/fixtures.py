@@ -105,6 +105,8 @@ def servers(
 
 @pytest.fixture
 def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> Iterator[ServerUnderTest]:
+    if request.param.name in (run.wrong_servers or ()):
+        pytest.skip("an earlier case has shown this server to be wrong")
     yield ServerUnderTest(servers, request.param)
     run.subject = run.subject or servers.describe(request.param)
 

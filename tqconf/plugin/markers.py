@@ -16,7 +16,9 @@ INTERNAL_MARKERS = {
     "by_preset(names, rows)": "a kernel case's parameters, of which one is the preset",
     "for_each(listing)": "a kernel case for each preset in one of the subject's own lists",
     "with_presets(*presets)": "the presets of a case whose id names none",
+    "for_deployments": "a case that exists only with --tq-deployment",
 }
+for_deployments = pytest.mark.for_deployments
 
 
 def requirement(id: str) -> pytest.MarkDecorator:
@@ -74,6 +76,8 @@ def presets_of(item: pytest.Item) -> tuple[str, ...]:
     """Return the presets, or the server's cache type, that a case runs with."""
     if server := server_of(item):
         return (server.settings.cache or "the server's own",)
+    if deployment := _parameters(item).get("deployment"):
+        return (deployment.preset,)
     if "preset" in _parameters(item):
         return (_parameters(item)["preset"],)
     return marker.args if (marker := item.get_closest_marker("with_presets")) else (DEFAULT_PRESET,)

@@ -1,6 +1,7 @@
 """The options, and what they come to: one subject, on one device, with the servers that it will be asked for."""
 
 import os
+from argparse import SUPPRESS
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,9 +19,12 @@ from tqconf.report.baseline import Baseline
 from tqconf.report.expectations import load_baseline
 from tqconf.report.files import report_file
 from tqconf.servers import remote
+from tqconf.servers.checked import Checked
+from tqconf.servers.engines.base import Recipe
 from tqconf.servers.pool import DEFAULT_SECONDS
-from tqconf.servers.recipe_files import load_recipe
-from tqconf.servers.server_spec import ServerSpec
+from tqconf.servers.recipe_files import load_recipe, read_launch
+from tqconf.servers.server_spec import GIVEN, ServerSpec
+from tqconf.servers.variants import applied, variant_named
 from tqconf.spec.architectures import DEFAULT_ARCH
 from tqconf.spec.floors import UNKNOWN_GPU, Floors, read_floors
 from tqconf.spec.needs import Need
@@ -36,6 +40,8 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-baseline", metavar="FILE", help="a report.json or an expectations file: fail only on what got worse")
     add("--tq-seed", type=int, default=0, metavar="N", help="seed of all generated inputs")
     add("--tq-recipe", metavar="FILE_OR_NAME", help="launch and test this server")
+    add("--tq-deployment", metavar="FILE", help="add the cases of `tqconf check` for this file's server")
+    add("--tq-change", action="append", default=[], help=SUPPRESS)  # a variant to test in the file's place
     add("--tq-service", metavar="NAME", help="which server of the recipe's file, if it has several")
     add("--tq-canary", action="store_true", help="run the recipe on a canary, in place of its model")
     add("--tq-server", metavar="URL", help="test a running server; its key goes in TQCONF_API_KEY")
@@ -73,11 +79,13 @@ class RunOptions:
         self._check_combination()
         self._processes: int = getattr(option, "numprocesses", None) or 1
         self.arch, self._slow = parse_selection(option.markexpr)
-        self.recipe = None
-        if option.tq_recipe:
-            self.recipe = load_recipe(
-                option.tq_recipe, on_canary=option.tq_canary, service=option.tq_service, option="--tq-service"
-            )
+        self._checked = (
+            Checked.of(read_launch(option.tq_deployment, option.tq_service)) if option.tq_deployment else None
+        )
+        self._variants = self._read_variants()
+        self.recipe = next(iter(self._variants.values()), None)
+        if self.recipe and self._checked:
+            self.recipe = self._checked.on_canary(self.recipe, gpus=self.recipe.settings.gpus)
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
         self._baseline = self._load_baseline()
         self.subject = self._choose_subject()
@@ -85,6 +93,22 @@ class RunOptions:
         if self.arch and option.tq_device == "cpu" and not self.kind.uses_torch:
             raise BadInput(f"{self.subject} cannot be emulated: drop either the architecture marker or --tq-device=cpu")
         self._is_cpu_build = is_cpu_build(self.subject)
+
+    def _read_variants(self) -> dict[str, Recipe]:
+        """Return the user's recipe, or each change of it, by its name in case ids."""
+        option = self._option
+        if self._checked:
+            recipe = self._checked.recipe
+        elif option.tq_recipe:
+            recipe = load_recipe(
+                option.tq_recipe, on_canary=option.tq_canary, service=option.tq_service, option="--tq-service"
+            )
+        else:
+            return {}
+        variants = {name: applied(recipe, variant_named(recipe, name)) for name in option.tq_change}
+        if len({variant.environment for variant in variants.values()}) > 1:
+            raise BadInput("a change of variables needs a run of its own")
+        return variants or {GIVEN: recipe}
 
     def _choose_subject(self) -> str:
         option = self._option
@@ -98,17 +122,20 @@ class RunOptions:
 
     def _check_combination(self) -> None:
         option = self._option
+        has_file = option.tq_recipe or option.tq_deployment
         if option.tq_server and option.tq_recipe:
             raise BadInput("give either --tq-server or --tq-recipe")
-        if (option.tq_server or option.tq_recipe) and option.tq_subject not in ("auto", "vllm"):
+        if option.tq_deployment and (option.tq_server or option.tq_recipe):
+            raise BadInput("a deployment is checked without --tq-server and --tq-recipe")
+        if (option.tq_server or has_file) and option.tq_subject not in ("auto", "vllm"):
             raise BadInput(f"--tq-subject={option.tq_subject} is another subject than the server")
         if option.tq_control and not option.tq_server:
             raise BadInput("--tq-control goes with --tq-server")
         if option.tq_canary and not option.tq_recipe:
             raise BadInput("--tq-canary goes with --tq-recipe")
-        if option.tq_service and not option.tq_recipe:
+        if option.tq_service and not has_file:
             raise BadInput("--tq-service goes with --tq-recipe")
-        if option.tq_assume_quantized and not (option.tq_server or option.tq_recipe):
+        if option.tq_assume_quantized and not (option.tq_server or has_file):
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if not option.tq_timeout > 0:
             raise BadInput("--tq-timeout must be more than 0 seconds")
@@ -134,12 +161,19 @@ class RunOptions:
             raise
         return gpus if option.collectonly else gpus_with_room(gpus, self._processes)
 
-    def _find_servers(self) -> list[ServerSpec]:
+    def _server_of(self, name: str, recipe: Recipe, gpus: list[Gpu]) -> ServerSpec:
+        if self._checked:
+            recipe = self._checked.on_canary(recipe, gpus=len(gpus))
+        if not self._option.tq_change:
+            return ServerSpec.of(recipe)
+        return replace(ServerSpec.of(replace(recipe, name=name), name), control=None, explains_failures=False)
+
+    def _find_servers(self, gpus: list[Gpu]) -> list[ServerSpec]:
         option = self._option
         if option.tq_server:
             return [remote.probe(option.tq_server, option.tq_control, option.tq_timeout, may_crash=option.tq_may_crash)]
         if self.recipe:
-            return [ServerSpec.of(self.recipe)]
+            return [self._server_of(name, recipe, gpus) for name, recipe in self._variants.items()]
         return built_in_servers(real=Need.HTTP_SERVER in self.kind.meets_with_gpu)
 
     def prepare(self) -> Run:
@@ -155,12 +189,16 @@ class RunOptions:
         arch = self.arch or (gpus[0].arch if gpus else DEFAULT_ARCH)
         target = Target(self.subject, arch, gpus[0] if gpus else None)
         if self.recipe:
-            target = replace(target, server_arguments=tuple(self.recipe.arguments))
-        servers = self._find_servers()
+            target = replace(target, server_arguments=tuple(next(iter(self._variants.values())).arguments))
+        servers = self._find_servers(gpus)
         if self._own_floors:
             self._own_floors.check_applies(arch, gpus[0].name if gpus else UNKNOWN_GPU, [s.floor_name for s in servers])
         floors = Floors.of(self._own_floors, arch)
         run = Run(target, self._slow, gpus, servers, floors, self._baseline, self._option.tq_assume_quantized)
+        if self._checked and self.kind.adapter:
+            run.deployments = [self._checked.deployment(name, recipe) for name, recipe in self._variants.items()]
+        if self._option.tq_change:
+            run.wrong_servers = set()
         if target.gpu:
             selected = [server for server in servers if self._slow or not server.slow]
             run.side_by_side = fit_side_by_side(selected, target.gpu, self._processes)

@@ -18,7 +18,8 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
 _LARGE_CASES = "test_scale.py"
-_WITH_A_CHILD_PROCESS = ("test_architecture.py", "test_planning.py")  # which costs more than their cases do
+# Their child process costs more than their cases do.
+_WITH_A_CHILD_PROCESS = ("test_architecture.py", "test_planning.py", "test_deployment_plan.py")
 
 
 def fit_side_by_side(servers: Sequence[ServerSpec], gpu: Gpu, processes: int) -> bool:

@@ -104,6 +104,8 @@ class Recorder:
             result = result_of(self._run, item.nodeid, error, take_notes(), engine)
             result.seconds = round(call.duration, 2)
             attach(result, report, self._run, item.config)
+            if server and result.outcome == "failed" and self._run.wrong_servers is not None:
+                self._run.wrong_servers.add(server.name)
         return report
 
     @pytest.hookimpl(tryfirst=True)

@@ -19,6 +19,7 @@ from tqconf.servers.launch_files.recipe_yaml import DEFAULT_LAUNCH
 _REPEATED = (
     "seed",
     "recipe",
+    "deployment",
     "service",
     "canary",
     "server",
@@ -43,7 +44,8 @@ def _spelled(config: pytest.Config, options: dict[str, str]) -> list[str]:
 def empty_report(config: pytest.Config, options: RunOptions) -> Report:
     """Return what can be said of a run before any GPU or server is looked for."""
     option = config.option
-    rerun = [f"--tq-subject={options.subject}"] if not (option.tq_server or option.tq_recipe) else []
+    rerun = [f"--tq-subject={options.subject}"] if not (option.tq_server or options.recipe) else []
+    rerun += [f"--tq-change={change}" for change in option.tq_change]
     for name in _REPEATED:
         if value := config.getoption(f"tq_{name}"):
             rerun.append(f"--tq-{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
@@ -64,7 +66,8 @@ def empty_report(config: pytest.Config, options: RunOptions) -> Report:
     environment |= redact_settings(tuning_variables())
     if recipe := options.recipe:
         scope.recipe = recipe.name
-        scope.ruled_out = [condition for condition, met in recipe.engine.conditions(recipe).items() if not met]
+        if not option.tq_deployment:  # whose cases have its settings, so that it reaches whatever they find
+            scope.ruled_out = [condition for condition, met in recipe.engine.conditions(recipe).items() if not met]
         scope.untested = list(recipe.untested)
         subject["command"] = shlex.join([*(recipe.launch or DEFAULT_LAUNCH.split()), *recipe.arguments])
         environment |= redact_settings(dict(recipe.environment))

@@ -7,6 +7,7 @@ import pytest
 from tqconf.core.gpus import Gpu
 from tqconf.report.baseline import Baseline
 from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.deployment import Deployment
 from tqconf.spec.floors import Floors
 from tqconf.spec.target import Target
 
@@ -34,6 +35,8 @@ class Run:
     baseline: Baseline | None
     assume_quantized: bool
     side_by_side: bool = False  # whether all servers and the largest cases fit the GPU at once, with processes for them
+    deployments: list[Deployment] = field(default_factory=list)
+    wrong_servers: set[str] | None = None  # with --tq-change, where one failure settles what a server is worth
     collected: Collected = field(default_factory=Collected)
     subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded
     problems: list[str] = field(default_factory=list)  # what went wrong outside any case

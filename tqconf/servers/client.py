@@ -168,6 +168,13 @@ class Client:
         self._counted_in_replies += [counters] if counters else []
         return reply
 
+    def generate_together(self, prompts: Sequence[Prompt], count: int) -> list[Reply]:
+        """Send several prompts in one request, so that they arrive at once and in this order."""
+        body = self._body(count, cached=True) | {"prompt": list(prompts), "ignore_eos": True}
+        with _openai_format():
+            choices = sorted(self.transport.request("/v1/completions", body)["choices"], key=lambda one: one["index"])
+            return [Reply(choice["text"], count) for choice in choices]
+
     def chat(self, question: str, count: int, *, stream: bool, **options: Any) -> Message:
         message = Message()
         body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": question}], **options}

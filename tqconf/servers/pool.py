@@ -64,6 +64,8 @@ class ServerPool(ServerSource):
         if not self._is_up(spec.recipe):
             control_passes = spec.control is not None and self._is_up(spec.control.recipe)
             failure = self._boot_failures[spec.recipe]
+            if not spec.explains_failures:
+                raise failure
             raise blame_by_control(failure, control_passes=control_passes, if_shared=DoesNotBoot)
         self._started[spec.recipe] = server = self._started.pop(spec.recipe)
         server.client.transport.is_control = spec.is_control

@@ -23,6 +23,7 @@ class ServerSpec:
     features: frozenset[Need]
     floor_name: str  # what its floors are kept under
     slow: bool = False  # whether its cases run only with `-m slow`
+    explains_failures: bool = True  # whether it is worth booting other servers to learn why this one is wrong
 
     @classmethod
     def of(cls, recipe: Recipe, name: str = GIVEN) -> "ServerSpec":
@@ -58,7 +59,7 @@ class ServerSpec:
 
     def without_speculation(self) -> "ServerSpec | None":
         """Return the same server with speculation off, if it has that on and the suite can start it."""
-        if isinstance(self.source, str) or not self.settings.speculation:
+        if isinstance(self.source, str) or not (self.settings.speculation and self.explains_failures):
             return None
         plain = self.recipe.engine.without_speculation(self.recipe)
         return ServerSpec.of(replace(plain, name=f"{plain.name}-no-speculation"))

@@ -1,20 +1,43 @@
-"""The search of `tqconf isolate`: which settings of a recipe to turn down together, and what the results show."""
+"""The search of `tqconf check` and `isolate`: which settings of a recipe to turn down together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
+from tqconf.core.errors import BadInput
 from tqconf.servers.engines.base import Fallback, Recipe
 
 FEATURES = ("TurboQuant", "speculation")  # what people came for; the other settings only cost speed
+UNCHANGED = "unchanged"
 Variant = tuple[Fallback, ...]
 
 
 def fallbacks_of(recipe: Recipe) -> list[Fallback]:
+    """Return the settings that can be turned down."""
     engine = recipe.engine
-    fallbacks = [Fallback("TurboQuant", "an unquantized cache", engine.control)] if recipe.settings.cache else []
+    fallbacks = []
+    if recipe.settings.cache:
+        fallbacks.append(Fallback("TurboQuant", "an unquantized cache", "most of the cache's room", engine.control))
     if recipe.settings.speculation:
-        fallbacks.append(Fallback("speculation", "no speculation", engine.without_speculation))
+        speed = "the speed of accepted drafts"
+        fallbacks.append(Fallback("speculation", "no speculation", speed, engine.without_speculation))
     return fallbacks + engine.fallbacks(recipe)
+
+
+def name_of(variant: Variant) -> str:
+    """Return a variant's name in case ids."""
+    return "+".join(fallback.key for fallback in variant) or UNCHANGED
+
+
+def in_words(variant: Variant) -> str:
+    return " with ".join(fallback.name for fallback in variant) or "the recipe as it is"
+
+
+def variant_named(recipe: Recipe, name: str) -> Variant:
+    offered = {fallback.key: fallback for fallback in [*fallbacks_of(recipe), *recipe.engine.replacements(recipe)]}
+    keys = [] if name == UNCHANGED else name.split("+")
+    if unknown := [key for key in keys if key not in offered]:
+        raise BadInput(f"{recipe.name} has no change named {unknown[0]}: it has {', '.join(offered)}")
+    return tuple(offered[key] for key in keys)
 
 
 def applied(recipe: Recipe, variant: Variant) -> Recipe:
@@ -23,14 +46,35 @@ def applied(recipe: Recipe, variant: Variant) -> Recipe:
     return recipe
 
 
-def worth_trying(fallbacks: list[Fallback], size: int, right: Mapping[Variant, bool]) -> list[Variant]:
-    """Return the variants of this size that hold no smaller one which is already known to be right."""
-    cures = [set(variant) for variant in right if right[variant]]
-    return [
+def worth_trying(
+    fallbacks: Sequence[Fallback], right: Mapping[Variant, bool], may_help: Callable[[Variant], bool]
+) -> list[Variant]:
+    """Return the smallest untried variants that may help, but none that gives up all that a right one does."""
+
+    def given_up(variant: Variant) -> set[Fallback]:
+        settings = {fallback.setting for fallback in variant}
+        return {*variant, *(lesser for lesser in fallbacks if lesser.leaves and lesser.setting in settings)}
+
+    untried = [
         variant
+        for size in range(1, len(fallbacks) + 1)
         for variant in combinations(fallbacks, size)
-        if len({fallback.setting for fallback in variant}) == size and not any(cure <= set(variant) for cure in cures)
+        if len({fallback.setting for fallback in variant}) == size and variant not in right and may_help(variant)
     ]
+    lesser = [given_up(variant) for variant in (*untried, *(tried for tried in right if right[tried]))]
+    return [variant for variant in untried if not any(other < given_up(variant) for other in lesser)]
+
+
+def search(
+    fallbacks: Sequence[Fallback],
+    judge: Callable[[list[Variant]], Mapping[Variant, bool]],
+    may_help: Callable[[Variant], bool] = lambda variant: True,
+) -> Iterator[dict[Variant, bool]]:
+    """Judge the smallest variants, then larger ones in place of the wrong ones. Yield all results after each round."""
+    right: dict[Variant, bool] = {}
+    while variants := worth_trying(fallbacks, right, may_help):
+        right |= judge(variants)
+        yield right
 
 
 def smallest_failing(fallbacks: list[Fallback], right: Mapping[Variant, bool]) -> list[list[str]]:

@@ -78,7 +78,7 @@ class EngineConfig:
 
     layer: Layer = Layer()
     model: Literal["dense", "hybrid"] = "dense"
-    speculation: Literal["ngram", "mtp"] | None = None
+    speculation: str | None = None  # a kind of drafter, such as "ngram" or "mtp"
     drafts: int = 3
     graphs: str | None = None  # a vLLM graph mode; None leaves the choice to the build
     chunked_prefill: bool = True
@@ -89,6 +89,7 @@ class EngineConfig:
     layers: int = 1  # that run in each step, all with the shape of `layer`
     tensor_parallel: int = 1  # `layer` has the heads of one rank
     model_kv_heads: int | None = None  # None: each rank has KV heads of its own
+    flags: tuple[str, ...] = ()  # a deployment's, for the settings that have no field here
 
     @property
     def step_tokens(self) -> int:

@@ -59,12 +59,13 @@ class Fault:
     case: str | None = None
     target: str | None = None
     only_with: tuple[str, ...] = ()
+    depends_on: str = ""
     kind: Literal["fault", "echo", "benign"] = "fault"
     engine: str = "vllm"
 
     @property
     def blames_turboquant(self) -> bool:
-        return self.kind == "fault" and self.engine == "vllm" and not self.any_cache
+        return self.kind == "fault" and self.engine == Fault.engine and not self.any_cache
 
     def can_be_in(self, engine: str | None) -> bool:
         return ANY_ENGINE in (engine, self.engine) or engine == self.engine

@@ -38,10 +38,12 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return text
 
 
-def small_model(kind: str, query_heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
-    """Return the config of a dense or hybrid model with these attention heads."""
+def small_model(kind: str, query_heads: int, kv_heads: int, head_dim: int, context: int) -> dict[str, Any]:
+    """Return the config of a dense or hybrid model with these attention heads, and positions for this context."""
     config = model_config(_STANDS_FOR[kind])
-    text_config(config).update(num_attention_heads=query_heads, num_key_value_heads=kv_heads, head_dim=head_dim)
+    text = text_config(config)
+    text.update(num_attention_heads=query_heads, num_key_value_heads=kv_heads, head_dim=head_dim)
+    text["max_position_embeddings"] = max(text["max_position_embeddings"], context)
     return config
 
 

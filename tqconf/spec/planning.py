@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tqconf.spec.deployment import Deployment
+
 Drafter = Literal["ngram", "mtp", "draft_model", "eagle3", "dflash"]
 
 PLANNED_CONTEXT = 131072
@@ -21,6 +23,7 @@ class PlanRequest:
     unquantized_layers: tuple[int, ...] = ()
     depth: int | None = None  # None: the few layers that the fixture has
     settings: tuple[tuple[str, object], ...] = ()  # further ones, by the engine's own names
+    deployment: Deployment | None = None  # its model and flags stand in place of all but the preset
 
     @property
     def control(self) -> "PlanRequest":
@@ -44,3 +47,4 @@ class CachePlan:
     graph_mode: str
     decode_graph_tokens: list[int]  # the size of each full graph for decode batches
     first_step_tokens: int  # what the scheduler takes of a prompt longer than its budget
+    steps: list[list[tuple[int, int]]]  # of a deployment's `bursts`: each request's cached and new tokens

@@ -71,12 +71,18 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Fallback:
-    """One setting of a recipe, turned down. `tqconf isolate` tries these."""
+    """One setting of a recipe, turned down or replaced. `tqconf check` and `isolate` try these."""
 
     setting: str
     name: str
+    gives_up: str
     apply: Callable[[Recipe], Recipe] = field(compare=False)
     leaves: str | None = None  # what remains of the setting
+
+    @property
+    def key(self) -> str:
+        """Its name in case ids and in --tq-change."""
+        return re.sub(r"\W+", "_", self.name).strip("_").lower()
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,8 @@ class ServingEngine(ABC):
     image: ClassVar[str] = NOTHING  # a regular expression for the names of its container images
     server_image: ClassVar[str] = NOTHING  # and one for those whose entry point takes a model as its first word
     installed_launch: ClassVar[tuple[str, ...]] = ()  # the command for the build that is installed here
+    reaches_outside: ClassVar[str] = NOTHING  # one for the flags that name code, files to write or other machines
+    package: ClassVar[str | None] = None  # the Python package that has to be installed for that command
     needs_model: ClassVar[bool] = True  # whether a recipe must name one
     health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
     has_completions: ClassVar[bool] = True  # /v1/completions, beside chat
@@ -143,12 +151,20 @@ class ServingEngine(ABC):
         """Return the flags that might set the cache's type, for all that is known of them."""
         return []
 
-    def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+    def lint(self, recipe: Recipe) -> Iterator[Remark]:
         """Yield what can be seen to be wrong with the recipe before it boots."""
+        yield from ()
+
+    def lint_on(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+        """Yield what keeps the recipe from running on these GPUs."""
         yield from ()
 
     def fallbacks(self, recipe: Recipe) -> list[Fallback]:
         """Return the settings that can be turned down, beside the cache type and speculation."""
+        return []
+
+    def replacements(self, recipe: Recipe) -> list[Fallback]:
+        """Return the changes that bring other kernels: another cache type, or another backend."""
         return []
 
     # Launching

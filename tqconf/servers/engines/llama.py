@@ -85,6 +85,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         "LLAMA_ARG_FLASH_ATTN": "--flash-attn",
     }
     image = r"llama[-._]?(server|cpp)"
+    reaches_outside = r"--(hf-.*|.*-url|docker-repo|rpc|log-file|.*-cache-(dynamic|static)|path|ssl-.*|models-.*)|-hf.*"
     installed_launch = ("llama-server",)
     needs_model = False  # it can download one, with -hf
     own_symptoms = frozenset({"last-step-lost"})
@@ -144,7 +145,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         known = _offered(help_text) or {*self.aliases.values(), "--host", "--port"}
         return [name for name in respelled(recipe, help_text).flags.names if name not in known]
 
-    def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+    def lint(self, recipe: Recipe) -> Iterator[Remark]:
         if recipe.flags.value("--flash-attn") == "off" and _type_of(recipe.flags, VALUES) not in UNQUANTIZED:
             yield "problem", "a quantized value cache needs --flash-attn on"
         if not (offered := _offered(self._installed_help(recipe))):

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -65,6 +66,12 @@ class Vllm(ServingEngine):
     image = "vllm"
     server_image = "vllm-openai"
     installed_launch = ("vllm", "serve")
+    package = "vllm"
+    reaches_outside = (
+        r"--(.*-cls|.*plugin.*|middleware|logits-processors|trust-remote-code|otlp-.*|kv-(transfer|events)-config"
+        r"|profiler-config|log-config-file|ssl-.*|root-path|nnodes|node-rank|master-.*|data-parallel-.*|headless"
+        r"|distributed-executor-backend|download-dir)"
+    )
     default_chunk = 2048
 
     def is_named_by(self, launch: Sequence[str]) -> bool:
@@ -141,28 +148,47 @@ class Vllm(ServingEngine):
             met |= {"hybrid": recipe.canary.kind == "hybrid", "scoring-options": False, "unusual-head-size": False}
         return met
 
-    def lint(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
+    def lint(self, recipe: Recipe) -> Iterator[Remark]:
         yield from _lint_flags(recipe)
+
+    def lint_on(self, recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
         needed = recipe.settings.gpus
         if needed > len(gpus):
             yield "problem", f"it needs {needed} {'GPUs' if needed > 1 else 'GPU'}, and this machine shows {len(gpus)}"
         yield from _lint_memory(recipe, gpus[:needed])
 
     def fallbacks(self, recipe: Recipe) -> list[Fallback]:
-        def adding(setting: str, flag: str) -> Fallback:
+        def adding(setting: str, flag: str, gives_up: str) -> Fallback:
             either = f"--(no-)?{flag.removeprefix('--').removeprefix('no-')}"
-            return Fallback(setting, flag, lambda r: r.without_flags(either).with_flags(flag))
+            return Fallback(setting, flag, gives_up, lambda r: r.without_flags(either).with_flags(*flag.split()))
 
         found = []
         if graph_mode(recipe).startswith("FULL"):
-            found.append(Fallback("graphs", "-cc.cudagraph_mode=PIECEWISE", _with_piecewise_graphs, "piecewise graphs"))
+            flag, cost = "-cc.cudagraph_mode=PIECEWISE", "some decode speed, since attention runs outside the graph"
+            found.append(Fallback("graphs", flag, cost, _with_piecewise_graphs, leaves="piecewise graphs"))
         if graph_mode(recipe) != "NONE":
-            found.append(adding("graphs", "--enforce-eager"))
-        switches = {"async scheduling": "--no-async-scheduling", "prefix cache": "--no-enable-prefix-caching"}
-        for setting, flag in switches.items():
-            if recipe.flags.switch(flag.replace("--no-", "--")) is not False:
-                found.append(adding(setting, flag))
+            found.append(
+                adding("graphs", "--enforce-eager", "much decode speed, since nothing is compiled or captured")
+            )
+        if recipe.flags.switch("--async-scheduling") is not False:
+            found.append(adding("async scheduling", "--no-async-scheduling", "scheduling a step while another runs"))
+        if recipe.settings.caches_prefixes:
+            found.append(adding("prefix cache", "--no-enable-prefix-caching", "the reuse of a conversation's past"))
+        if recipe.settings.batches:
+            found.append(adding("batching", "--max-num-seqs 1", "batching, so that requests wait for each other"))
+        if recipe.flags.switch("--enable-chunked-prefill") is False:
+            found.append(adding("unchunked prefill", "--enable-chunked-prefill", "computing each prompt in one step"))
         return found
+
+    def replacements(self, recipe: Recipe) -> list[Fallback]:
+        other, cost = ("k8v4", "a third of the cache's room") if recipe.settings.cache == "4bit_nc" else ("4bit_nc", "")
+        cost = cost or ("some precision of the keys" if recipe.settings.cache == "k8v4" else "some of the cache's room")
+        flag = f"{CACHE} turboquant_{other}"
+        backend = "vLLM's own attention kernels, for this suite's, which has to be installed where the server runs"
+        return [
+            Fallback("preset", flag, cost, lambda r: r.with_flags(*flag.split())),
+            Fallback("backend", "TQCONF_BACKEND=1", backend, _with_our_backend),
+        ]
 
     def canary_bytes(self, recipe: Recipe) -> int:
         return super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
@@ -263,6 +289,10 @@ def _with_piecewise_graphs(recipe: Recipe) -> Recipe:
     if (whole := recipe.flags.value(COMPILATION)) and not is_dotted:
         return recipe.with_flags(COMPILATION, json.dumps(json.loads(whole) | {"cudagraph_mode": "PIECEWISE"}))
     return recipe.with_flags(f"{COMPILATION}.cudagraph_mode=PIECEWISE")
+
+
+def _with_our_backend(recipe: Recipe) -> Recipe:
+    return replace(recipe, environment=tuple((dict(recipe.environment) | {"TQCONF_BACKEND": "1"}).items()))
 
 
 def _with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:

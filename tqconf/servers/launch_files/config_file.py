@@ -116,10 +116,10 @@ def read_config(root: Entry, text: str) -> FoundServer:
     return server
 
 
-def _locate(reading: Reading, server: FoundServer, name: str) -> Path | str | None:
+def locate(file: Path, server: FoundServer, name: str) -> Path | str | None:
     """Return the path of the file that a server's command names, or its text if a manifest has that."""
     if not (container := server.container):
-        folders = [server.folder, reading.path.absolute().parent, Path.cwd()]
+        folders = [server.folder, file.absolute().parent, Path.cwd()]
         return next((folder / name for folder in folders if folder and os.path.isfile(folder / name)), None)
     inside = PurePosixPath(container.workdir or "", name)
     for target in sorted(container.mounts, key=len, reverse=True):
@@ -139,7 +139,7 @@ def flags_of_config(reading: Reading, server: FoundServer, name: Word) -> list[W
     short = PurePosixPath(name.text).name
     if any(PurePosixPath(known_part(word)).name == short for word in server.touched):
         raise refusal(f"{name.where}: an earlier command may write {short}")
-    found = _locate(reading, server, name.text)
+    found = locate(reading.path, server, name.text)
     if found is None:
         reason = f"{name.where}: --config names {name.text}, which is not at hand"
         raise refusal(reason, "put it where this file says, or give the server's log, which prints its arguments")

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tqconf.spec.attention import Backend, EngineConfig, Kernels, Layer
+from tqconf.spec.deployment import Deployment, EffectiveSettings
 from tqconf.spec.planning import CachePlan, PlanRequest
 from tqconf.spec.target import Target
 from tqconf.subjects.vllm.startup import start_like_a_server
@@ -49,6 +50,12 @@ class VllmSubject:
         from tqconf.subjects.vllm.planner import plan_cache
 
         return plan_cache(request)
+
+    def settings_of(self, deployment: Deployment) -> EffectiveSettings:
+        self._plugins.check_server_starts()
+        from tqconf.subjects.vllm.deployment import settings_of
+
+        return settings_of(deployment)
 
     def cache_flag_choices(self) -> list[tuple[str, object]]:
         from tqconf.subjects.vllm.config import cache_flag_choices

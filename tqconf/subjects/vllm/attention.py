@@ -1,7 +1,9 @@
 """Real `Attention` layers, with whichever backend vLLM selects for them, its metadata builder and the workspace."""
 
 import dataclasses
+import re
 from collections.abc import Callable
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -20,10 +22,23 @@ from tqconf.subjects.vllm.config import engine_config, runner_module
 from tqconf.subjects.vllm.locking import lock_as_the_runner_does
 
 
-def _names(settings: EngineConfig) -> list[str]:
-    """Name layers that have full attention in a hybrid, or are no boundary layers in a dense model."""
-    apart = 4 if settings.model == "hybrid" else 1
-    return [f"model.layers.{3 + apart * index}.self_attn.attn" for index in range(settings.layers)]
+def _names(settings: EngineConfig, config: Any) -> list[str]:
+    """Name layers that have full attention in a hybrid, are no boundary layers in a dense model, and are quantized."""
+    indices = count(3, 4 if settings.model == "hybrid" else 1)
+    skipped = config.cache_config.kv_cache_dtype_skip_layers if settings.flags else ()
+    quantized = (index for index in indices if str(index) not in skipped)
+    return [f"model.layers.{index}.self_attn.attn" for index in islice(quantized, settings.layers)]
+
+
+def _other_arguments(flags: tuple[str, ...]) -> dict[str, Any]:
+    """Return a deployment's arguments, but for those that are about the sizes and the drafter of its own model."""
+    if not flags:
+        return {}
+    from tqconf.subjects.vllm.deployment import engine_arguments, take_drafter
+
+    arguments = engine_arguments(flags)
+    take_drafter(arguments)
+    return {name: value for name, value in arguments.items() if not re.search("parallel|mamba|capture|long_", name)}
 
 
 def _config(settings: EngineConfig) -> Any:
@@ -33,21 +48,20 @@ def _config(settings: EngineConfig) -> Any:
     kv_heads = settings.model_kv_heads or ranks * layer.kv_heads
     # With the executor named, vLLM does not ask for a GPU for each rank.
     parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp"} if ranks > 1 else {}
-    return engine_config(
-        small_model(settings.model, ranks * layer.query_heads, kv_heads, layer.head_size),
-        layer.preset,
-        settings.speculation,
-        settings.drafts,
-        dtype=str(layer.dtype).removeprefix("torch."),
-        block_size=layer.page_size,
-        max_model_len=settings.max_context,
-        max_num_batched_tokens=settings.step_tokens,
-        max_num_seqs=settings.max_requests,
-        enable_chunked_prefill=settings.chunked_prefill,
-        attention_config=AttentionConfig(**_known_fields(AttentionConfig, splits)),
-        compilation_config={"cudagraph_mode": settings.graphs} if settings.graphs else {},
-        **parallel,
-    )
+    arguments = _other_arguments(settings.flags)
+    attention = arguments.get("attention_config") or AttentionConfig()
+    arguments |= parallel | {
+        "dtype": str(layer.dtype).removeprefix("torch."),
+        "block_size": layer.page_size,
+        "max_model_len": settings.max_context,
+        "max_num_batched_tokens": settings.step_tokens,
+        "max_num_seqs": settings.max_requests,
+        "enable_chunked_prefill": settings.chunked_prefill,
+        "attention_config": dataclasses.replace(attention, **_known_fields(AttentionConfig, splits)),
+        "compilation_config": {"cudagraph_mode": settings.graphs} if settings.graphs else {},
+    }
+    model = small_model(settings.model, ranks * layer.query_heads, kv_heads, layer.head_size, settings.max_context)
+    return engine_config(model, layer.preset, settings.speculation, settings.drafts, **arguments)
 
 
 def _known_fields(dataclass: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +88,7 @@ class VllmBackend:
     def __init__(self, settings: EngineConfig, device: torch.device) -> None:
         self.config = config = _config(settings)
         layer = settings.layer
-        self._names = _names(settings)
+        self._names = _names(settings, config)
         workspace.reset_workspace_manager()
         workspace.init_workspace_manager(device)
         with set_current_vllm_config(config):
@@ -176,22 +190,22 @@ class VllmKernels:
         self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
     ) -> Callable[[], object]:
         """Do the host's share of a decode, and return the rest, which a graph can capture."""
-        count = len(queries)
+        requests = len(queries)
         attention = self._backend.attention
-        starts = torch.arange(count + 1, dtype=torch.int32)
+        starts = torch.arange(requests + 1, dtype=torch.int32)
         host_lengths = lengths.cpu()
         batch = Batch(
             query_starts=starts.to(cache.device),
             lengths=lengths,
             block_table=block_table,
-            slots=torch.full((count,), -1, device=cache.device),
+            slots=torch.full((requests,), -1, device=cache.device),
             host_query_starts=starts,
             host_lengths=host_lengths,
-            prefilling=torch.zeros(count, dtype=torch.bool),
+            prefilling=torch.zeros(requests, dtype=torch.bool),
             max_query_len=1,
             max_length=int(host_lengths.max()),
         )
         metadata, _ = self._backend.plan(batch, capturing=False)
-        unused = queries.new_zeros(count, attention.num_kv_heads, attention.head_size)
+        unused = queries.new_zeros(requests, attention.num_kv_heads, attention.head_size)
         pages = self._backend.view(cache)
         return lambda: attention.impl.forward(attention, queries, unused, unused, pages, metadata, output=out)

@@ -17,6 +17,7 @@ from vllm.config import CacheConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
+from vllm.usage.usage_lib import UsageContext
 
 from tqconf.core.blame import blame_by_control
 from tqconf.core.errors import UnknownModel
@@ -45,9 +46,19 @@ def _stand_in_for_remote_code(model_type: str) -> None:
 
 
 def engine_config(
-    model: dict[str, Any], preset: str | None, speculation: str | None, drafts: int, **arguments: Any
+    model: dict[str, Any],
+    preset: str | None,
+    speculation: str | None,
+    drafts: int,
+    *,
+    drafter_options: dict[str, Any] | None = None,
+    as_a_server: bool = False,
+    **arguments: Any,
 ) -> Any:
-    """Build vLLM's config for a model. If that fails with an unquantized cache too, raise UnknownModel."""
+    """Build vLLM's config for a model. If that fails with an unquantized cache too, raise UnknownModel.
+
+    A server has other defaults for its batch sizes than an engine that a program starts.
+    """
     _stand_in_for_remote_code(model["model_type"])
     if speculation:
         drafter: dict[str, Any] = {"method": speculation, "num_speculative_tokens": drafts}
@@ -55,12 +66,13 @@ def engine_config(
             drafter["prompt_lookup_max"] = 3
         if own_model := drafter_model(speculation, model):
             drafter["model"] = _model_folder(json.dumps(own_model))
-        arguments["speculative_config"] = drafter
+        arguments["speculative_config"] = drafter | (drafter_options or {})
+    usage = UsageContext.OPENAI_API_SERVER if as_a_server else None
     arguments |= {"model": _model_folder(json.dumps(model)), "skip_tokenizer_init": True, "language_model_only": True}
 
     def build(cache_dtype: str) -> Any:
         try:
-            return EngineArgs(kv_cache_dtype=cache_dtype, **copy.deepcopy(arguments)).create_engine_config()
+            return EngineArgs(kv_cache_dtype=cache_dtype, **copy.deepcopy(arguments)).create_engine_config(usage)
         except Exception as error:
             return error
 

@@ -13,7 +13,7 @@ _SHARED_WITH_THE_TARGET = (
 def drafter_model(kind: str, target: dict[str, Any]) -> dict[str, Any] | None:
     """Return the Hugging Face config of a drafter, or None if that kind has no model of its own."""
     text = text_config(target)
-    shape = {name: text[name] for name in _SHARED_WITH_THE_TARGET} | {"num_hidden_layers": 1}
+    shape = {name: text[name] for name in _SHARED_WITH_THE_TARGET if name in text} | {"num_hidden_layers": 1}
     match kind:
         case "draft_model":
             return shape | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}

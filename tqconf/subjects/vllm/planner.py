@@ -5,32 +5,50 @@ from functools import cache
 from typing import Any
 
 import torch
-from vllm import SamplingParams
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
-from vllm.v1.request import Request
 
 from tqconf.core.blame import blame_by_control, subject_code
 from tqconf.core.errors import HarnessError, Refused, Violation
+from tqconf.spec.deployment import Deployment
 from tqconf.spec.models import model_config
 from tqconf.spec.planning import PLANNED_CONTEXT, CachePlan, LayerPlan, PlanRequest
 from tqconf.subjects.vllm import dry_worker
 from tqconf.subjects.vllm.config import engine_config
+from tqconf.subjects.vllm.dry_traffic import first_step_tokens, steps_of_bursts
+
+_DRY = {"load_format": dry_worker.LOAD_FORMAT, "worker_cls": f"{dry_worker.__name__}.DryWorker"}
+DEPLOYED_CONTEXT = 16384  # at most, so that a large model's unquantized control fits
+DEPLOYED_REQUESTS = 8
+
+
+def _deployed_config(deployment: Deployment, preset: str | None) -> Any:
+    """Return a deployment's config for one stage of its pipeline, with its sizes cut down to what is planned for."""
+    from tqconf.subjects.vllm.deployment import deployed_config
+
+    whole = deployed_config(deployment, preset)
+    sizes = {
+        "max_model_len": min(whole.model_config.max_model_len, DEPLOYED_CONTEXT),
+        "max_num_batched_tokens": min(whole.scheduler_config.max_num_batched_tokens, DEPLOYED_CONTEXT),
+        "max_num_seqs": min(whole.scheduler_config.max_num_seqs, DEPLOYED_REQUESTS),
+    }
+    return deployed_config(deployment, preset, pipeline_parallel_size=1, **sizes, **_DRY)
 
 
 def _config(request: PlanRequest) -> Any:
-    arguments = {
+    if request.deployment:
+        return _deployed_config(request.deployment, request.preset)
+    arguments: dict[str, Any] = {
         "tensor_parallel_size": request.tensor_parallel,
         "max_model_len": PLANNED_CONTEXT,
         "max_num_seqs": 8,
         "max_num_batched_tokens": request.batch_tokens,
         "enable_prefix_caching": request.prefix_caching,
         "kv_cache_dtype_skip_layers": [str(index) for index in request.unquantized_layers],
-        "load_format": dry_worker.LOAD_FORMAT,
-        "worker_cls": f"{dry_worker.__name__}.DryWorker",
+        **_DRY,
     }
     drafter = request.drafter if request.drafts else None
     arguments.update(request.settings)
@@ -63,13 +81,6 @@ def _decode_graph_tokens(runner: Any) -> list[int]:
     return sorted({graph.num_tokens for graph in graphs.get(CUDAGraphMode.FULL, [])})
 
 
-def _first_step_tokens(core: Any, prompt_tokens: int) -> int:
-    prompt = [1] * prompt_tokens
-    request = Request("first", prompt, SamplingParams(max_tokens=1), None, block_hasher=core.request_block_hasher)
-    core.scheduler.add_request(request)
-    return int(core.scheduler.schedule().total_num_scheduled_tokens)
-
-
 def _plan(request: PlanRequest) -> CachePlan:
     with subject_code(configuring=True):
         config = _config(request)
@@ -79,13 +90,15 @@ def _plan(request: PlanRequest) -> CachePlan:
         layers = _layer_plans(config, runner.kv_cache_config)
         modules = set(runner.get_model().modules())
         own = [name for name in layers if config.compilation_config.static_forward_context[name] in modules]
+        context, chunk = config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
         return CachePlan(
             layers={extract_layer_index(name): layers[name] for name in sorted(own, key=extract_layer_index)},
             drafter_layers=[plan for name, plan in layers.items() if name not in own],
             tokens=PLANNED_CONTEXT * get_max_concurrency_for_kv_cache_config(config, runner.kv_cache_config),
             graph_mode=config.compilation_config.cudagraph_mode.name,
             decode_graph_tokens=_decode_graph_tokens(runner),
-            first_step_tokens=_first_step_tokens(core, 3 * request.batch_tokens),
+            steps=steps_of_bursts(core, chunk, context) if request.deployment else [],
+            first_step_tokens=first_step_tokens(core, min(3 * chunk, context - 1)),
         )
 
 

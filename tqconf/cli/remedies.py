@@ -1,0 +1,81 @@
+"""Find the smallest changes that make a deployment safe, each verified by running its cases again."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+from tqconf.cli.judging import SERVED_CASES, Judgement, judge
+from tqconf.report.model import Result
+from tqconf.servers.engines.base import Fallback, Recipe
+from tqconf.servers.variants import FEATURES, Variant, applied, fallbacks_of, search
+
+ENGINE_CASES = ["suites/engine/test_deployment_plan.py", "suites/engine/test_deployment.py"]
+KERNEL_CASES = "suites/kernels/test_deployment.py"
+MOST_ROUNDS = 3
+Remedies = dict[Variant, Judgement]
+
+
+def _case_of(result: Result) -> str:
+    return result.id.partition("[")[0]
+
+
+def _left_failing(fallbacks: list[Fallback], failing: set[str], arguments: list[str]) -> dict[Fallback, set[str]]:
+    """Run only the cases that failed, with each fallback alone, and return those that it does not mend."""
+    if not failing:
+        return {fallback: set() for fallback in fallbacks}
+    singles = judge("trying each setting", [*arguments, *sorted(failing)], [(fallback,) for fallback in fallbacks])
+    return {
+        fallback: {_case_of(result) for result in judgement.results if result.outcome not in ("passed", "unsupported")}
+        for (fallback,), judgement in singles.items()
+    }
+
+
+def _verify(recipe: Recipe, variants: list[Variant], arguments: list[str], *, other_kernels: bool) -> Remedies:
+    """Run all cases. The kernels' own are left out if they have passed, and no variant brings other kernels."""
+    cases = (
+        SERVED_CASES if recipe.launch else [*SERVED_CASES, *ENGINE_CASES, *([KERNEL_CASES] if other_kernels else [])]
+    )
+    judgements = judge("verifying", [*arguments, *cases], variants)
+    return {variant: judgement for variant, judgement in judgements.items() if judgement.is_right}
+
+
+def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: Judgement, arguments: list[str]) -> Remedies:
+    failing = {_case_of(result) for result in verdict.failures if not result.is_served}
+    left = _left_failing(fallbacks, failing, arguments)
+    replacements = recipe.engine.replacements(recipe)
+    found: Remedies = {}
+
+    def may_help(variant: Variant) -> bool:
+        return not failing.intersection(*(left[fallback] for fallback in variant))
+
+    def verify(variants: list[Variant]) -> dict[Variant, bool]:
+        other_kernels = any(case.startswith(KERNEL_CASES) for case in failing) or any(
+            fallback in replacements for variant in variants for fallback in variant
+        )
+        found.update(_verify(recipe, variants, arguments, other_kernels=other_kernels))
+        return {variant: variant in found for variant in variants}
+
+    for _ in islice(search(fallbacks, verify, may_help), MOST_ROUNDS):
+        if found:
+            break
+    return found
+
+
+def find_remedies(recipe: Recipe, verdict: Judgement, arguments: list[str]) -> Remedies:
+    """Return the verified changes that keep a quantized cache: those with the fewest flags first, another backend last.
+
+    A change of variables takes a process of its own, which runs beside the search unless both have to serve.
+    """
+    offered = [fallback for fallback in fallbacks_of(recipe) if fallback.setting != FEATURES[0]]
+    offered += [fallback for fallback in recipe.engine.replacements(recipe) if fallback.apply(recipe) != recipe]
+    of_flags = [fallback for fallback in offered if fallback.apply(recipe).environment == recipe.environment]
+    of_variables = [(fallback,) for fallback in offered if fallback not in of_flags]
+    with ThreadPoolExecutor(1 if any(result.is_served for result in verdict.results) else 2) as pool:
+        searches = [pool.submit(_search_flags, recipe, of_flags, verdict, arguments)]
+        searches += [pool.submit(_verify, recipe, [variant], arguments, other_kernels=True) for variant in of_variables]
+        found = {variant: judgement for one in searches for variant, judgement in one.result().items()}
+
+    def size(variant: Variant) -> tuple[bool, int, bool]:
+        changed = applied(recipe, variant)
+        return variant in of_variables, len(variant), changed.settings.speculation != recipe.settings.speculation
+
+    return {variant: found[variant] for variant in sorted(found, key=size)}
