@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("repro", "run the smallest case for a fault, and print a bug report").add_argument
     add("what", metavar="SLUG_OR_CASE")
+    add("--script", type=Path, metavar="FILE", help="run nothing, and write a test of the fault that needs only vLLM")
 
     add = command("isolate", "find which settings of a recipe fail together, and the fastest that work").add_argument
     add("recipe", metavar="RECIPE")

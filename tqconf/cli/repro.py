@@ -1,13 +1,33 @@
-"""`tqconf repro SLUG_OR_CASE`: the headings are those of vLLM's bug template."""
+"""`tqconf repro SLUG_OR_CASE`: a report under the headings of vLLM's bug template, or a script that needs only vLLM."""
 
+import difflib
+import os
+import shlex
+import sys
 from argparse import Namespace
+from pathlib import Path
 
 from tqconf.cli.case_arguments import case_arguments
 from tqconf.cli.run import run_cases
+from tqconf.core.errors import BadInput
+from tqconf.core.user_files import replace_file
 from tqconf.report import summary, tables
 from tqconf.report.markdown import block
 from tqconf.report.model import EXIT_CODES, Report
+from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.spec.catalog import faults
+
+# Python looks in a script's own folder first, so a script with one of these names would import itself.
+_IMPORTED_NAMES = {*sys.stdlib_module_names, "numpy", "pytest", "torch", "transformers", "triton", "vllm"}
+
+
+def _script_section(slug: str) -> list[str]:
+    return [
+        "This script tests for the same fault with only vLLM and a GPU. It exits with 1 while the fault is there.",
+        f"<details>\n<summary>test_{slug.replace('-', '_')}.py</summary>",
+        block(assemble(slug).rstrip(), "python"),
+        "</details>",
+    ]
 
 
 def _bug_report(report: Report) -> str:
@@ -24,10 +44,45 @@ def _bug_report(report: Report) -> str:
         block(summary.rerun_command(failed[0].id, report.scope)),
         block("\n\n".join([*summary.findings(report), summary.headline(report)])),
     ]
+    if fault and fault.slug in scripted_faults():
+        parts += _script_section(fault.slug)
     return "\n\n".join(parts)
 
 
+def _why_no_script(what: str) -> str:
+    slug = what.lower()
+    listing = f"These faults have a script: {', '.join(scripted_faults())}"
+    if "::" in what:
+        return f"--script takes a fault's name, not a case id. {listing}"
+    if slug not in faults():
+        close = difflib.get_close_matches(slug, {*faults(), *scripted_faults()}, 1)
+        return f"{what!r} is no fault's name" + (f"; did you mean {close[0]}?" if close else f". {listing}")
+    instead = f"`tqconf repro {slug}` runs its case" if faults()[slug].case else "only a log shows it"
+    return f"{slug} has no script: {instead}. {listing}"
+
+
+def _write_script(what: str, path: Path) -> None:
+    if what.lower() not in scripted_faults():
+        raise BadInput(_why_no_script(what))
+    if path.suffix != ".py":
+        raise BadInput(f"--script {path}: the name has to end in .py, or pytest will not run it")
+    if path.stem in _IMPORTED_NAMES:
+        raise BadInput(f"--script {path}: it would hide the module {path.stem}; choose another name")
+    script = assemble(what.lower())
+    if not os.path.lexists(path):
+        replace_file(path, script)
+    elif not path.is_file() or path.read_bytes() != script.encode():
+        raise BadInput(f"{path} exists and is not this script: remove it, or choose another name")
+    print(f"Wrote {path}. Run it where vLLM has a GPU: python {shlex.quote(str(path))}")
+    print("It exits with 1 while the fault is there, 0 once it is fixed, and 2 if it could not judge.")
+
+
 def main(options: Namespace) -> int:
+    if options.script:
+        if options.pytest:
+            raise BadInput(f"--script runs nothing, so it has no use for {shlex.join(options.pytest)}")
+        _write_script(options.what, options.script)
+        return 0
     report = run_cases(case_arguments(options.what, options.pytest))
     if report.failures():
         print(_bug_report(report))

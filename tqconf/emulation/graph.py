@@ -65,9 +65,14 @@ class SimulatedGraph:
         self._nodes.append(node)
         self._on_device.update(map(address, device_tensors))
 
-    def capture(self, work: Callable[[], Tensor]) -> Tensor:
+    @contextmanager
+    def recording(self) -> Iterator[None]:
         reads = {name: self._watched(getattr(Tensor, name)) for name in _READS_WITHOUT_DISPATCH}
         with _recording_in(self), patch.multiple(Tensor, **reads), OperationObserver(self._record):
+            yield
+
+    def capture(self, work: Callable[[], Tensor]) -> Tensor:
+        with self.recording():
             return work()
 
     def replay(self) -> None:

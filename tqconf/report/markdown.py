@@ -19,10 +19,10 @@ def _ticks(text: str, at_least: int) -> str:
     return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def block(text: str) -> str:
+def block(text: str, language: str = "text") -> str:
     """Return a code block, in which text from a log or a model stays text whatever it contains."""
     fence = _ticks(text, 3)
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _span(text: str) -> str:

@@ -1,0 +1,29 @@
+"""vLLM's own config for a model that has neither weights nor a tokenizer."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import SkipTest
+
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+
+
+def engine_config(kv_cache_dtype: str, model: dict[str, Any] | None = None, **flags: Any) -> Any:
+    """Return the config that these flags give. The model is a small Qwen3, with the changes in `model`."""
+    if not current_platform.is_cuda_alike() or current_platform.device_count() == 0:
+        raise SkipTest("this test needs a GPU")
+    qwen3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "max_position_embeddings": 262144}
+    sizes = {"num_hidden_layers": 8, "hidden_size": 1536, "intermediate_size": 256, "vocab_size": 512}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
+    flags = {"dtype": "float16", "max_model_len": 512, "max_num_seqs": 4, "skip_tokenizer_init": True} | flags
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(qwen3 | sizes | heads | (model or {})))
+        return EngineArgs(model=folder, kv_cache_dtype=kv_cache_dtype, **flags).create_engine_config()
+
+
+def speculating_config(kv_cache_dtype: str) -> Any:
+    """Return a config with three draft tokens, so that a verify step has four."""
+    drafter = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+    return engine_config(kv_cache_dtype, speculative_config=drafter)
