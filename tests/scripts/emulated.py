@@ -17,7 +17,11 @@ def emulate():
     import tqconf.subjects.vllm.config  # noqa: F401  (it keeps vLLM from inspecting a model in another process)
     from tqconf.emulation.graph import SimulatedGraph
 
-    torch.cuda.CUDAGraph = lambda: SimulatedGraph([])
+    class Graph(SimulatedGraph):
+        def __init__(self):
+            super().__init__(device_tensors=[])
+
+    torch.cuda.CUDAGraph = Graph
     torch.cuda.graph = SimulatedGraph.recording
 
 
