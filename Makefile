@@ -5,10 +5,10 @@
 #   make test                      the project's own tests
 #   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
-#   make test-workflows            baselines, `matrix` and planted fixes, which each take several runs of vLLM
+#   make test-workflows            baselines, `matrix`, planted fixes and emulated scripts, which each take several runs of vLLM
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
 #   make test-browser              open report.html in Chromium, which has to be on PATH with chromedriver
-#   make test-gpu                  the same for the requirements that need a GPU
+#   make test-gpu                  the same for the requirements that need a GPU, and the scripts of `repro --script`
 #   make mutants                   plant every fault of tools/mutants/, one at a time
 #   make lint, make docs, make wheels
 
@@ -50,6 +50,7 @@ test-servers: .venv/ready $(LLAMA)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
 
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_ggml_pairs.py -n $(JOBS) --dist=worksteal \
@@ -58,8 +59,8 @@ test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 test-browser: .venv/ready
 	.venv/bin/python -m pytest tests/long/test_browser.py $(ARGS)
 
-test-gpu: .venv/ready
-	.venv/bin/python -m pytest tests/long/test_requirements.py -k gpu $(ARGS)
+test-gpu: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
+	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_scripts.py -k gpu $(ARGS)
 
 mutants: .venvs/vllm-$(TESTED_VLLM)/ready
 	$(<D)/bin/python -m tools.mutate --jobs $(JOBS) $(ARGS)

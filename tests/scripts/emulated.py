@@ -21,6 +21,11 @@ def emulate():
         def __init__(self):
             super().__init__(device_tensors=[])
 
+    class Stream:
+        def __init__(self, *args, **kwargs):
+            pass
+
+    torch.cuda.Stream = torch.cuda.Event = torch.Event = Stream  # a model's layers make some, and use none
     torch.cuda.CUDAGraph = Graph
     torch.cuda.graph = SimulatedGraph.recording
 

@@ -30,7 +30,7 @@ def as_on_ampere() -> Iterator[None]:
 
     def capability(device: Any = None) -> tuple[int, int]:
         nonlocal asked
-        if "turboquant" not in sys._getframe(1).f_globals["__name__"]:
+        if "turboquant" not in sys._getframe(1).f_globals.get("__name__", ""):
             return real_capability(device)  # Triton has to compile for the real GPU
         asked = True
         return (8, 6)

@@ -5,6 +5,9 @@ the cached keys and values. This test measures one layer with the heads of Qwen3
 the start-up steps itself, and so cannot see a fix that adds a step with a long context to the worker's warm-up.
 """
 
+import gc
+from collections.abc import Callable
+
 import torch
 
 from tqconf.scripts.parts.config import engine_config
@@ -18,10 +21,10 @@ GIB = 2**30
 SPARE_BYTES = 0.03 * 24 * GIB + 3 * 17_408 * 2 * CHUNK
 
 
-def peak_bytes(layer: OneLayer, cached: int) -> int:
-    """Run a chunk. The context before it is left as zeros, since only its length bears on memory."""
+def peak_bytes(step: Callable[[], torch.Tensor]) -> int:
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    layer.step(range(cached, cached + CHUNK)).cpu()
+    step().cpu()  # waits for the GPU, which reports a kernel's error only then
     return torch.cuda.max_memory_allocated()
 
 
@@ -29,14 +32,15 @@ def test_last_chunk_of_a_long_prompt_fits_the_memory_that_is_left() -> None:
     heads = {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256}
     flags = {"dtype": "bfloat16", "max_model_len": CONTEXT, "max_num_batched_tokens": CHUNK, "max_num_seqs": 1}
     layer = OneLayer(engine_config("turboquant_4bit_nc", heads, **flags))
-    layer.forward(None, CHUNK)  # the profile run, which has no attention metadata
-    counted = peak_bytes(layer, cached=0)
+    profile_run = peak_bytes(lambda: layer.forward(None, CHUNK))
+    counted = max(profile_run, peak_bytes(lambda: layer.step(range(CHUNK))))
 
     def fits(cached: int) -> Observation:
-        more = peak_bytes(layer, cached) - counted
-        expected = f"at most {SPARE_BYTES / GIB:.2f} GiB more than a chunk without context"
+        """The context is left as zeros, since only its length bears on memory."""
+        more = peak_bytes(lambda: layer.step(range(cached, cached + CHUNK))) - counted
+        expected = f"at most {SPARE_BYTES / GIB:.2f} GiB more than the steps at start-up"
         what = f"{CHUNK:,} tokens after {cached:,} cached ones"
-        return Observation(what, expected, f"{more / GIB:.2f} GiB more", right=more <= SPARE_BYTES)
+        return Observation(what, expected, f"{max(more, 0) / GIB:.2f} GiB more", right=more <= SPARE_BYTES)
 
     control(fits(cached=CHUNK))
     judge(fits(cached=CONTEXT - CHUNK))

@@ -1,7 +1,7 @@
 """TurboQuant: in a hybrid model, --kv-cache-dtype-skip-layers makes a token take several times its bytes.
 
 The page that all layers share is sized from the least common multiple of a packed and an unquantized token's bytes,
-and is then mostly padding. This test builds a model without weights, and asks vLLM's planner what fits in 8 GiB.
+and is then mostly padding. This test builds a small model, loads no weights, and asks the planner what fits in 8 GiB.
 """
 
 import tempfile
@@ -58,7 +58,7 @@ def one_process_group() -> Iterator[None]:
 def plan_cache(config: Any) -> Any:
     """Plan the cache by the steps of `EngineCore._initialize_kv_caches`."""
     with set_current_vllm_config(config), one_process_group():
-        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+        with set_default_torch_dtype(config.model_config.dtype), torch.device(config.device_config.device_type):
             initialize_model(config)
         current_platform.update_block_size_for_backend(config)
         layers = get_kv_cache_layer_configs(config)
