@@ -31,7 +31,7 @@ def emulate():
 
 
 if __name__ == "__main__":
-    scripts = sys.argv[1:]
+    scripts = sys.argv[1:]  # loading the subject replaces sys.argv
     emulate()
     for script in scripts:
         try:

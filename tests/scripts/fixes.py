@@ -8,6 +8,8 @@ from tools.cures import BACKEND, LENGTHS_FROM_THE_DEVICE, SHORTCUT_ONLY_FOR_ONE
 from tools.planting import Edit
 
 STORE = "v1/attention/ops/triton_turboquant_store.py"
+PLATFORM = "platforms/interface.py"
+PLANNER = "v1/core/kv_cache_planning.py"
 DECODE = "v1/attention/ops/triton_turboquant_decode.py"
 
 
@@ -19,6 +21,8 @@ def saturated(number):
 _READS_AMPERE_KEY = "k_raw.to(tl.float8e4b15, bitcast=True).to(tl.float32)"
 _FIRST_IN_CONSTRUCTOR = "        self.num_heads = num_heads\n"
 _PROFILE_RUN = "        if attn_metadata is None:\n"
+_ALIGNS_PAGES = "cls._align_heterogeneous_kv_block_size("
+_PADS_THE_PAGE = "            ):\n                new_spec = replace(layer_spec, page_size_padded=max_page_size)\n"
 
 FIXES = (
     VERIFY_FROM_DEVICE_LENGTHS,
@@ -45,6 +49,15 @@ FIXES = (
     ),
     # long-prefill-out-of-memory: the profile run takes the four copies that the longest context will
     Edit(BACKEND, _PROFILE_RUN, _PROFILE_RUN + "            key.new_empty(4, self._max_model_len, *key.shape[1:])\n"),
-    # unquantized-layers-waste-cache
-    Edit("platforms/interface.py", "lcm(tq_page, skip_page)", "tq_page"),
+    # unquantized-layers-waste-cache: a page is one state, and a packed layer fills it with more tokens. This mends
+    # the plan, and has not been served.
+    Edit(PLATFORM, "lcm(tq_page, skip_page)", "skip_page"),
+    Edit(PLATFORM, _ALIGNS_PAGES, f"model_config.is_hybrid or {_ALIGNS_PAGES}"),
+    Edit(
+        PLANNER,
+        _PADS_THE_PAGE,
+        _PADS_THE_PAGE
+        + "                tokens = layer_spec.block_size * max_page_size // layer_page_size\n"
+        + "                new_spec = replace(new_spec, block_size=tokens // 16 * 16)\n",
+    ),
 )

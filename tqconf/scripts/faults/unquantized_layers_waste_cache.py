@@ -1,7 +1,8 @@
-"""TurboQuant: in a hybrid model, --kv-cache-dtype-skip-layers makes a token take several times its bytes.
+"""TurboQuant: in a hybrid model, --kv-cache-dtype-skip-layers makes fewer tokens fit than with no quantization.
 
-The page that all layers share is sized from the least common multiple of a packed and an unquantized token's bytes,
-and is then mostly padding. This test builds a small model, loads no weights, and asks the planner what fits in 8 GiB.
+All attention layers get the same number of tokens in a block, so a packed page is padded to an unquantized one. That
+page is also many times the size of a recurrent state, each of which is padded to it. This test builds a small model,
+loads no weights, and asks vLLM's planner how many tokens fit in 8 GiB.
 """
 
 import tempfile
