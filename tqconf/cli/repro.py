@@ -23,7 +23,7 @@ _IMPORTED_NAMES = {*sys.stdlib_module_names, "numpy", "pytest", "torch", "transf
 
 def _script_section(slug: str) -> list[str]:
     return [
-        "This script tests for the same fault with only vLLM and a GPU. It exits with 1 while the fault is there.",
+        "This script needs only vLLM and a GPU. It exits with 1 while the fault is there, and also runs under pytest.",
         f"<details>\n<summary>test_{slug.replace('-', '_')}.py</summary>",
         block(assemble(slug).rstrip(), "python"),
         "</details>",
@@ -35,17 +35,18 @@ def _bug_report(report: Report) -> str:
     environment = "\n".join(f"{name}: {value}" for name, value in tables.about(report).items())
     fault = faults().get(failed[0].fault or "")
     emulated = " This run was emulated: the build's own code ran on a CPU." if report.scope.emulated else ""
+    script = _script_section(fault.slug) if fault and fault.slug in scripted_faults() else []
+    purpose = "To run the case that found it" if script else "To reproduce it"
     parts = [
         "### Your current environment",
         f"<details>\n<summary>Build and machine</summary>\n\n{block(environment)}\n\n</details>",
         "### \N{BUG} Describe the bug",
         f"{fault.summary} {fault.link}" if fault else "A TurboQuant conformance case fails.",
-        f"To reproduce it, install turboquant-conformance beside vLLM.{emulated}",
+        *script,
+        f"{purpose}, install turboquant-conformance beside vLLM.{emulated}",
         block(summary.rerun_command(failed[0].id, report.scope)),
         block("\n\n".join([*summary.findings(report), summary.headline(report)])),
     ]
-    if fault and fault.slug in scripted_faults():
-        parts += _script_section(fault.slug)
     return "\n\n".join(parts)
 
 

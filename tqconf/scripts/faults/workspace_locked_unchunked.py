@@ -13,8 +13,14 @@ from tqconf.scripts.parts.verdict import Observation, control, judge, unless_ref
 
 
 def start(chunked_prefill: bool) -> OneLayer:
-    flags = {"enable_chunked_prefill": chunked_prefill, "enable_prefix_caching": True, "max_num_seqs": 1}
-    return OneLayer(engine_config("turboquant_4bit_nc", max_num_batched_tokens=512, **flags))
+    config = engine_config(
+        "turboquant_4bit_nc",
+        enable_chunked_prefill=chunked_prefill,
+        enable_prefix_caching=True,
+        max_num_batched_tokens=512,
+        max_num_seqs=1,
+    )
+    return OneLayer(config)
 
 
 def serves_a_prefix_hit(what: str, layer: OneLayer) -> Observation:
