@@ -37,7 +37,7 @@ FIXES = (
     saturated("v_scale"),
     saturated("val_min"),
     saturated("tl.load(Norms_ptr + pid)"),
-    # odd-head-size and head-512-crashes
+    # odd-head-size and head-size-512
     Edit(BACKEND, "return head_size > 0", "return head_size in (64, 128, 256)"),
     # softcap-alibi-ignored
     Edit(
