@@ -6,6 +6,7 @@
 #   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
 #   make test-workflows            baselines, `matrix`, planted fixes and emulated scripts, which each take several runs of vLLM
+#   make test-check                the answers of `tqconf check` for each sample launch file, and on other builds
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
 #   make test-browser              open report.html in Chromium, which has to be on PATH with chromedriver
 #   make test-gpu                  the same for the requirements that need a GPU, and the scripts of `repro --script`
@@ -29,7 +30,7 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases test-servers test-workflows test-requirements test-browser test-gpu mutants lint docs wheels
+.PHONY: conformance test test-releases test-servers test-workflows test-check test-requirements test-browser test-gpu mutants lint docs wheels
 
 conformance:
 	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
@@ -51,6 +52,9 @@ test-servers: .venv/ready $(LLAMA)
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
+
+test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready
+	.venv/bin/python -m pytest tests/long/test_check.py $(ARGS)
 
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_ggml_pairs.py -n $(JOBS) --dist=worksteal \

@@ -15,6 +15,7 @@ ALWAYS = {
     "ampere-key-clip",
     "fp16-metadata-overflow",
     "odd-head-size",
+    "head-size-512",
     "softcap-alibi-ignored",
 }
 VERIFY = {"verify-graph-drops-context", "verify-trusts-host-lengths"}
@@ -27,7 +28,7 @@ RELEASES = {
     "0.24.0": BF16 | VERIFY | UNCHUNKED,
     "0.26.0": VERIFY | UNCHUNKED | {"auto-dtype-at-boot"},
     "0.30.0": VERIFY | UNCHUNKED,
-    "0.35.0": VERIFY | UNCHUNKED,
+    "0.35.0": VERIFY | UNCHUNKED | {"unquantized-layers-waste-cache"},
 }
 
 

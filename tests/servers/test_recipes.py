@@ -12,7 +12,7 @@ from tqconf.servers.api import Settings
 from tqconf.servers.engines.vllm import graph_mode
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.recipe_files import SHIPPED, load_recipe
-from tqconf.servers.variants import applied, fallbacks_of, smallest_failing, worth_trying
+from tqconf.servers.variants import applied, fallbacks_of, search, smallest_failing
 
 GPU = Gpu(1, "GPU-b", "NVIDIA GeForce RTX 5090 Laptop GPU", 120, "580.65", 24 * GIB, 24 * GIB, unified=False)
 PASTED = """\
@@ -129,15 +129,21 @@ def test_what_a_recipe_cannot_reach():
 
 
 def test_search_finds_two_faults_that_hide_each_other():
-    recipe, right = load_recipe("sm120-qwen3.6-27b-4bit_nc-mtp", on_canary=True), {}
+    recipe = load_recipe("sm120-qwen3.6-27b-4bit_nc-mtp", on_canary=True)
     fallbacks = fallbacks_of(recipe)
-    for size in range(5):
-        for variant in worth_trying(fallbacks, size, right):
-            r = applied(recipe, variant)
-            safe = not graph_mode(r).startswith("FULL") and "--no-async-scheduling" in r.flags
-            right[variant] = safe or not (r.settings.cache and r.settings.speculation)
 
-    assert len(right) == 12
+    def is_right(variant):
+        r = applied(recipe, variant)
+        safe = not graph_mode(r).startswith("FULL") and "--no-async-scheduling" in r.flags
+        return safe or not (r.settings.cache and r.settings.speculation)
+
+    *_, right = search(fallbacks, lambda variants: {variant: is_right(variant) for variant in variants})
+
+    assert [[fallback.setting for fallback in variant] for variant in right if right[variant]] == [
+        ["TurboQuant"],
+        ["speculation"],
+        ["graphs", "async scheduling"],
+    ]
     assert smallest_failing(fallbacks, right) == [
         ["TurboQuant", "speculation", s] for s in ("async scheduling", "graphs")
     ]

@@ -1,0 +1,84 @@
+"""The verdicts of `tqconf check` on real builds of vLLM, with no GPU."""
+
+import json
+import os
+import re
+
+import pytest
+
+from tests.support import ROOT, faults, tqconf, vllm_python
+from tools.cures import CURES
+from tools.mutant import load_mutants
+from tools.planting import EditedBuild
+
+G, H, P = "verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"
+FILES = {
+    "mtp-defaults.sh": {G, H},
+    "with-workarounds.sh": set(),
+    "spec-flags.sh": {G, H, P},
+    "with-config.sh": {G, H, P},
+    "compose.yml": {G, H, P},
+    "deployment.yaml": {H},
+    "server.log": {G, H, P},
+    "secrets.sh": {P},
+}
+
+
+def check(folder, file, *options, release="0.35.0", edits=(), **variables):
+    """Return the finished command, and the faults of its report."""
+    python = vllm_python(release)
+    if edits:
+        EditedBuild("vllm", edits, python).write(folder)
+        variables["PYTHONPATH"] = str(folder)
+    options = ["-m", "sm120", "--tq-device=cpu", f"--tq-report={folder}/report", *options]
+    done = tqconf("check", ROOT / "tests" / "launch" / file, "--", *options, python=python, env=os.environ | variables)
+    print(done.stdout, done.stderr)
+    return done, faults(json.loads((folder / "report" / "report.json").read_text()))
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_file_on_the_stock_build(tmp_path, file):
+    done, found = check(tmp_path, file)
+
+    assert (done.returncode, found) == (1 if FILES[file] else 0, FILES[file])
+    assert ("The smallest change that makes it safe" in done.stdout) == bool(FILES[file])
+    assert "PLANT" not in done.stdout + done.stderr + "".join(f.read_text() for f in tmp_path.glob("report/*.*"))
+
+
+def test_change_is_the_smallest_and_the_others_are_offered(tmp_path):
+    done, _ = check(tmp_path, "mtp-defaults.sh")
+
+    assert re.search(r"^-.*--speculative-config", done.stdout, re.MULTILINE)
+    assert "  -cc.cudagraph_mode=PIECEWISE with --no-async-scheduling: gives up" in done.stdout
+    assert "  TQCONF_BACKEND=1: gives up" in done.stdout
+    assert re.search(f"not reached: .*{P}", done.stdout, re.DOTALL)
+
+
+@pytest.mark.parametrize("build", [{"edits": CURES}, {"TQCONF_BACKEND": "1"}], ids=["cured", "backend"])
+def test_answer_follows_the_build(tmp_path, build):
+    done, found = check(tmp_path, "mtp-defaults.sh", **build)
+
+    assert (done.returncode, found) == (0, set())
+
+
+def test_older_release_has_its_own_faults(tmp_path):
+    done, found = check(tmp_path, "mtp-defaults.sh", release="0.21.0")
+
+    assert done.returncode == 1
+    assert found == {G, H, "workspace-locked-prefill"}
+
+
+def test_planted_fault_makes_a_safe_file_unsafe(tmp_path):
+    mutant = next(one for one in load_mutants() if one.name == "vllm-engine/cached-keys-not-rotated-back")
+
+    done, found = check(tmp_path, "with-workarounds.sh", edits=mutant.edits)
+
+    assert (done.returncode, found) == (1, set())
+    assert "ENG-7 mismatch" in done.stdout
+
+
+def test_run_that_leaves_cases_out_is_never_safe(tmp_path):
+    done, _ = check(tmp_path, "mtp-defaults.sh", "-k", "test_distortion")
+
+    assert done.returncode == 3
+    assert "COULD NOT TELL" in done.stdout
