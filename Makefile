@@ -53,7 +53,7 @@ test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
 
-test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready
+test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_check.py $(ARGS)
 
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)

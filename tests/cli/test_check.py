@@ -1,15 +1,12 @@
-"""`tqconf check`, as far as it needs no vLLM. tests/long/test_check.py has its verdicts on vLLM."""
+"""`tqconf check`, as far as it needs no build. tests/long/test_check.py has its verdicts."""
 
 import json
-import os
-import sys
 
 import pytest
 
-from tests import llama
-from tests.support import ROOT, tqconf
+from tests.support import ROOT
 from tqconf.cli import main
-from tqconf.cli.judging import Judgement
+from tqconf.cli.judging import VariantResults
 from tqconf.core.errors import BadInput
 from tqconf.report.model import Report, Result, Scope
 from tqconf.servers.checked import Checked
@@ -90,20 +87,4 @@ def test_variant_is_right_only_if_all_of_its_own_cases_were_judged():
     results = [Result(f"x::y[deployment={name}-option=z]", "ENG-2", outcome) for name, outcome in outcomes.items()]
     report = Report({}, Scope(None, True, "", 0, []), {}, [*results, Result("x::z[server=c]", "E2E-2", "passed")])
 
-    assert [name for name in [*outcomes, "e"] if Judgement.of(report, name).is_right] == ["a"]
-
-
-def test_llama_server_with_a_fault_that_needs_speculation_is_told_to_drop_it(tmp_path):
-    stuck = f'exec {sys.executable} {ROOT}/tests/e2e/stuck_server.py "$@"'
-    script = f'#!/bin/sh\ncase "$*" in *ngram*) {stuck};; esac\nexec {llama.llama_server()} "$@"\n'
-    (tmp_path / "llama-server").write_text(script)
-    (tmp_path / "llama-server").chmod(0o755)
-    (tmp_path / "run.sh").write_text(f"llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED} --spec-type ngram-simple\n")
-    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-
-    done = tqconf("check", "run.sh", "--", "--tq-report=report", cwd=tmp_path, env=os.environ | path)
-
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert "UNSAFE: run.sh" in done.stdout
-    assert f"\n+llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED}\n" in done.stdout
-    assert json.loads((tmp_path / "report" / "report.json").read_text())["verdict"] == "fail"
+    assert [name for name in [*outcomes, "e"] if VariantResults.of(report, name).is_right] == ["a"]

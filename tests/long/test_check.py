@@ -1,11 +1,13 @@
-"""The verdicts of `tqconf check` on real builds of vLLM, with no GPU."""
+"""The verdicts of `tqconf check` on real builds of vLLM and llama-server, with no GPU."""
 
 import json
 import os
 import re
+import sys
 
 import pytest
 
+from tests import llama
 from tests.support import ROOT, faults, tqconf, vllm_python
 from tools.cures import CURES
 from tools.mutant import load_mutants
@@ -49,8 +51,8 @@ def test_change_is_the_smallest_and_the_others_are_offered(tmp_path):
     done, _ = check(tmp_path, "mtp-defaults.sh")
 
     assert re.search(r"^-.*--speculative-config", done.stdout, re.MULTILINE)
-    assert "  -cc.cudagraph_mode=PIECEWISE with --no-async-scheduling: gives up" in done.stdout
-    assert "  TQCONF_BACKEND=1: gives up" in done.stdout
+    assert "  -cc.cudagraph_mode=PIECEWISE, --no-async-scheduling\n    It gives up" in done.stdout
+    assert "  TQCONF_BACKEND=1\n    It gives up" in done.stdout
     assert re.search(f"not reached: .*{P}", done.stdout, re.DOTALL)
 
 
@@ -82,3 +84,19 @@ def test_run_that_leaves_cases_out_is_never_safe(tmp_path):
 
     assert done.returncode == 3
     assert "COULD NOT TELL" in done.stdout
+
+
+def test_llama_server_with_a_fault_that_needs_speculation_is_told_to_drop_it(tmp_path):
+    stuck = f'exec {sys.executable} {ROOT}/tests/e2e/stuck_server.py "$@"'
+    script = f'#!/bin/sh\ncase "$*" in *ngram*) {stuck};; esac\nexec {llama.llama_server()} "$@"\n'
+    (tmp_path / "llama-server").write_text(script)
+    (tmp_path / "llama-server").chmod(0o755)
+    (tmp_path / "run.sh").write_text(f"llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED} --spec-type ngram-simple\n")
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+
+    done = tqconf("check", "run.sh", "--", "--tq-report=report", cwd=tmp_path, env=os.environ | path)
+
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "UNSAFE: run.sh" in done.stdout
+    assert f"\n+llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED}\n" in done.stdout
+    assert json.loads((tmp_path / "report" / "report.json").read_text())["verdict"] == "fail"

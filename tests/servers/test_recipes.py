@@ -145,5 +145,5 @@ def test_search_finds_two_faults_that_hide_each_other():
         ["graphs", "async scheduling"],
     ]
     assert smallest_failing(fallbacks, right) == [
-        ["TurboQuant", "speculation", s] for s in ("async scheduling", "graphs")
+        ["TurboQuant", "speculation", s] for s in ("graphs", "async scheduling")
     ]

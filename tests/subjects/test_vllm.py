@@ -12,6 +12,12 @@ from tqconf.spec.catalog import faults as known_faults
 
 THREE = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
 KERNEL_FAULTS = {"fp16-metadata-overflow", "odd-head-size", "softcap-alibi-ignored"}
+ENGINE_FAULTS = {
+    "workspace-locked-unchunked",
+    "long-prefill-out-of-memory",
+    "head-size-512",
+    "unquantized-layers-waste-cache",
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +32,8 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 1, ran.output
-    assert faults(ran.report) == THREE | KERNEL_FAULTS | {"workspace-locked-unchunked", "long-prefill-out-of-memory"}
+    assert faults(ran.report) == THREE | KERNEL_FAULTS | ENGINE_FAULTS
+    assert all(result["fault"] for result in ran.report["results"] if result["outcome"] == "failed")
     assert outcomes(ran.report) == {"passed", "failed", "unsupported"}
     assert outcomes(ran.report, "ENG-11") == {"failed"}
     assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output

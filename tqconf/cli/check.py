@@ -11,7 +11,7 @@ from pathlib import Path
 from reference_kernels.formats import PRESETS
 from tqconf.cli import check_screen
 from tqconf.cli.doctor import check_hami
-from tqconf.cli.judging import SERVED_CASES, Judgement, run_with_progress
+from tqconf.cli.judging import SERVED_CASES, VariantResults, run_with_progress
 from tqconf.cli.remedies import ENGINE_CASES, KERNEL_CASES, find_remedies
 from tqconf.core.errors import BadInput
 from tqconf.report.files import remove_report, write_report
@@ -81,7 +81,7 @@ def main(options: Namespace) -> int:
         cases += [*ENGINE_CASES, KERNEL_CASES, *_cases_of_known_faults()]
     processes = ["-n", "2"] if len(os.sched_getaffinity(0)) > 1 and not recipe.launch else []
     whole = run_with_progress("checking", [*processes, *arguments, *cases], folder)
-    judgement = Judgement.of(whole, GIVEN)
+    judgement = VariantResults.of(whole, GIVEN)
     if whole.scope.deselected:
         judgement = replace(judgement, problems=[*judgement.problems, "the options leave out some of the cases"])
     report = replace(whole, results=judgement.results)

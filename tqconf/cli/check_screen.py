@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqconf.cli.judging import Judgement
+from tqconf.cli.judging import VariantResults
 from tqconf.cli.remedies import Remedies
 from tqconf.report.causes import causes_of
 from tqconf.report.model import Report, Verdict
@@ -14,7 +14,7 @@ from tqconf.report.summary import rerun_command, what_and_where
 from tqconf.servers.checked import Checked
 from tqconf.servers.launch_files.changes import describe_change
 from tqconf.servers.launch_files.launch import Launch
-from tqconf.servers.variants import Variant, applied, in_words
+from tqconf.servers.variants import Variant, applied
 from tqconf.spec.catalog import faults
 
 WIDTH = 120
@@ -25,7 +25,7 @@ _WORDS: dict[Verdict, str] = {"pass": "SAFE", "fail": "UNSAFE", "incomplete": "C
 class Answer:
     verdict: Verdict
     report: Report  # with only the deployment's own cases
-    judgement: Judgement
+    judgement: VariantResults
     faults_of_the_build: list[str]
     mistakes: list[str]  # that can be seen in the file
 
@@ -123,8 +123,9 @@ def verdict(launch: Launch, checked: Checked, answer: Answer, options: Namespace
     return "\n".join(lines)
 
 
-def _cost(variant: Variant) -> str:
-    return "gives up " + "; and ".join(fallback.gives_up for fallback in variant)
+def _cost(variant: Variant, indent: str = "") -> str:
+    sentence = f"It gives up {'; and '.join(fallback.gives_up for fallback in variant)}."
+    return textwrap.fill(sentence, WIDTH, initial_indent=indent, subsequent_indent=indent)
 
 
 def remedies(launch: Launch, found: Remedies) -> str:
@@ -134,8 +135,9 @@ def remedies(launch: Launch, found: Remedies) -> str:
     lines = [
         f"\nThe smallest change that makes it safe ({found[smallest].passed} cases pass with it):",
         describe_change(launch, applied(launch.recipe, smallest)),
-        f"It {_cost(smallest)}.",
+        _cost(smallest),
+        *(["\nThese were verified too:"] if others else []),
     ]
-    if others:
-        lines += ["\nThese were verified too:", *(f"  {in_words(variant)}: {_cost(variant)}" for variant in others)]
+    for variant in others:
+        lines += ["  " + ", ".join(fallback.name for fallback in variant), _cost(variant, indent="    ")]
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from itertools import count
 
-from tqconf.cli.judging import SERVED_CASES, Judgement, judge
+from tqconf.cli.judging import SERVED_CASES, VariantResults, judge
 from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import choose_gpus
 from tqconf.servers.engines.base import Fallback
@@ -14,7 +14,7 @@ SPEED_CASE = "suites/e2e/test_throughput.py::test_decode_speed[server={}-depth=s
 Speeds = dict[Variant, float | None]  # in tokens/s; None for a variant that is wrong
 
 
-def _speed(variant: Variant, judgement: Judgement) -> float | None:
+def _speed(variant: Variant, judgement: VariantResults) -> float | None:
     """Print a line about a variant, and return its speed if it is right."""
     if judgement.failures:
         first = judgement.failures[0]

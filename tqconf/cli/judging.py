@@ -18,12 +18,12 @@ SERVED_CASES = [
 
 
 @dataclass(frozen=True)
-class Judgement:
+class VariantResults:
     results: list[Result]
     problems: list[str]
 
     @classmethod
-    def of(cls, report: Report, name: str) -> "Judgement":
+    def of(cls, report: Report, name: str) -> "VariantResults":
         """Pick one variant's results from a report."""
         parameters = [f"[{kind}={name}{end}" for kind in ("deployment", "server") for end in "-]"]
         own = [result for result in report.results if any(parameter in result.id for parameter in parameters)]
@@ -59,8 +59,8 @@ def run_with_progress(title: str, arguments: Sequence[str], folder: Path | None 
 
 def judge(
     title: str, arguments: Sequence[str], variants: Sequence[Variant], folder: Path | None = None
-) -> dict[Variant, Judgement]:
+) -> dict[Variant, VariantResults]:
     """Run the cases that the arguments name on each variant, all in one run."""
     changes = [f"--tq-change={name_of(variant)}" for variant in variants]
     report = run_with_progress(title, [*arguments, *changes], folder)
-    return {variant: Judgement.of(report, name_of(variant)) for variant in variants}
+    return {variant: VariantResults.of(report, name_of(variant)) for variant in variants}

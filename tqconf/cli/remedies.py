@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from tqconf.cli.judging import SERVED_CASES, Judgement, judge
+from tqconf.cli.judging import SERVED_CASES, VariantResults, judge
 from tqconf.report.model import Result
 from tqconf.servers.engines.base import Fallback, Recipe
 from tqconf.servers.variants import FEATURES, Variant, applied, fallbacks_of, search
@@ -11,7 +11,7 @@ from tqconf.servers.variants import FEATURES, Variant, applied, fallbacks_of, se
 ENGINE_CASES = ["suites/engine/test_deployment_plan.py", "suites/engine/test_deployment.py"]
 KERNEL_CASES = "suites/kernels/test_deployment.py"
 MOST_ROUNDS = 3
-Remedies = dict[Variant, Judgement]
+Remedies = dict[Variant, VariantResults]
 
 
 def _case_of(result: Result) -> str:
@@ -38,7 +38,7 @@ def _verify(recipe: Recipe, variants: list[Variant], arguments: list[str], *, ot
     return {variant: judgement for variant, judgement in judgements.items() if judgement.is_right}
 
 
-def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: Judgement, arguments: list[str]) -> Remedies:
+def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: VariantResults, arguments: list[str]) -> Remedies:
     failing = {_case_of(result) for result in verdict.failures if not result.is_served}
     left = _left_failing(fallbacks, failing, arguments)
     replacements = recipe.engine.replacements(recipe)
@@ -60,7 +60,7 @@ def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: Judgement,
     return found
 
 
-def find_remedies(recipe: Recipe, verdict: Judgement, arguments: list[str]) -> Remedies:
+def find_remedies(recipe: Recipe, verdict: VariantResults, arguments: list[str]) -> Remedies:
     """Return the verified changes that keep a quantized cache: those with the fewest flags first, another backend last.
 
     A change of variables takes a process of its own, which runs beside the search unless both have to serve.
