@@ -33,6 +33,20 @@ def _forward(
         out[queries][math.ceil(longest / 64) * 64 :] = torch.nan
 
 
+def _check_arguments(q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor) -> None:
+    """Refuse what the real function refuses, so that the subject is blamed and not its stand-in."""
+    if q.shape[-1] > 256:
+        raise Violation("crash", "FlashAttention forward only supports head dimension at most 256")
+    if not q.dtype == k.dtype == v.dtype or q.dtype == torch.float32:
+        raise Violation("crash", "FlashAttention needs query, key and value in one 16-bit type")
+    is_alike = q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2]
+    if not is_alike or not k.shape[1] or q.shape[1] % k.shape[1]:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (q, k, v))
+        raise Violation("crash", f"FlashAttention was given a query, key and value that do not fit: {shapes}")
+    if not q_starts.dtype == k_starts.dtype == torch.int32 or q_starts.shape != k_starts.shape:
+        raise Violation("crash", "FlashAttention needs as many query offsets as key offsets, all in int32")
+
+
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -53,10 +67,7 @@ def flash_attn_varlen_func(
     for name, value in others.items():
         if value is not None and value is not False and name not in _WITHOUT_EFFECT:
             raise HarnessError(f"FlashAttention's {name} cannot be emulated: run this build on a GPU")
-    if q.shape[-1] > 256:
-        raise Violation("crash", "FlashAttention forward only supports head dimension at most 256")
-    if not q.dtype == k.dtype == v.dtype or q.dtype == torch.float32:
-        raise Violation("crash", "FlashAttention needs query, key and value in one 16-bit type")
+    _check_arguments(q, k, v, cu_seqlens_q, cu_seqlens_k)
     scoring = Scoring(
         scale=q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
         soft_cap=softcap,
