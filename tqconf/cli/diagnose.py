@@ -10,6 +10,7 @@ from typing import Any
 from tqconf.core.errors import BadInput
 from tqconf.diagnosis import Diagnosis, Finding, diagnose
 from tqconf.diagnosis.course import FirstError
+from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import ENGINES
 
 SHOWN_LINES = 40
@@ -48,7 +49,8 @@ def _explain(title: str, finding: Finding, found: Diagnosis) -> str:
     lines = [f"{title}: {fault.slug}  {fault.link}".strip(), fault.summary, f"line {finding.line}: {finding.text}"]
     whose = [f", for {engine.title}" for engine in ENGINES if engine.name == fault.engine and not found.engine]
     lines.append(f"workaround{''.join(whose)}: {fault.workaround}")
-    if fault.case and found.cache.turboquant is not False:  # every case runs TurboQuant
+    may_be_turboquant = found.cache.turboquant or (fault.blames_turboquant and found.cache.turboquant is None)
+    if fault.case and may_be_turboquant:  # every case runs TurboQuant
         lines.append(f"confirm:    {shlex.join(['tqconf', 'repro', fault.slug])}   (suites/{fault.case})")
     return "\n  ".join(lines)
 
@@ -68,6 +70,8 @@ def _paragraphs(found: Diagnosis) -> Iterator[str]:
         lines = [*found.failure.lines, *[line for line in found.failure.after if line.strip()][:LINES_AFTER]]
         shown = lines if len(lines) <= SHOWN_LINES else [lines[0], "  ...", *lines[2 - SHOWN_LINES :]]
         yield "\n".join([f"The cause is unknown. The first error is at line {found.failure.line}:", "", *shown])
+        if found.failure.kind is Kind.AFTERMATH:
+            yield "That says only that something else has failed. Look in the whole log, and in those of the workers."
     elif found.of_kind("echo") or found.unproven:
         yield "The cause is unknown."
     elif found.doubt:

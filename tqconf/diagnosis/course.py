@@ -38,8 +38,8 @@ _ENTERS = {
 _SERVES = _phrases('HTTP/1.1" 200', "Avg generation throughput", "all slots are idle", "stop processing:")
 _ROUTER = b"routerserverislistening"  # which starts further servers, and prints their logs
 # llama-server logs both ends of a request, and often dies without a word in between.
-_BEGINS_REQUEST = _phrases("| processing task", "| prompt processing", "| prompt done")
-_ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "cleaning up before exit")
+_BEGINS_REQUEST = _phrases("| selected slot by", "| processing task", "| prompt processing", "| prompt done")
+_ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "send_error:", "cleaning up before exit")
 # A vLLM that hangs says so only at the level INFO.
 _STALL = re.compile(
     rb"Avgpromptthroughput:0\.0tokens/s,Avggenerationthroughput:0\.0tokens/s,Running:[1-9]|Noavailablesharedmemory"

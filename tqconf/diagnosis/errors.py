@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import islice, takewhile
 
@@ -34,9 +34,9 @@ class Error:
 _PHRASES = (
     "illed", "Abort", ": abort", "egmentation", "Segfault", "llegal", "IOT", "dumped", "SIG", "signal", "oom-kill",
     "ASSERT", "Assertion", "terminat", "panic:", "ggml-", "ggml.c", "ggml_abort", "backtrace", "abort()", "OutOf",
-    "free():", "malloc():", "corrupt", "munmap_chunk", "smashing", "access fault", "Xid",
+    "free():", "malloc():", "corrupt", "munmap_chunk", "smashing", "access fault", "Xid", "0x0000", "Faulting",
     "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient", "invalid",
-    "xit code", "xit Code", "xit status", "exited", "exiting due", "died", '1.1" 50',
+    "xit code", "xit Code", "xit status", "exited", "exiting due", "died", "Dumping", '1.1" 50',
 )
 # fmt: on
 _SIGNALS = (
@@ -50,7 +50,8 @@ _DEATH = re.compile(
     r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
     r"|OOMKilled(?!\W+false)|oom-kill|OOM killer|Out of memory: Killed|code=(killed|dumped), status=(?!15|2/)"
     r"|GGML_ASSERT|Assertion .{0,500}failed|terminate called|terminating (due to|with) uncaught|^panic: "
-    r"|\bggml_(abort|print_backtrace)\b|abort\(\) has been called"
+    r"|\bggml_(abort|print_backtrace)\b|^#\d+ +0x[\da-f]+ in "  # backtraces
+    r"|abort\(\) has been called|Faulting application name"  # Windows
     r"|^(free|malloc|munmap_chunk)\(\): |double free or corruption|^corrupted (size|double)|stack smashing"  # glibc
     r"|Memory (access fault|critical error) by|HW Exception by GPU|NVRM: Xid"  # GPU drivers
     r"|\.(c|cc|cpp|cu|cuh|h|m):\d+: fatal error|ggml[\w/\\.-]{0,99}\.(c|cpp|cu|cuh|m):\d+: (?!No such)"  # GGML_ABORT
@@ -59,8 +60,9 @@ _AFTERMATH = re.compile(
     r"EngineDeadError|Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed"
     r"|died unexpectedly|EngineCore (failed to start|encountered)|exiting due to|Application startup failed"
     r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(?!0|130|143|-15|-2)-?\d|code=exited, status=(?!0|130|143)"
-    r'|HTTP/1\.1" 50[03]'
+    r'|HTTP/1\.1" 50[03]|Dumping (input data|scheduler)'
 )
+_REASON_FOLLOWS = re.compile(r":\d+: (\w+ error)$")  # as ggml's "ggml-cuda.cu:97: CUDA error"
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
 _RAISED = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 _MESSAGE = re.compile(
@@ -87,16 +89,18 @@ _ENGINE_FRAME = re.compile(r'File ".*[/\\](engine.core\.py|(worker|executor|mode
 
 def _traceback(first: Line, following: Iterator[Line]) -> list[Line]:
     """Return a traceback's lines, up to its exception. That is the first line after a frame which is not indented."""
-    lines = [first]
-    for line in islice(following, LONGEST_TRACEBACK):
-        if line.level not in QUIET:
+    margin = first.text[: len(first.text) - len(first.text.lstrip())] if TRACEBACK in first.text else ""
+    lines = [replace(first, text=first.text.removeprefix(margin))]
+    for indented in islice(following, LONGEST_TRACEBACK):
+        if indented.level not in QUIET:
+            line = replace(indented, text=indented.text.removeprefix(margin))
             lines.append(line)
             after_frame = lines[-2].text.startswith("  ") and line.level == first.level
             if _EXCEPTION.match(line.text) or (
                 after_frame and _RAISED.match(line.text) and "." in line.text.split()[0]
             ):
                 return lines
-    return [first, *takewhile(lambda line: line.text.startswith("  "), lines[1:41])]
+    return [lines[0], *takewhile(lambda line: line.text.startswith("  "), lines[1:41])]
 
 
 def _kind_of_traceback(lines: list[Line]) -> Kind | None:
@@ -127,6 +131,13 @@ def _kind_of_line(line: Line) -> Kind | None:
     return Kind.MESSAGE if line.level or (_MESSAGE.search(text) and not _RECOVERED.search(text)) else None
 
 
+def _with_its_reason(line: Line, following: Iterator[Line]) -> list[Line]:
+    """Return a line, and the next if that gives its reason. ggml's abort overtakes what the logger had to say."""
+    if found := _REASON_FOLLOWS.search(line.text):
+        return [line, *(reason for reason in islice(following, 1) if reason.text.startswith(f"{found[1]}: "))]
+    return [line]
+
+
 class ErrorReader:
     def __init__(self) -> None:
         self._done = 0  # the last line that was looked at; a traceback may reach into the next piece
@@ -145,7 +156,7 @@ class ErrorReader:
                 lines = _traceback(line, following)
                 kind = _kind_of_traceback(lines)
             else:
-                lines = [line]
+                lines = _with_its_reason(line, following)
                 kind = _kind_of_line(line)
             self._done = lines[-1].number
             if kind:

@@ -24,9 +24,10 @@ _WRAPPER = re.compile(
     rb"\n(?:[\w.-]+ +\| "  # docker compose
     rb"|\[pod/[^\]\n]+\] "  # kubectl logs --prefix
     rb"|" + _TIME + rb"(?:std(?:out|err) [FP] |" + _UNIT + rb")?"  # --timestamps, and a node's own container logs
-    rb"|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)? (?:\| )?"  # Docker Desktop
+    rb"|(?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d(?:\.\d+)? (?:\| )?"  # Docker Desktop, and consoles of CI systems
+    rb"|\[\d{4}-\d\d-\d\dT[\d:.]+Z\] "  # Buildkite
     rb"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:[\d.]+ " + _UNIT + rb"|\[ ?\d{4,5}\] "  # journald; llama-server's router
-    rb"|\((?=[\w =:-]{0,100}pid=\d)[^)\n]{0,200}\) ?"  # vLLM's and Ray's workers
+    rb"|\((?:[\w =:-]|\([\w()]{0,100}\)){0,100}pid=\d[^)\n]{0,100}\) ?"  # vLLM's and Ray's workers
     rb"|\[rank\d+\]: ?)+"
 )
 _JSON_LINE = re.compile(rb'(?m)^\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
