@@ -35,6 +35,8 @@ WHOLE_LINES = {
     "kubernetes": each_line(lambda line: f"[pod/vllm-0/server] 2026-05-06T10:00:00.1Z stderr F {line}"),
     "journald": each_line(lambda line: f"May  6 10:00:00 gpu-1 vllm[812]: {line}"),
     "journald-iso": each_line(lambda line: f"2026-05-06T10:00:00+0200 gpu-1 docker[812]: {line}"),
+    "buildkite": each_line(lambda line: f"[2026-05-06T10:00:00Z] {line}"),
+    "ray": each_line(lambda line: f"10:00:00 (Map(Batches(Actor)) pid=12, ip=192.0.2.1) {line}"),
     "docker-file": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}, separators=",:")),
 }
 WRAPPED = {

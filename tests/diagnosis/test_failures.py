@@ -11,6 +11,7 @@ from tqconf.cli import diagnose as command
 from tqconf.diagnosis import reading
 
 LLAMA = (LOGS / "llama-healthy.log").read_text()
+LLAMA_REFUSALS = (LOGS / "llama-healthy-refusals.log").read_text()
 LLAMA_NO_LEVELS = (LOGS / "llama-healthy-no-levels.log").read_text(errors="replace")
 
 
@@ -29,6 +30,10 @@ RUNNING = {
 STATS = (
     "INFO 05-06 10:00:00 [loggers.py:9] Engine 000: Avg prompt throughput: 0.0 tokens/s, "
     "Avg generation throughput: {tokens} tokens/s, Running: 1 reqs\n"
+)
+REFUSED_OPERATION = (
+    "ggml/src/ggml-backend.cpp:9: pre-allocated tensor ({tensor}) in a buffer (Vulkan0) "
+    "that cannot run the operation (SET_ROWS)"
 )
 
 
@@ -72,9 +77,11 @@ def test_failure_gets_its_answer_however_it_was_saved(name):
         assert unsaid not in answer
 
 
-@pytest.mark.parametrize("text", [LLAMA, LLAMA_NO_LEVELS, *RUNNING.values(), HEALTHY * 2, LLAMA * 2], ids=range(7))
+@pytest.mark.parametrize(
+    "text", [LLAMA, LLAMA_REFUSALS, LLAMA_NO_LEVELS, *RUNNING.values(), HEALTHY * 2, LLAMA * 2], ids=range(8)
+)
 def test_healthy_log_is_clean(text):
-    """Both of llama-server's logs hold requests that it refused."""
+    """Each of llama-server's logs holds requests that it refused."""
     assert {of(save(text)).status for save in WHOLE_LINES.values()} == {"clean"}
 
 
@@ -124,7 +131,10 @@ ENDINGS = {
     "[rank1]:[E506 10:00:00.1 ProcessGroupNCCL.cpp:9] something new": None,
     "0.09.000.000 E decode: something new": None,
     "libggml-base.so(ggml_print_backtrace+0x21f)[0x7f00]": None,
+    "#3  0x00007f0000000003 in llama_decode () from libllama.so.0": None,
     "abort() has been called": None,
+    "Faulting application name: llama-server.exe": None,
+    'level=ERROR msg="runner ended" error="signal: killed"': "process-killed",
     "free(): invalid pointer": None,
     "Memory access fault by GPU node-1 (Agent handle: 0x5f00) on address 0x7f00.": None,
     "2026-05-06 10:00:00,123 - ERROR - something new": None,
@@ -158,11 +168,12 @@ def test_being_asked_to_stop_is_no_failure(ending):
         (HEALTHY + before(HEALTHY, "startup complete"), "before the server is up"),
         (before(LLAMA, "server is listening"), "before the server is up"),
         (before(LLAMA, "stop processing"), "middle of a request"),
+        (before(LLAMA, "processing task"), "middle of a request"),
         (RUNNING["vllm"] + STATS.format(tokens=0.0), "no progress"),
         (RUNNING["vllm"] + HEALTHY, "had not shut down"),
         (RUNNING["llama"] + LLAMA, "had not shut down"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_death_without_a_word_is_not_clean(text, doubt):
     assert (of(text).status, of(text).failure) == ("unknown", None)
@@ -184,6 +195,89 @@ def test_kill_is_the_cause_only_if_nothing_failed_before_it():
 
     assert (found.cause, found.failure.lines[-1]) == (None, "AssertionError: something new")
     assert found.death.lines == ["Killed"]
+
+
+def test_failed_capture_is_the_cause_only_if_nothing_failed_before_it():
+    def raised(error):
+        return f'Traceback (most recent call last):\n  File "/vllm/v1/worker/a.py", line 9, in capture\n{error}\n'
+
+    capture = raised("torch.AcceleratorError: CUDA error: operation failed due to a previous error during capture")
+    capture += "Search for `cudaErrorStreamCaptureInvalidated'\n"
+
+    assert named(of(capture)) == ["graph-capture-invalidated"]
+    assert named(of(raised("torch.OutOfMemoryError: CUDA out of memory.") + capture)) == ["out-of-memory"]
+
+
+def test_failure_of_an_earlier_start_is_not_hidden_by_a_known_one():
+    first = RUNNING["vllm"] + "Bus error\n"
+    error = "ValueError: Free memory is less than desired GPU memory utilization\n"
+    second = before(HEALTHY, "Resolved architecture") + error
+
+    assert f"An earlier start had failed, at line {len(first.splitlines())}," in shown(first + second)
+    assert "earlier start" not in shown(HEALTHY + second)
+
+
+def test_aftermath_is_not_offered_as_the_cause():
+    dump = "ERROR 05-06 10:00:00 [dump_input.py:9] Dumping scheduler stats: SchedulerStats()\n"
+
+    assert "only that something else has failed" in shown(RUNNING["vllm"] + dump)
+    assert of(RUNNING["vllm"] + dump + "TimeoutError: late").failure.lines == ["TimeoutError: late"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "slug"),
+    [
+        ("ggml-cuda.cu:97: CUDA error\n0.09.000.000 E CUDA error: out of memory", "buffer-does-not-fit"),
+        ("ggml-cuda.cu:97: CUDA error\nKilled", None),
+        (REFUSED_OPERATION.format(tensor="cache_k_l3 (view)"), "backend-cannot-write-cache-type"),
+        (REFUSED_OPERATION.format(tensor="blk.0.attn_q.weight"), None),
+    ],
+    ids=range(4),
+)
+def test_abort_is_named_by_its_reason(ending, slug):
+    found = of(RUNNING["llama"] + ending)
+
+    assert (found.status, named(found)) == (("known", [slug]) if slug else ("unknown", []))
+
+
+def test_indented_traceback_is_read_to_its_exception():
+    found = of('  Traceback (most recent call last):\n    File "vllm/v1/a.py", line 9, in f\n  TimeoutError\n  more')
+
+    assert (found.engine.name, found.failure.lines[-1]) == ("vllm", "TimeoutError")
+
+
+def test_turboquants_case_is_offered_only_for_its_own_failure():
+    error = "AssertionError: Workspace is locked but allocation from '{file}.py:9:f' requires 9 MB"
+
+    assert "tqconf repro workspace-locked" in shown(error.format(file="turboquant_attn"))
+    assert "tqconf repro" not in shown(error.format(file="modular_kernel"))
+
+
+@pytest.mark.parametrize(
+    ("more", "reached"),
+    [
+        ("", ["verify-graph-drops-context", "verify-trusts-host-lengths"]),
+        (", 'enforce_eager': True", ["verify-trusts-host-lengths"]),
+        (", 'enforce_eager': True, 'async_scheduling': False", []),
+        (", 'kv_cache_dtype': 'fp8'", []),
+    ],
+    ids=range(4),
+)
+def test_clean_log_points_to_check_if_its_latest_settings_reach_a_silent_fault(more, reached):
+    cache = "" if "kv_cache_dtype" in more else ", 'kv_cache_dtype': 'turboquant_4bit_nc'"
+    arguments = "'model': 'm', 'dtype': 'float16', 'max_num_seqs': 1, 'speculative_config': {'method': 'mtp'}"
+    start = f"INFO 05-06 10:00:00 [a.py:9] non-default args: {{{arguments}{cache}{more}}}\n"
+    for save in WHOLE_LINES.values():
+        text = save(HEALTHY + start + "INFO:     Application startup complete.\n")
+
+        assert (of(text).status, command._to_dict(of(text))["silent_faults"]) == ("clean", reached)
+        assert ("tqconf check" in shown(text)) == bool(reached)
+
+
+def test_clean_log_without_its_settings_asks_for_them():
+    assert "does not show its settings" in shown(HEALTHY.partition("Application startup complete.")[2])
+    assert "does not show its settings" in shown(HEALTHY.replace("'prompt_lookup_min': 1}}", ""))
+    assert "tqconf check" not in shown(LLAMA) + shown(CRASH)
 
 
 def test_words_of_a_prompt_are_no_failure():

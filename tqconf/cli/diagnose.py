@@ -1,10 +1,12 @@
 """`tqconf diagnose LOG`"""
 
+import io
 import json
 import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tqconf.core.errors import BadInput
@@ -12,9 +14,29 @@ from tqconf.diagnosis import Diagnosis, Finding, diagnose
 from tqconf.diagnosis.course import FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import ENGINES
+from tqconf.servers.launch_files.launch import launch_of
+from tqconf.servers.launch_files.reading import Reading
+from tqconf.servers.launch_files.server_log import read_log
+from tqconf.spec.catalog import faults
 
 SHOWN_LINES = 40
 LINES_AFTER = 3  # many an error gives its reason on the next lines
+
+
+def _silent_faults(found: Diagnosis) -> list[str] | None:
+    """Return the faults that leave no line and that a clean log's settings reach, or None if it does not show those."""
+    if found.status != "clean" or not found.engine or found.engine.name != "vllm" or found.cache.turboquant is False:
+        return []
+    try:
+        servers = read_log((found.arguments or "").encode(), io.BytesIO())
+        recipe = launch_of(Reading(Path("log"), {}), "log", servers[0], None).recipe if servers else None
+    except BadInput:
+        recipe = None
+    if recipe is None:
+        return None
+    met = {name for name, is_met in recipe.engine.conditions(recipe).items() if is_met}
+    silent = [fault for fault in faults().values() if fault.blames_turboquant and not (fault.log or fault.first_error)]
+    return [f.slug for f in silent if found.cache.turboquant and f.only_with and met.issuperset(f.only_with)]
 
 
 def _fields(finding: Finding) -> dict[str, Any]:
@@ -40,7 +62,9 @@ def _to_dict(found: Diagnosis) -> dict[str, Any]:
         "benign": [_fields(finding) for finding in found.of_kind("benign")],
         "first_error": _error_fields(found.failure),
         "death": _error_fields(found.death),
+        "earlier_error": _error_fields(found.earlier),
         "doubt": found.doubt,
+        "silent_faults": _silent_faults(found),
     }
 
 
@@ -63,7 +87,22 @@ def _origin(found: Diagnosis) -> str:
     return f"{engine}. " + ("TurboQuant is in use." if found.cache.turboquant else "It does not show the cache type.")
 
 
-def _paragraphs(found: Diagnosis) -> Iterator[str]:
+def _beyond_the_log(found: Diagnosis, log: str) -> Iterator[str]:
+    """Point to `tqconf check` where a server with this clean log may still answer wrongly."""
+    silent = _silent_faults(found)
+    if silent:
+        yield (
+            f"Its settings reach faults that give wrong answers and leave no line in a log: {', '.join(silent)}.\n"
+            f"To learn whether your build has them, run: tqconf check {'LOG' if log == '-' else shlex.quote(log)}"
+        )
+    elif silent is None:
+        yield (
+            "With TurboQuant, some settings give wrong answers and leave no line in a log. This log does not show its "
+            "settings.\nGive the whole log, or the file that starts the server, to: tqconf check"
+        )
+
+
+def _paragraphs(found: Diagnosis, log: str = "-") -> Iterator[str]:
     if found.cause:
         yield _explain("Root cause", found.cause, found)
     elif found.failure:
@@ -82,7 +121,10 @@ def _paragraphs(found: Diagnosis) -> Iterator[str]:
         )
     else:
         yield "No error found."
-    if found.death and found.failure and found.death.line != found.failure.line:
+    if found.earlier:
+        error = found.earlier.lines[-1].strip()
+        yield f"An earlier start had failed, at line {found.earlier.line}, which may have led to this: {error}"
+    if found.death and all(error.line != found.death.line for error in (found.failure, found.earlier) if error):
         yield f"A process died at line {found.death.line}: {found.death.lines[-1]}"
     for finding in found.findings:
         if finding.fault.kind == "echo" and found.cause:
@@ -93,6 +135,7 @@ def _paragraphs(found: Diagnosis) -> Iterator[str]:
         yield _explain("Only if TurboQuant is in use", finding, found)
     if found.status != "clean" or found.cache.type:
         yield _origin(found)
+    yield from _beyond_the_log(found, log)
 
 
 def main(options: Namespace) -> int:
@@ -108,5 +151,5 @@ def main(options: Namespace) -> int:
         raise BadInput(
             f"{name} is no server's log: it has no line of vLLM, llama.cpp or Lucebox. Was stderr saved too?"
         )
-    print(json.dumps(_to_dict(found), indent=1) if options.json else "\n\n".join(_paragraphs(found)))
+    print(json.dumps(_to_dict(found), indent=1) if options.json else "\n\n".join(_paragraphs(found, options.log)))
     return 0 if found.status == "clean" else 1

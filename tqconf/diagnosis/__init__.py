@@ -1,6 +1,6 @@
 """Find the root cause in a server's log. It is read once, in pieces, by the three readers of this package."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
 from tqconf.diagnosis.course import Course, FirstError
@@ -20,7 +20,9 @@ class Diagnosis:
     unproven: list[Finding]  # these hold only if TurboQuant is in use, which the log does not show
     failure: FirstError | None
     death: FirstError | None  # the first abort, signal or kill
+    earlier: FirstError | None  # how a start failed that came before the one with the cause, or with `failure`
     doubt: str | None  # why the log does not show a server that came up and stayed up
+    arguments: str | None = field(repr=False)  # as `OriginReader.arguments`
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.fault.kind == kind]
@@ -72,12 +74,16 @@ def diagnose(log: BinaryIO) -> Diagnosis:
     findings = [found for found in findings if found not in unproven]
     if failure and not any(found.fault.kind == "fault" and found.line >= failure.line for found in findings):
         findings += [*filter(can_be, faults_of_error(failure))][:1]
+    findings.sort(key=lambda finding: finding.line)
+    shown = next((found for found in findings if found.fault.kind == "fault"), failure)
     return Diagnosis(
         engine=engine,
         cache=cache_at(failure.position if failure else None),
-        findings=sorted(findings, key=lambda finding: finding.line),
+        findings=findings,
         unproven=unproven,
         failure=failure,
         death=course.death,
+        earlier=course.failure_before(shown.position) if shown else None,
         doubt=course.doubt,
+        arguments=origin.arguments,
     )

@@ -159,6 +159,11 @@ class Course:
         errors = self._pending | self._errors
         return errors[min(errors)] if errors else None
 
+    def failure_before(self, position: int) -> FirstError | None:
+        """Return the failure of a start that came before the one at this position."""
+        start = self.run_around(position).start
+        return next((error for _, error in sorted(self._errors.items()) if error.position < start), None)
+
     @property
     def doubt(self) -> str | None:
         """Why the log does not show a server that came up and stayed up, even if it has no error."""

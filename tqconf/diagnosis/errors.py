@@ -80,7 +80,8 @@ _RECOVERED = re.compile(
 _CLIENTS = re.compile(
     r"exceeds the available context size|input (\(\d+ tokens\) )?is too large to process|maximum context length is"
     r"|longer than the maximum model length|VLLMValidationError|ClientDisconnect|Error in preprocessing prompt inputs"
-    r"|The model `.{0,200}` does not exist"
+    r"|The model `.{0,200}` does not exist|error parsing grammar|[Ff]ailed to parse grammar"
+    r"|Prompt contains invalid tokens|failed to launch slot with task"
 )
 _BETWEEN_TRACEBACKS = ("During handling of the above", "The above exception was")
 _ON_SHUTDOWN = ("KeyboardInterrupt", "asyncio.exceptions.CancelledError", "SystemExit: 0")
