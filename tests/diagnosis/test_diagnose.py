@@ -28,6 +28,8 @@ def cut(line, prefix=""):
 WHOLE_LINES = {
     "plain": str.encode,
     "crlf": each_line(lambda line: f"{line}\r"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no-break-spaces": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-without-mark": lambda text: text.encode("utf-16-le"),
     "colours": each_line(lambda line: re.sub(r"(\(\w+ pid=\d+\)|ERROR|locked)", "\x1b[1;36m\\1\x1b[0m", line)),

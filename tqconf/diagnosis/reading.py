@@ -130,8 +130,10 @@ class Piece:
 def _utf8(log: BinaryIO) -> Iterator[bytes]:
     data = log.read(PIECE_BYTES)
     decoder = codecs.getincrementaldecoder(encoding_of(data[:256]))(errors="replace")
+    line_end = "\n" if b"\n" in data or b"\r" not in data else "\r"  # otherwise a lone \r redraws a progress bar
     while data:
-        yield decoder.decode(data).encode().removeprefix(codecs.BOM_UTF8)
+        text = decoder.decode(data).replace(line_end, "\n").replace("\N{NO-BREAK SPACE}", " ")  # as from a web page
+        yield text.encode().removeprefix(codecs.BOM_UTF8)
         data = log.read(PIECE_BYTES)
 
 
