@@ -63,3 +63,12 @@ def test_long_run_of_skipped_builds_is_not_tried_one_by_one(line, change):
 
     assert found == [change]
     assert tries < 30
+
+
+def test_stretch_between_two_skipped_builds_is_halved_like_any_other():
+    line = "." * 14 + "?" + "." * 3 + "X" * 3 + "?" + "X" * 8
+
+    found, tries = searched(line)
+
+    assert found == [(17, 18)]
+    assert tries <= 10

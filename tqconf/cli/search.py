@@ -24,8 +24,7 @@ def _gaps_to_try(outcomes: Outcomes) -> list[tuple[int, int]]:
     if found := changes(outcomes):
         gaps = [gap for gap in gaps if any(before <= gap[0] < after for before, after in found)]
         guesses = sum(before < place < after for place in outcomes for before, after in found)
-    edges = [(start, stop) for start, stop in gaps if outcomes[start] != outcomes[stop]]
-    return edges or (gaps if guesses < MOST_BLIND_TRIES else [])
+    return [(start, stop) for start, stop in gaps if outcomes[start] != outcomes[stop] or guesses < MOST_BLIND_TRIES]
 
 
 def search(count: int, judge: Callable[[int], bool | None]) -> Outcomes:
