@@ -188,6 +188,14 @@ def test_error_is_forgiven_only_if_that_start_succeeds():
     assert of(start + error + HEALTHY).failure.lines == ["Failed to import an optional package"]
 
 
+def test_failed_warm_up_is_not_forgiven_by_a_server_that_comes_up():
+    start = before(LLAMA, "initializing slots")
+
+    found = of(LLAMA.replace(start, start + "0.09.000.000 E llama_decode: failed to decode, ret = -3\n"))
+
+    assert (found.status, found.failure.line) == ("unknown", start.count("\n") + 1)
+
+
 def test_kill_is_the_cause_only_if_nothing_failed_before_it():
     unknown = re.sub("AssertionError: Workspace is locked.*", "AssertionError: something new", CRASH)
 

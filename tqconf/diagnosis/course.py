@@ -40,6 +40,8 @@ _ROUTER = b"routerserverislistening"  # which starts further servers, and prints
 # llama-server logs both ends of a request, and often dies without a word in between.
 _BEGINS_REQUEST = _phrases("| selected slot by", "| processing task", "| prompt processing", "| prompt done")
 _ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "send_error:", "cleaning up before exit")
+# It also comes up after its warm-up has left the GPU's backend unusable, and then fails every request.
+_FAILED_COMPUTATION = re.compile(r"failed to decode, ret = -3|command buffer \d+ failed")
 # A vLLM that hangs says so only at the level INFO.
 _STALL = re.compile(
     rb"Avgpromptthroughput:0\.0tokens/s,Avggenerationthroughput:0\.0tokens/s,Running:[1-9]|Noavailablesharedmemory"
@@ -147,7 +149,8 @@ class Course:
                 self._pending[Kind.DEATH] = FirstError.of(*(self._burst or (error, piece)))
             else:
                 self._pending[error.kind] = FirstError.of(error, piece)
-        if self._phase is Phase.UP or error.kind in (Kind.DEATH, Kind.AFTERMATH):
+        is_lasting = error.kind in (Kind.DEATH, Kind.AFTERMATH) or _FAILED_COMPUTATION.search(error.lines[-1].text)
+        if self._phase is Phase.UP or is_lasting:
             self._confirm()
 
     def _confirm(self) -> None:

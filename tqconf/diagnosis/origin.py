@@ -26,7 +26,7 @@ _VLLM = (
     "non-default args:", "LLM engine (v", "vLLM API server", "Starting vLLM", "Automatically detected platform",
     "Resolved architecture:", "Loading weights took", "Avg generation throughput", "EngineCore",
     "vllm/v1/", "/vllm/engine/", "/vllm/entrypoints/", "-packages/vllm/", "-packages\\vllm\\",
-    "vllm serve: error", "vllm: error",
+    "VllmWorker", "vllm serve: error", "vllm: error",
 )
 _LLAMA = (
     "llama_model_load", "llama_init_from_model:", "llama_context:", "llama_kv_cache", "llama_server:", "load_tensors:",
