@@ -91,8 +91,9 @@ def _beyond_the_log(found: Diagnosis, log: str) -> Iterator[str]:
     """Point to `tqconf check` where a server with this clean log may still answer wrongly."""
     silent = _silent_faults(found)
     if silent:
+        names = [f"{slug} on {target}" if (target := faults()[slug].target) else slug for slug in silent]
         yield (
-            f"Its settings reach faults that give wrong answers and leave no line in a log: {', '.join(silent)}.\n"
+            f"Its settings reach faults that give wrong answers and leave no line in a log: {', '.join(names)}.\n"
             f"To learn whether your build has them, run: tqconf check {'LOG' if log == '-' else shlex.quote(log)}"
         )
     elif silent is None:

@@ -27,7 +27,8 @@ _WRAPPER = re.compile(
     rb"|(?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d(?:\.\d+)? (?:\| )?"  # Docker Desktop, and consoles of CI systems
     rb"|\[\d{4}-\d\d-\d\dT[\d:.]+Z\] "  # Buildkite
     rb"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:[\d.]+ " + _UNIT + rb"|\[ ?\d{4,5}\] "  # journald; llama-server's router
-    rb"|\((?:[\w =:-]|\([\w()]{0,100}\)){0,100}pid=\d[^)\n]{0,100}\) ?"  # vLLM's and Ray's workers
+    rb"|\((?=[\w =:-]{0,100}pid=\d)[^)\n]{0,200}\) ?"  # vLLM's and Ray's workers
+    rb"|\(\w{1,64}\([\w()]{1,100} pid=\d[^)\n]{0,100}\) ?"  # Ray Data's
     rb"|\[rank\d+\]: ?)+"
 )
 _JSON_LINE = re.compile(rb'(?m)^\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
