@@ -54,9 +54,9 @@ def main(options: Namespace) -> int:
                 print(f"tqconf: {name}: {error}", file=sys.stderr)
     print(_table(reports))
     scopes = {(report.scope.target, report.scope.emulated) for report in reports.values() if report and report.results}
-    for name, report in reports.items():
-        if report and (report.scope.deselected or report.scope.paths):
-            print(f"\nOnly some cases were selected for {name}, so it may have faults that have no row.")
+    partial = [name for name, report in reports.items() if report and (report.scope.deselected or report.scope.paths)]
+    if partial:
+        print(f"\nOnly some cases were selected for {', '.join(partial)}, so there may be faults that have no row.")
     print("\n" + ", ".join(f"For {target}{', emulated' if emulated else ''}." for target, emulated in scopes))
     judged = [report for name, report in reports.items() if name.endswith("+patch") or not options.patch]
     verdicts = {report.verdict if report else "incomplete" for report in judged}
