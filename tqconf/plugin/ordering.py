@@ -18,8 +18,11 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
 _LARGE_CASES = "test_scale.py"
-# Their child process costs more than their cases do.
-_WITH_A_CHILD_PROCESS = ("test_architecture.py", "test_planning.py", "test_deployment_plan.py")
+_WITH_A_CHILD_PROCESS = {  # which costs more than their cases do, so those of the planner share one
+    "test_architecture.py": "test_architecture.py",
+    "test_deployment_plan.py": "test_deployment_plan.py",
+    **dict.fromkeys(("test_planning.py", "test_planning_edges.py", "test_block_pool.py"), "test_planning.py"),
+}
 
 
 def fit_side_by_side(servers: Sequence[ServerSpec], gpu: Gpu, processes: int) -> bool:
@@ -39,7 +42,7 @@ def group_of(item: pytest.Item, run: Run) -> str | None:
         return server.canary.name if run.side_by_side and server.canary else "served"
     if item.path.name == _LARGE_CASES:
         return _LARGE_CASES if run.side_by_side else "served"
-    return item.path.name if item.path.name in _WITH_A_CHILD_PROCESS else None
+    return _WITH_A_CHILD_PROCESS.get(item.path.name)
 
 
 def place_of(item: pytest.Item, run: Run) -> tuple[object, ...]:

@@ -55,6 +55,7 @@ class ServerInfo:
     version: str | None = None
     batches: bool = True
     caches_prefixes: bool = True
+    block_tokens: int | None = None
 
 
 @dataclass(frozen=True)

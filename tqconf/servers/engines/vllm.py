@@ -222,6 +222,7 @@ class Vllm(ServingEngine):
             preset=_preset(cache.get("cache_dtype")),
             capacity=sizes.get("kv_cache_size_tokens", sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)),
             blocks=sizes.get("num_gpu_blocks"),
+            block_tokens=sizes.get("block_size"),
             version=transport.optional_json("/version").get("version"),
             caches_prefixes=cache.get("enable_prefix_caching") != "False",
         )

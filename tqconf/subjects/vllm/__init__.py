@@ -5,6 +5,7 @@ the top are imported only once `startup` has put the platform and the plugins in
 """
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from tqconf.spec.attention import Backend, EngineConfig, Kernels, Layer
 from tqconf.spec.deployment import Deployment, EffectiveSettings
 from tqconf.spec.planning import CachePlan, PlanRequest
+from tqconf.spec.scheduling import DryRequest, DryRun
 from tqconf.spec.target import Target
 from tqconf.subjects.vllm.startup import start_like_a_server
 
@@ -56,6 +58,12 @@ class VllmSubject:
         from tqconf.subjects.vllm.deployment import settings_of
 
         return settings_of(deployment)
+
+    def dry_run(self, engine: PlanRequest, requests: Sequence[DryRequest], seed: int) -> DryRun:
+        self._plugins.check_server_starts()
+        from tqconf.subjects.vllm.dry_run import dry_run
+
+        return dry_run(engine, requests, seed)
 
     def cache_flag_choices(self) -> list[tuple[str, object]]:
         from tqconf.subjects.vllm.config import cache_flag_choices

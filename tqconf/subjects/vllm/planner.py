@@ -1,5 +1,7 @@
 """Start vLLM's own engine core on a dry worker, and read back what it planned and allocated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from functools import cache
 from typing import Any
@@ -81,11 +83,18 @@ def _decode_graph_tokens(runner: Any) -> list[int]:
     return sorted({graph.num_tokens for graph in graphs.get(CUDAGraphMode.FULL, [])})
 
 
-def _plan(request: PlanRequest) -> CachePlan:
+@contextmanager
+def started_core(request: PlanRequest) -> Iterator[Any]:
+    """Yield an engine core whose cache is allocated. What is raised meanwhile is blamed on the code that raised it."""
     with subject_code(configuring=True):
         config = _config(request)
     with subject_code(), dry_worker.UntouchedMemory(), set_current_vllm_config(config):
-        core = EngineCore(config, UniProcExecutor, False)
+        yield EngineCore(config, UniProcExecutor, False)
+
+
+def _plan(request: PlanRequest) -> CachePlan:
+    with started_core(request) as core:
+        config = core.vllm_config
         runner = core.model_executor.driver_worker.model_runner
         layers = _layer_plans(config, runner.kv_cache_config)
         modules = set(runner.get_model().modules())

@@ -1,0 +1,55 @@
+"""The recurrent state in a decode step that has no drafts, and in a prompt that is given placeholders for them."""
+
+import random
+
+import pytest
+
+from tqconf.canaries import links
+from tqconf.canaries.link_tasks import chain_task
+from tqconf.canaries.links import CLEAR_LATCHES, Spelled
+from tqconf.canaries.tasks import Task
+from tqconf.canaries.vocabulary import FILLERS
+from tqconf.core.errors import Inconclusive, NotApplicable
+from tqconf.e2e.copying import assert_copies, assert_copies_with_prefix_hits
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.plugin.markers import needs, requirement
+from tqconf.spec.needs import MinContext, Need
+
+# They are for a hybrid with an n-gram drafter, which no built-in server is.
+pytestmark = [pytest.mark.slow, needs(Need.CANARY, Need.LINKS, Need.HTTP_SERVER, Need.SPECULATION, MinContext(1024))]
+QUOTE = 8  # tokens; an n-gram drafter that needs a match of five still finds three to draft
+
+
+def quoted_chain(count: int, seed: int) -> Task:
+    """Return a chain whose prompt quotes its answer, but for every ninth token. After that one, no n-gram matches."""
+    *words, start = chain_task(count, (seed, "quoted")).prompt
+    filler = random.Random(seed).choice(FILLERS)
+    opening = [*[filler] * max(links.DELAYS), Spelled(CLEAR_LATCHES).link, start]  # undoes what the quotes leave
+    answer = links.continuation([*words, *opening], count)
+    quotes = [token for at in range(0, count - QUOTE, QUOTE + 1) for token in [*answer[at : at + QUOTE], filler]]
+    return Task([*words, *quotes, *opening], answer)
+
+
+@requirement("E2E-22")
+def test_state_in_a_step_without_drafts(served: ServerUnderTest, seed: int) -> None:
+    """The step before accepted drafts, so the state to go on from is not the one that a plain decode step reads."""
+    before = served.http_client().counters()
+
+    assert_copies(served, quoted_chain(200, seed))
+
+    if not served.http_client().counted_since(before).accepted:
+        raise Inconclusive("no draft was accepted")
+
+
+@requirement("E2E-22")
+@needs(Need.MAY_CRASH, MinContext(16384))
+def test_state_after_a_prompt_tail_of_one_token(served: ServerUnderTest, seed: int) -> None:
+    """A prefix hit may leave one token, which vLLM pads to a verify step. The state must not keep the padding."""
+    chain = chain_task(32, (seed, "tail"))
+    block = served.connect().info().block_tokens or 0
+    if not len(chain.prompt) <= 2 * block < served.context_length() - len(chain.answer):
+        raise NotApplicable("the server's block size is unknown, or two blocks do not suit this prompt")
+    fillers = random.Random(seed).choices(FILLERS, k=2 * block + 1 - len(chain.prompt))
+    task = Task([*fillers, *chain.prompt], chain.answer)
+
+    assert_copies_with_prefix_hits(served, task, task, least_hits=1)

@@ -1,0 +1,40 @@
+"""Does the build's scheduler take these requests to their end?"""
+
+from operator import methodcaller
+
+from tqconf.core.blame import blame_by_control
+from tqconf.core.errors import HarnessError, Refused, Violation
+from tqconf.core.measurements import assert_at_least, note
+from tqconf.spec.planning import PlanRequest
+from tqconf.spec.scheduling import PATIENCE, DryRequest, DryRun
+from tqconf.subjects.process import SubjectProcess
+
+
+def _checked_run(process: SubjectProcess, engine: PlanRequest, requests: list[DryRequest], seed: int) -> DryRun:
+    run: DryRun = process.call(methodcaller("dry_run", engine, requests, seed))
+    for request, answered in zip(requests, run.answered_tokens, strict=True):
+        prompt = request.prompt_length(run.context_limit)
+        hint = f"its prompt has {prompt} tokens, and {PATIENCE} steps gave none, after {run.preemptions} preemptions"
+        assert_at_least("tokens of a request's answer", answered, request.answer_tokens, "request-never-ends", hint)
+    return run
+
+
+def _passes(process: SubjectProcess, engine: PlanRequest, requests: list[DryRequest], seed: int) -> bool | None:
+    """Tell whether each request gets its answer, or return None if that engine cannot be run."""
+    try:
+        _checked_run(process, engine, requests, seed)
+    except Violation:
+        return False
+    except (HarnessError, Refused):
+        return None
+    return True
+
+
+def assert_requests_end(process: SubjectProcess, engine: PlanRequest, requests: list[DryRequest], seed: int) -> DryRun:
+    """Check that each request gets its whole answer. A failure says whether an unquantized cache shares it."""
+    try:
+        run = _checked_run(process, engine, requests, seed)
+    except Violation as violation:
+        raise blame_by_control(violation, control_passes=_passes(process, engine.control, requests, seed)) from None
+    note("context limit", run.context_limit)
+    return run
