@@ -5,7 +5,7 @@
 #   make test                      the project's own tests
 #   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
 #   make test-servers              the slow tests of a real server; those that time it need an idle machine
-#   make test-workflows            baselines, `matrix`, planted fixes and emulated scripts, which each take several runs of vLLM
+#   make test-workflows            baselines, `matrix`, plugins, planted fixes and emulated scripts, which each take several runs of vLLM
 #   make test-check                the answers of `tqconf check` for each sample launch file, and on other builds
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
 #   make test-browser              open report.html in Chromium, which has to be on PATH with chromedriver
@@ -51,6 +51,7 @@ test-servers: .venv/ready $(LLAMA)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_vllm_plugins.py $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
 
 test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready $(LLAMA)

@@ -176,13 +176,3 @@ def test_nothing_is_left_behind_and_the_report_is_written(tmp_path, whom, how, s
         "passed" if symptom else "skipped",
     )
     assert not any(process.is_running() for process in tree)
-
-
-def test_isolate_names_what_fails(tmp_path):
-    recipe = llama.recipe(tmp_path, f"-ctk q4_0 -ctv q4_0 -fa off -c 200 {llama.NGRAM}")
-
-    done = tqconf("isolate", recipe, "--logs", tmp_path)
-
-    assert done.returncode == 1, done.stderr
-    assert "right  an unquantized cache" in done.stdout
-    assert "Smallest failing combination: TurboQuant\n" in done.stdout

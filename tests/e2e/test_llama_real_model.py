@@ -28,18 +28,6 @@ def spaces_without_end(choice, request, step):
         choice.update(message={"content": "{" + " " * 99}, finish_reason="length")
 
 
-def wrong_at_every_decode_step(choice, request, step):
-    for entry in (choice.get("logprobs") or {}).get("content", []) if step else []:
-        entry["top_logprobs"] = [{"token": " dock", "logprob": 0}, {"token": " amber", "logprob": -20}]
-
-
-def test_server_that_is_wrong_at_every_decode_step_fails_against_its_control(url, tmp_path):
-    with proxy(url, wrong_at_every_decode_step) as faulty:
-        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={url}", "suites/e2e/test_active.py")
-
-    assert (outcomes(ran.report, "E2E-5"), outcomes(ran.report, "E2E-11")) == ({"failed"}, {"failed"}), ran.output
-
-
 def test_garbled_needle_is_never_acquitted_by_the_servers_own_prefill(url, tmp_path):
     with proxy(url, replacing(lambda step: True, " of")) as faulty:
         ran = Ran(tmp_path, f"--tq-server={faulty}", "suites/e2e", "-k", "needle and 0.5")

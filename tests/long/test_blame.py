@@ -2,7 +2,7 @@
 
 from tests.e2e.test_llama_real_model import url  # noqa: F401
 from tests.faulty_proxy import double_the_brace, proxy, replacing, unchanged
-from tests.support import Ran
+from tests.support import Ran, outcomes
 
 
 def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):  # noqa: F811
@@ -26,3 +26,15 @@ def test_server_with_only_chat_is_timed_on_right_answers(url, tmp_path):  # noqa
 
     assert [result["outcome"] for result in ran.report["results"]] == ["passed", "error"], ran.output
     assert "tokens/s" in ran.output
+
+
+def wrong_at_every_decode_step(choice, request, step):
+    for entry in (choice.get("logprobs") or {}).get("content", []) if step else []:
+        entry["top_logprobs"] = [{"token": " dock", "logprob": 0}, {"token": " amber", "logprob": -20}]
+
+
+def test_server_that_is_wrong_at_every_decode_step_fails_against_its_control(url, tmp_path):  # noqa: F811
+    with proxy(url, wrong_at_every_decode_step) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={url}", "suites/e2e/test_active.py")
+
+    assert (outcomes(ran.report, "E2E-5"), outcomes(ran.report, "E2E-11")) == ({"failed"}, {"failed"}), ran.output

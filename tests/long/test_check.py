@@ -100,3 +100,13 @@ def test_llama_server_with_a_fault_that_needs_speculation_is_told_to_drop_it(tmp
     assert "UNSAFE: run.sh" in done.stdout
     assert f"\n+llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED}\n" in done.stdout
     assert json.loads((tmp_path / "report" / "report.json").read_text())["verdict"] == "fail"
+
+
+def test_isolate_names_what_fails(tmp_path):
+    recipe = llama.recipe(tmp_path, f"-ctk q4_0 -ctv q4_0 -fa off -c 200 {llama.NGRAM}")
+
+    done = tqconf("isolate", recipe, "--logs", tmp_path)
+
+    assert done.returncode == 1, done.stderr
+    assert "right  an unquantized cache" in done.stdout
+    assert "Smallest failing combination: TurboQuant\n" in done.stdout

@@ -8,7 +8,7 @@ import pytest
 from tests.support import Ran, outcomes, tqconf, vllm_python
 from tests.support import faults as faults_in
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
-from tools.cures import BACKEND
+from tools.cures import BACKEND, NO_VERIFY_GRAPHS
 from tools.planting import Edit, EditedBuild
 from tqconf.spec.catalog import faults
 
@@ -93,3 +93,37 @@ def test_canary_sees_a_broken_cache_and_a_broken_control(edit, control):
     )
 
     assert (outcomes(report, "E2E-1"), outcomes(report, "E2E-2")) == ({control}, {"failed"})
+
+
+def test_cases_on_the_lock_and_on_graphs_pass_only_where_those_happened(python):
+    """This runner locks without the usual name, and takes no full graphs under speculation."""
+    runner = "v1/worker/gpu/model_runner.py"
+    edits = [
+        Edit(runner, "import lock_workspace, use_workspace_lane", "import lock_workspace as seal, use_workspace_lane"),
+        Edit(runner, "            lock_workspace()\n", "            seal()\n"),
+        NO_VERIFY_GRAPHS,
+    ]
+    cases = [
+        "test_workspace.py::test_longest_context_after_the_lock[graphs=piecewise-model=dense-chunked_prefill=false]",
+        "test_planning.py::test_decode_graphs_hold_whole_verify_steps[model=qwen3-8b-drafts=3]",
+        "test_graphs.py::test_capture_reads_nothing_back_to_the_host[model=dense-speculation=ngram]",
+    ]
+
+    report = EditedBuild("vllm", edits, python).run("--tq-device=cpu", *(f"suites/engine/{case}" for case in cases))
+
+    assert faults_in(report) == {"workspace-locked-unchunked"}
+    assert (outcomes(report, "ENG-3"), outcomes(report, "ENG-15")) == ({"unsupported"}, {"unsupported"})
+
+
+def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(python):
+    renamed = Edit("v1/worker/workspace.py", "def reset_workspace_manager", "def forget_workspace_manager")
+    report = EditedBuild("vllm", [renamed], python).run("--tq-device=cpu", "-k", "test_slot_size")
+
+    assert (report["verdict"], outcomes(report)) == ("incomplete", {"error"})
+    assert "reset_workspace_manager" in report["results"][0]["message"]
+
+
+def test_sm86_gets_its_own_number_format(python):
+    report = EditedBuild("vllm", python=python).run("-m", "sm86", "--tq-device=cpu", "-k", "distortion and k8v4")
+
+    assert faults_in(report) == {"ampere-key-clip"}

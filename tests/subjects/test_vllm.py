@@ -6,8 +6,6 @@ import pytest
 
 import reference_backend
 from tests.support import Ran, faults, outcomes, vllm_python
-from tools.cures import NO_VERIFY_GRAPHS
-from tools.planting import Edit, EditedBuild
 from tqconf.spec.catalog import faults as known_faults
 
 THREE = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
@@ -27,7 +25,9 @@ def python():
 
 def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     """`make test-releases` runs the cases that are passed over here."""
-    cases = "not (test_decode or test_format or architecture or replay_follows or one_request)"
+    cases = (
+        "not (test_decode or test_format or architecture or replay_follows or one_request or twice or inner_product)"
+    )
     cases += " and not (planned_and_allocated and not qwen3.6) and not (block_pool or planning_edges or test_axes)"
     cases += " and not (whole_model or every_choice or most_requests or cache_flag or test_values.py and unusual)"
     ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
@@ -50,40 +50,6 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     assert all(
         case.startswith("suites/e2e") or why == "needs a GPU" for case, why in ran.report["scope"]["left_out"].items()
     )
-
-
-def test_cases_on_the_lock_and_on_graphs_pass_only_where_those_happened(python):
-    """This runner locks without the usual name, and takes no full graphs under speculation."""
-    runner = "v1/worker/gpu/model_runner.py"
-    edits = [
-        Edit(runner, "import lock_workspace, use_workspace_lane", "import lock_workspace as seal, use_workspace_lane"),
-        Edit(runner, "            lock_workspace()\n", "            seal()\n"),
-        NO_VERIFY_GRAPHS,
-    ]
-    cases = [
-        "test_workspace.py::test_longest_context_after_the_lock[graphs=piecewise-model=dense-chunked_prefill=false]",
-        "test_planning.py::test_decode_graphs_hold_whole_verify_steps[model=qwen3-8b-drafts=3]",
-        "test_graphs.py::test_capture_reads_nothing_back_to_the_host[model=dense-speculation=ngram]",
-    ]
-
-    report = EditedBuild("vllm", edits, python).run("--tq-device=cpu", *(f"suites/engine/{case}" for case in cases))
-
-    assert faults(report) == {"workspace-locked-unchunked"}
-    assert (outcomes(report, "ENG-3"), outcomes(report, "ENG-15")) == ({"unsupported"}, {"unsupported"})
-
-
-def test_sm86_gets_its_own_number_format(python):
-    report = EditedBuild("vllm", python=python).run("-m", "sm86", "--tq-device=cpu", "-k", "distortion and k8v4")
-
-    assert faults(report) == {"ampere-key-clip"}
-
-
-def test_build_that_cannot_be_driven_is_an_error_that_names_what_is_missing(python):
-    renamed = Edit("v1/worker/workspace.py", "def reset_workspace_manager", "def forget_workspace_manager")
-    report = EditedBuild("vllm", [renamed], python).run("--tq-device=cpu", "-k", "test_slot_size")
-
-    assert (report["verdict"], outcomes(report)) == ("incomplete", {"error"})
-    assert "reset_workspace_manager" in report["results"][0]["message"]
 
 
 def test_reference_backend_passes_where_stock_fails(python, tmp_path):

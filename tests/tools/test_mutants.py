@@ -12,7 +12,8 @@ MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
 def test_reference_passes_everything():
     """`make conformance` runs the slowest cases, which are passed over here."""
-    cases = "not (2000 or control_copies or state_across or inside_a_prompt or (compile_and_fit and not 256))"
+    cases = "not (2000 or control_copies or (compile_and_fit and not 256) or test_scale or test_axes or one_request"
+    cases += " or (test_state and not through_decode) or lengths_around or replay_follows or unusual_vectors)"
     report = EditedBuild("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
 
     assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})

@@ -25,7 +25,9 @@ LINES_AFTER = 3  # many an error gives its reason on the next lines
 
 def _silent_faults(found: Diagnosis) -> list[str] | None:
     """Return the faults that leave no line and that a clean log's settings reach, or None if it does not show those."""
-    if found.status != "clean" or not found.engine or found.engine.name != "vllm" or found.cache.turboquant is False:
+    silent = [fault for fault in faults().values() if fault.blames_turboquant and not (fault.log or fault.first_error)]
+    silent = [fault for fault in silent if found.engine and fault.can_be_in(found.engine.name)]
+    if found.status != "clean" or not silent or found.cache.turboquant is False:
         return []
     try:
         servers = read_log((found.arguments or "").encode(), io.BytesIO())
@@ -35,7 +37,6 @@ def _silent_faults(found: Diagnosis) -> list[str] | None:
     if recipe is None:
         return None
     met = {name for name, is_met in recipe.engine.conditions(recipe).items() if is_met}
-    silent = [fault for fault in faults().values() if fault.blames_turboquant and not (fault.log or fault.first_error)]
     return [f.slug for f in silent if found.cache.turboquant and f.only_with and met.issuperset(f.only_with)]
 
 
