@@ -1,9 +1,12 @@
 """`tqconf check`, as far as it needs no build. tests/long/test_check.py has its verdicts."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
+from tests import llama
 from tests.support import ROOT
 from tqconf.cli import main
 from tqconf.cli.judging import VariantResults
@@ -80,6 +83,14 @@ def test_file_that_cannot_be_checked_here(capsys, file, status, words):
     output = "".join(capsys.readouterr())
     assert words in output
     assert "PLANT" not in output
+
+
+def test_flags_of_a_fork_are_not_judged_on_another_llama_server(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(llama.llama_server()).parent), prepend=os.pathsep)
+
+    assert main(["check", str(LAUNCH / "fork-flag.sh")]) == 3
+
+    assert "the installed llama-server has no -ct" in capsys.readouterr().out
 
 
 def test_variant_is_right_only_if_all_of_its_own_cases_were_judged():

@@ -31,6 +31,19 @@ def test_failure_with_no_name_has_its_requirement_and_what_its_cases_share():
     assert cause.settings == "not known; seen with model=qwen3.6-27b"
 
 
+def test_server_that_does_not_boot_is_one_fault():
+    messages = {"E2E-2": "it does not boot (log: 1.log)", "E2E-6": "it does not boot (log: 1.log)", "E2E-8": "it died"}
+    served = [
+        replace(failure(f"{requirement} crash", message=message), id=f"suites/e2e/test_x.py::test_{requirement}")
+        for requirement, message in messages.items()
+    ]
+
+    assert {cause.name: len(cause.cases) for cause in causes_of(report_of(served))} == {
+        "E2E-2 crash": 2,
+        "E2E-8 crash": 1,
+    }
+
+
 def test_fault_that_only_a_log_shows_or_that_a_later_release_named_is_told():
     from_a_log = next(fault for fault in faults().values() if not fault.users_see)
     later = replace(failure("ENG-12 crash"), fault="named-later")

@@ -47,8 +47,11 @@ def _why_it_cannot_run(recipe: Recipe) -> str | None:
         return f"{recipe.launch[0]} is not installed here"
     if recipe.launch == engine.installed_launch and engine.package and not find_spec(engine.package):
         return f"this environment's Python has no {engine.package}: install the suite beside it"
-    if cache is None and (unknown := engine.unknown_flags(recipe)):
+    unknown = engine.unknown_flags(recipe)
+    if cache is None and unknown:
         return f"its cache type is not known: no known flag sets one, but {', '.join(unknown)} might"
+    if recipe.launch and unknown:
+        return f"this build would not start: if the file is for another {recipe.launch[0]}, put that first on your PATH"
     if cache is None:
         return "it does not ask for a quantized cache"
     if not recipe.launch and cache not in PRESETS:

@@ -3,7 +3,7 @@
 import shlex
 import textwrap
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqconf.cli.judging import VariantResults
@@ -59,6 +59,8 @@ def _command_in_image(launch: Launch, options: Namespace) -> list[str]:
 
 
 def _headline(launch: Launch, verdict: Verdict, report: Report | None) -> str:
+    if report and launch.installed.launch:  # to a report, a program that is only served is "server"
+        report = replace(report, subject=report.subject | {"name": launch.installed.launch[0]})
     where = f" on {what_and_where(report)}" if report else ""
     other = _other_build(launch, report.subject.get("version") if report else None)
     return f"{_WORDS[verdict]}: {launch.path.name}{where}" + (

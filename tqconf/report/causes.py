@@ -128,8 +128,10 @@ def causes_of(report: Report) -> list[Cause]:
     """
     worse = {change.id: change.how for change in report.baseline.worse} if report.baseline else {}
     failures = defaultdict(list)
+    crashes: dict[str, str] = {}  # a server that died fails all of its cases with one message, which is one fault
     for result in report.failures():
-        failures[result.cause].append(result)
+        is_crash = result.is_served and result.symptom == "crash" and not result.fault
+        failures[crashes.setdefault(result.message, result.cause) if is_crash else result.cause].append(result)
     place = {slug: index for index, slug in enumerate(faults())}
     causes = [_cause(name, results, report, worse) for name, results in failures.items()]
     return sorted(causes, key=lambda c: (not c.is_news, not c.in_reach, c.is_named, place.get(c.name, -1)))
