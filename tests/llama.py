@@ -15,6 +15,7 @@ from tqconf.servers.transport import Transport
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUANTIZED = "-ctk q4_0 -ctv q4_0 -fa on"
+MTP = "--spec-type draft-mtp --spec-draft-n-max 3"
 NGRAM = "--spec-type ngram-simple --spec-draft-n-max 4 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
 
 
@@ -49,12 +50,12 @@ def running(model, flags, folder):
 def _convert(source, path):
     from safetensors.torch import load_file
 
-    from tqconf.canaries.llama_gguf import llama_gguf
+    from tqconf.canaries.to_gguf import gguf_writer
 
     config, tokenizer = (json.loads((source / f"{name}.json").read_text()) for name in ("config", "tokenizer"))
     weights = {name: x.half().numpy() for name, x in load_file(source / "model.safetensors").items()}
     vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
-    with llama_gguf(path, config, weights) as writer:
+    with gguf_writer(path, config, weights) as writer:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("smollm")
         writer.add_token_list(sorted(vocabulary, key=vocabulary.get))

@@ -5,7 +5,7 @@ from functools import cache
 from statistics import fmean
 
 from reference_kernels.formats import PRESETS
-from tqconf.canaries import dense
+from tqconf.canaries import dense, hybrid
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least, assert_at_most, assert_within, note
@@ -23,7 +23,8 @@ VALUE_ERROR = {bits: 5.2 / (2**bits - 1) / math.sqrt(12) for bits in (3, 4)}
 LEAST_VALUE_ERROR = VALUE_ERROR[4] / 2
 # On a model of 135M, which suffers most, 4 bits give 0.15 nats, 3 bits 0.22 and 2 bits 0.75.
 MOST_DIVERGENCE = 0.5
-# For 128 elements, in each fork's layout.
+ROW_ELEMENTS = 128
+# In each fork's layout.
 ROW_BYTES = {"f32": [512], "f16": [256], "bf16": [256], "q8_0": [136], "q5_1": [96], "q5_0": [88], "q4_1": [80]}
 ROW_BYTES |= {"q4_0": [72], "iq4_nl": [72], "turbo4": [66, 68], "turbo3": [50, 56], "turbo2": [34, 40]}
 ROW_BYTES |= {"turbo3_tcq": [52], "turbo2_tcq": [36]}
@@ -107,7 +108,8 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
     per_token = (sizes[1]["n_written"] - sizes[0]["n_written"]) / (sizes[1]["n_saved"] - sizes[0]["n_saved"])
 
     what = f"bytes for a key and a value of {' and '.join(names)}:"
-    rows = dense.LAYERS * served.canary.kv_heads
+    layers = hybrid.LAYER_TYPES.count("full_attention") if served.canary.kind == "hybrid" else dense.LAYERS
+    rows = layers * served.canary.kv_heads * served.canary.head_dim // ROW_ELEMENTS
     least, most = (sum(pick(ROW_BYTES[name]) for name in names) for pick in (min, max))
     assert_at_most(what, per_token / rows, most + TOKEN_RECORD_BYTES / rows, "other-cache-type")
     assert_at_least(what, per_token / rows, least, "other-cache-type")

@@ -60,8 +60,9 @@ def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: in
     """Each run ends in a wrong n-gram draft, unless a step ends there, which it cannot at both run lengths."""
     before = served.http_client().counters()
     blocks = min(10, served.context_length() // 70)
+    tasks = [hop_task(32 * blocks + 4, (seed, run), stride=32, run=run) for run in (28, 29)]
 
-    assert_copies(served, *(hop_task(32 * blocks + 4, (seed, run), stride=32, run=run) for run in (28, 29)))
+    assert_copies(served, *tasks)
 
     counted = served.http_client().counted_since(before)
     drafted, accepted = counted.drafted, counted.accepted
@@ -71,11 +72,13 @@ def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: in
     assert_at_least("rejected drafts", drafted - accepted, blocks // 2, "wrong-acceptance")
     if drafted == accepted:
         raise Inconclusive("no draft was rejected, since the context is too short for a prompt that makes sure of it")
-    if served.settings.speculation == "mtp":  # five standard errors, over 200 steps
+    if served.settings.speculation == "mtp":
+        steps = max(sum(len(task.answer) - 1 for task in tasks) - accepted, 1)
+        drafts = min(served.settings.drafts, drafted / steps)  # llama-server's builds differ in their default
         right = 1 - 1 / WRONG_DRAFT_EVERY
-        drafts = served.settings.drafts
-        expected = sum(right**k for k in range(1, drafts + 1)) / drafts
-        assert_within("share of drafts accepted", accepted / drafted, expected, 0.15, "wrong-acceptance")
+        expected = right * (1 - right**drafts) / (1 - right) / drafts  # a draft counts if all before it were right
+        margin = 0.15 * math.sqrt(10 / blocks)  # five standard errors: ten blocks take 200 steps
+        assert_within("share of drafts accepted", accepted / drafted, expected, margin, "wrong-acceptance")
 
 
 @requirement("E2E-6")

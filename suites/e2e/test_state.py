@@ -7,7 +7,7 @@ import pytest
 from tqconf.canaries.link_tasks import chain_task, idle_task, recall_task, scattered_links
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive
-from tqconf.e2e.copying import assert_copies, assert_copies_together, assert_copies_with_prefix_hits
+from tqconf.e2e.copying import assert_copies, assert_copies_together, assert_copies_with_prefix_hits, one_by_one
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import MinContext, Need
@@ -75,6 +75,9 @@ def test_new_request_starts_with_no_state(served: ServerUnderTest) -> None:
     earlier = [idle_task(8, raising=True)] * (min(blocks, MOST_BLOCKS) // 2)  # each takes two blocks or more
     lengths = [*range(1, max(served.settings.drafts, 3) + 3), 70]
     turns = [task for length in 3 * lengths for task in (idle_task(8, raising=True), idle_task(length))]
+    if Need.SLOTS in served.spec.meets:  # a slot has one state, so there is no pool to fill
+        assert_copies(served, *turns, send=one_by_one(id_slot=0))
+        return
 
     assert_copies(served, *earlier, *turns)
 

@@ -34,6 +34,10 @@ class Canary:
     def has_links(self) -> bool:
         return self.version > 1 and self.kind == "hybrid"
 
+    @property
+    def has_mtp(self) -> bool:
+        return self.kind == "hybrid"
+
     @classmethod
     def like(cls, model: str) -> "Canary":
         """Return the canary with the kind and the head counts of a model of fixtures/models.yaml."""

@@ -1,7 +1,8 @@
-"""Write a canary as a Hugging Face model folder, with a GGUF beside it if it is dense."""
+"""Write a canary as a Hugging Face model folder, and as GGUF files beside it."""
 
 import hashlib
 import json
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -11,19 +12,24 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tqconf.canaries import Canary, dense, hybrid, vocabulary
+from tqconf.canaries import CANARIES, Canary, dense, hybrid, vocabulary
+from tqconf.core.errors import BadInput
 from tqconf.core.paths import CACHE
 
-GGUF, DRAFTER = "canary.gguf", "drafter.gguf"
+GGUF = "canary.gguf"  # has no MTP head, since builds that know none refuse a file with one
+GGUF_WITH_MTP = "canary-mtp.gguf"  # only the hybrid has this
+DRAFTER = "drafter.gguf"
+# A path such as /models/qwen-canary is not, since people also call a trial deployment so.
+_NAMED_LIKE_A_CANARY = re.compile(r"(?i)[\w.-]+-canary|(.*/)?((hybrid|dense)[-_]?canary[^/]*|canary(-mtp)?\.gguf)")
 
 
 def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarray], names: list[str]) -> None:
     """Write a GGUF. Its vocabulary only decodes, so prompts have to go as token ids."""
     from gguf import TokenType
 
-    from tqconf.canaries.llama_gguf import llama_gguf
+    from tqconf.canaries.to_gguf import gguf_writer
 
-    with llama_gguf(path, config, weights) as writer:
+    with gguf_writer(path, config, weights) as writer:
         writer.add_tokenizer_model("llama")
         writer.add_token_list([f"\N{LOWER ONE EIGHTH BLOCK}{name}" for name in names])
         writer.add_token_types([TokenType.CONTROL] + [TokenType.NORMAL] * (len(names) - 1))
@@ -59,9 +65,33 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     for name, config in configs.items():
         (folder / f"{name}.json").write_text(json.dumps(config, indent=1))
     if gguf:
-        _write_gguf(folder / GGUF, configs["config"], weights, names)
-        _write_gguf(folder / DRAFTER, configs["config"], _sometimes_wrong(weights), names)
+        without_mtp = {name: x for name, x in weights.items() if not name.startswith("mtp.")}
+        _write_gguf(folder / GGUF, configs["config"], without_mtp, names)
+        _write_gguf(folder / DRAFTER, configs["config"], _sometimes_wrong(without_mtp), names)
+        if canary.has_mtp:
+            _write_gguf(folder / GGUF_WITH_MTP, configs["config"], weights, names)
     return folder
+
+
+def canary_in(folder: Path) -> Canary | None:
+    """Return the canary that was written to this folder, if one was."""
+    with suppress(OSError):
+        return vocabulary.canary_named_in((folder / "tokenizer.json").read_text(errors="replace"))
+    return None
+
+
+def canary_meant_by(model: str | Canary) -> Canary | None:
+    """Return the canary that a recipe's model is, by its name or its files. Refuse one that cannot be written."""
+    if isinstance(model, Canary):
+        return model
+    path = Path(model)
+    written = canary_in(path.parent if path.name in (GGUF, GGUF_WITH_MTP) else path)
+    if written and written.version == CANARIES[written.kind].version:
+        return written
+    if written or _NAMED_LIKE_A_CANARY.fullmatch(model):
+        choices = " or ".join(f"{kind}-canary" for kind in CANARIES)
+        raise BadInput(f"{model} is no canary that the suite can write, and no other takes its place: name {choices}")
+    return None
 
 
 def cached_canary(canary: Canary, *, gguf: bool = False) -> Path:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from tqconf.canaries import Canary
+from tqconf.canaries.files import canary_meant_by
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
@@ -60,6 +61,8 @@ class Recipe:
 
     def with_canary(self, canary: Canary, bound_to_model: str, *also_untested: str) -> "Recipe":
         """Put a canary in place of the model, and drop the flags that suit only the real model and its memory."""
+        if (named := canary_meant_by(self.model)) and named != canary:
+            raise BadInput(f"{self.name} names {named.name}, and {canary.name} cannot take its place")
         kept = self.without_flags(bound_to_model)
         dropped = [name for name in self.flags.names if name not in kept.flags]
         if not self.canary and not self.geometry:

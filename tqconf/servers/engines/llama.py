@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any, ClassVar, Literal
 
 from tqconf.canaries import CANARIES, Canary
-from tqconf.canaries.files import DRAFTER, GGUF, cached_canary
+from tqconf.canaries.files import DRAFTER, GGUF, GGUF_WITH_MTP, cached_canary, canary_meant_by
 from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.gpus import Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
@@ -21,13 +21,18 @@ from tqconf.servers.engines.base import Recipe, Remark, ServingEngine
 from tqconf.servers.flags import Flags
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
-from tqconf.spec.models import attention_heads
+from tqconf.spec.models import attention_heads, layer_types
 from tqconf.spec.needs import Need
 
 KEYS, VALUES, DRAFT_MODEL = "--cache-type-k", "--cache-type-v", "--model-draft"
 BOTH = "--cache-type"  # buun's fork sets the type of keys and values with this
+ASSISTANT = "--mtp-head"  # Atomic's fork takes Gemma 4's drafter with this, which no canary has
 UNQUANTIZED = (None, "f32", "f16", "bf16")
-_BOUND_TO_MODEL = r"--(mmproj.*|lora.*|chat-template.*|reasoning.*|rope-.*|yarn-.*|override-.*|alias)"
+_BOUND_TO_MODEL = (
+    r"--(mmproj.*|lora.*|chat-template.*|reasoning.*|rope-.*|yarn-.*|override-.*|alias)"
+    r"|--(hf-repo.*|hf-file|spec-draft-hf|model-url|docker-repo)|-(hf[rfd]*|mu|dr)"  # these fetch another model
+)
+_HYBRID_MODEL = re.compile(r"(?i)qwen-?3([._][56]|-(coder-)?next)")
 _SAME_FLAG = [  # as forks and releases spell it
     ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft"),
     ("--spec-draft-n-min", "--draft-min", "--draft-n-min"),
@@ -96,11 +101,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
 
     def settings(self, recipe: Recipe) -> Settings:
         flags = recipe.flags
-        speculation: str | None = (flags.value("--spec-type") or "none").removeprefix("draft-")
-        if speculation in ("none", "simple"):
-            speculation = "draft_model" if flags.value(DRAFT_MODEL) else None
-        elif speculation and speculation.startswith("ngram"):
-            speculation = "ngram"
+        speculation = "+".join(sorted(_drafters(flags))) or None
         return Settings(
             # The values come first, since their type is what a canary can measure.
             cache=next(
@@ -120,13 +121,14 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         return recipe.without_flags(r".*(draft|dflash).*|--spec-.*|--mtp-head.*|-ct[kv]d")
 
     def on_canary(self, recipe: Recipe) -> Recipe:
-        """Use the dense canary, the only one with a GGUF. It has a draft model, but no MTP head or DFlash drafter."""
-        canary = Canary("dense", *attention_heads(recipe.geometry)[:2]) if recipe.geometry else CANARIES["dense"]
+        """Use the canary that suits the recipe. Each has a draft model, and the hybrid has Qwen's MTP head too."""
+        canary = canary_meant_by(recipe.model) or _canary_for(recipe)
         recipe = recipe.with_flags("--ctx-size", str(recipe.settings.context or 4096))
-        if recipe.settings.speculation == "draft_model":
-            recipe = recipe.with_flags(DRAFT_MODEL, DRAFTER)
-        elif recipe.settings.speculation not in (None, "ngram"):
+        offered = {"ngram", "draft_model", "mtp"} if canary.has_mtp else {"ngram", "draft_model"}
+        if ASSISTANT in recipe.flags or not _drafters(recipe.flags) <= offered:
             return self.without_speculation(recipe).with_canary(canary, _BOUND_TO_MODEL, "speculation")
+        if recipe.flags.value(DRAFT_MODEL):  # with MTP, this file holds the head
+            recipe = recipe.with_flags(DRAFT_MODEL, GGUF_WITH_MTP if "mtp" in _drafters(recipe.flags) else DRAFTER)
         return recipe.with_canary(canary, _BOUND_TO_MODEL)
 
     def features(self, recipe: Recipe | None) -> set[Need]:
@@ -180,9 +182,10 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         elif starts_container(recipe.launch):
             recipe = recipe.with_flags("--slot-save-path", "/tmp")
         folder = cached_canary(recipe.canary, gguf=True) if recipe.canary else None
-        if folder and recipe.flags.value(DRAFT_MODEL):
-            recipe = recipe.with_flags(DRAFT_MODEL, str(folder / DRAFTER))
-        model = ["--model", str(folder / GGUF if folder else recipe.model)] if recipe.model else []
+        if folder and (drafter := recipe.flags.value(DRAFT_MODEL)):
+            recipe = recipe.with_flags(DRAFT_MODEL, str(folder / drafter))
+        file = GGUF_WITH_MTP if "mtp" in _drafters(recipe.flags) else GGUF
+        model = ["--model", str(folder / file if folder else recipe.model)] if recipe.model else []
         words = [*recipe.launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
         return Command(words, {"LLAMA_API_KEY": None}, cleanup, reads=folder)  # on loopback, it needs no key
 
@@ -207,6 +210,27 @@ def _help(program: str, variables: tuple[tuple[str, str], ...]) -> str:
         environment = USER_ENVIRONMENT | dict(variables)
         return subprocess.run([program, "--help"], capture_output=True, text=True, env=environment, timeout=60).stdout
     return ""
+
+
+def _drafters(flags: Flags) -> set[str]:
+    """Return the kinds of speculation that are on. A build may take several, in one --spec-type or in more."""
+    given = ",".join(" ".join(item[1:]) for item in flags.items if item[0] == "--spec-type")
+    kinds = {kind.removeprefix("draft-") for kind in given.split(",")} - {"", "none"}
+    kinds = {"ngram" if kind.startswith("ngram") else "mtp" if kind == "nextn" else kind for kind in kinds}
+    if flags.value(DRAFT_MODEL) and (not kinds or "simple" in kinds):
+        kinds.add("draft_model")
+    return kinds - {"simple"}
+
+
+def _canary_for(recipe: Recipe) -> Canary:
+    """Return the canary for a real model: the hybrid if that model is one or drafts by MTP, and with its heads."""
+    if recipe.geometry:
+        is_hybrid = "recurrent" in layer_types(recipe.geometry).values()
+    else:
+        is_hybrid = any(map(_HYBRID_MODEL.search, recipe.arguments))
+    has_mtp = "mtp" in _drafters(recipe.flags) and ASSISTANT not in recipe.flags
+    canary = CANARIES["hybrid" if is_hybrid or has_mtp else "dense"]
+    return Canary(canary.kind, *attention_heads(recipe.geometry)[:2]) if recipe.geometry else canary
 
 
 def _type_of(flags: Flags, name: str) -> str | None:

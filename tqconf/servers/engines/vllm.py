@@ -15,7 +15,7 @@ from prometheus_client.samples import Sample
 
 from reference_kernels.formats import PRESETS, SlotFormat
 from tqconf.canaries import CANARIES, Canary
-from tqconf.canaries.files import cached_canary
+from tqconf.canaries.files import cached_canary, canary_meant_by
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.core.user_files import parse_json
@@ -109,7 +109,8 @@ class Vllm(ServingEngine):
         return recipe.without_flags("|".join([SPECULATION, *_SPECULATION_FIELDS]))
 
     def on_canary(self, recipe: Recipe) -> Recipe:
-        canary = recipe.canary or (Canary.like(recipe.geometry) if recipe.geometry else CANARIES["hybrid"])
+        suitable = Canary.like(recipe.geometry) if recipe.geometry else CANARIES["hybrid"]
+        canary = canary_meant_by(recipe.model) or suitable
         speculation = recipe.settings.speculation
         untested = []
         if speculation not in (None, "ngram", "mtp" if canary.kind == "hybrid" else None):

@@ -1,0 +1,96 @@
+"""Which canary a recipe is served, and with which of its files."""
+
+from pathlib import Path
+
+import pytest
+
+from tqconf.canaries import CANARIES, Canary
+from tqconf.core.errors import BadInput
+from tqconf.servers.engines import llama
+from tqconf.servers.recipe_files import load_recipe
+
+HYBRID, DENSE = CANARIES["hybrid"], CANARIES["dense"]
+
+
+@pytest.fixture
+def on_canary(tmp_path):
+    def load(text):
+        (tmp_path / "recipe").write_text(text)
+        return load_recipe(str(tmp_path / "recipe"), on_canary=True)
+
+    return load
+
+
+def folder_of(name, tmp_path):
+    (tmp_path / "written").mkdir()
+    (tmp_path / "written" / "tokenizer.json").write_text(f'{{"<{name}>": 5}}')
+    return tmp_path / "written"
+
+
+@pytest.mark.parametrize(
+    ("flags", "canary", "speculation", "files"),
+    [
+        ("-m hybrid-canary", HYBRID, None, ["canary"]),
+        ("-m hybrid-canary --spec-type draft-mtp", HYBRID, "mtp", ["canary-mtp"]),
+        ("-m a.gguf", DENSE, None, ["canary"]),
+        ("-m a.gguf -md b.gguf", DENSE, "draft_model", ["canary", "drafter"]),
+        ("-m a.gguf --spec-type draft-mtp", HYBRID, "mtp", ["canary-mtp"]),
+        ("-m a.gguf --spec-type ngram-mod,draft-mtp", HYBRID, "mtp+ngram", ["canary-mtp"]),
+        ("-m a.gguf --spec-type draft-mtp --spec-type ngram-mod", HYBRID, "mtp+ngram", ["canary-mtp"]),
+        ("-m a.gguf --spec-type nextn -md a.gguf", HYBRID, "mtp", ["canary-mtp", "canary-mtp"]),
+        ("-m Qwen3.6-35B-A3B.gguf -md b.gguf", HYBRID, "draft_model", ["canary", "drafter"]),
+        ("-hf unsloth/Qwen3.5-9B-GGUF", HYBRID, None, ["canary"]),
+        ("-m Qwen3.6-27B.gguf --spec-type mtp", Canary("hybrid", 24, 4), "mtp", ["canary-mtp"]),
+        ("-m Qwen3-8B.gguf --spec-type ngram-simple", Canary("dense", 32, 8), "ngram", ["canary"]),
+    ],
+)
+def test_llama_server_gets_the_canary_that_suits_it(on_canary, monkeypatch, flags, canary, speculation, files):
+    monkeypatch.setattr(llama, "cached_canary", lambda canary, gguf: Path("/canary"))
+
+    recipe = on_canary(f"wrapper llama-server {flags}")
+
+    words = recipe.engine.command(recipe, "127.0.0.1", 1, None).words
+    assert (recipe.canary, recipe.settings.speculation) == (canary, speculation)
+    assert [word for word in words if "gguf" in word.lower()] == [f"/canary/{name}.gguf" for name in files]
+    assert "speculation" not in recipe.untested
+
+
+@pytest.mark.parametrize(
+    ("flags", "canary"),
+    [
+        ("-m dense-canary --spec-type draft-mtp", DENSE),
+        ("-m Qwen3.6-27B.gguf --spec-type dflash -md b.gguf", Canary("hybrid", 24, 4)),
+        ("-m gemma-4-E2B.gguf --spec-type mtp --mtp-head b.gguf", Canary("dense", 32, 4)),
+    ],
+)
+def test_drafter_that_the_canary_lacks_is_listed_as_untested(on_canary, flags, canary):
+    recipe = on_canary(f"llama-server {flags}")
+
+    assert (recipe.canary, recipe.settings.speculation, recipe.untested[-1]) == (canary, None, "speculation")
+
+
+@pytest.mark.parametrize("launch", ["vllm serve", "llama-server"])
+@pytest.mark.parametrize(("kind", "geometry"), [("dense", "qwen3.6-27b"), ("hybrid", "qwen3-8b")])
+def test_named_canary_outranks_a_geometry(on_canary, launch, kind, geometry):
+    recipe = on_canary(f"launch: {launch}\nmodel: {kind}-canary\ngeometry: {geometry}")
+
+    assert recipe.canary == CANARIES[kind]
+
+
+@pytest.mark.parametrize(("command", "canary"), [("vllm serve {}", DENSE), ("llama-server -m {}/canary.gguf", HYBRID)])
+def test_canary_that_was_written_to_a_folder_is_kept(on_canary, tmp_path, command, canary):
+    assert on_canary(command.format(folder_of(canary.name, tmp_path))).canary == canary
+
+
+@pytest.mark.parametrize("launch", ["vllm serve", "llama-server -m"])
+@pytest.mark.parametrize("model", ["gemma-canary", "hybrid_canary", "hybrid-canary.gguf", "/gone/canary.gguf", "{}"])
+def test_canary_that_cannot_be_written_is_refused(on_canary, tmp_path, launch, model):
+    first_version = folder_of("hybrid-canary-8x2", tmp_path)
+
+    with pytest.raises(BadInput, match="no other takes its place"):
+        on_canary(f"{launch} {model.format(first_version)}")
+
+
+def test_no_engine_can_replace_a_named_canary(on_canary):
+    with pytest.raises(BadInput, match="cannot take its place"):
+        on_canary("llama-server -m hybrid-canary").with_canary(DENSE, bound_to_model="--lora")
