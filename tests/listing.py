@@ -3,9 +3,9 @@
 import os
 import sys
 
+from tests import scripted_gpus
 from tests.support import Ran
 
-NVIDIA_SMI = "#!/bin/sh\necho '0, GPU-listing, NVIDIA GeForce RTX 5090, 12.0, 580.65, 32607, 32000'\n"
 OWN_LAYOUT = "class Kernels:\n    presets = ('one', 'two')\n"
 SPECULATING = "--cache-reuse 32 --context-shift --spec-type ngram-simple"
 RECIPES = {
@@ -23,13 +23,15 @@ SUBJECTS = {
 }
 
 
-def planned_report(folder, subject, *arguments, command=(sys.executable, "-m", "tqconf", "run")):
+def planned_report(
+    folder, subject, *arguments, gpu=scripted_gpus.RTX_5090, command=(sys.executable, "-m", "tqconf", "run")
+):
     """Return the report of a run that sets up no fixture, so an empty vLLM and a listed GPU are enough."""
-    files = {"nvidia-smi": NVIDIA_SMI, "own_layout.py": OWN_LAYOUT, "vllm.py": "", **RECIPES}
+    files = {"own_layout.py": OWN_LAYOUT, "vllm.py": "", **RECIPES}
     for name, text in files.items():
         (folder / name).write_text(text)
-    (folder / "nvidia-smi").chmod(0o755)
-    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": "0"}
+    search_path = f"{folder}:{os.environ.get('PYTHONPATH', '')}"
+    variables = scripted_gpus.variables([gpu]) | {"PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": "0"}
     return Ran(folder, "--setup-plan", *SUBJECTS[subject], *arguments, command=command, **variables).report
 
 

@@ -1,9 +1,12 @@
+import sys
 from dataclasses import replace
 
+import pynvml
 import pytest
 
+from tests import scripted_gpus
 from tests.servers.test_recipes import GPU, load
-from tqconf.cli.doctor import check_recipe, check_torch
+from tqconf.cli.doctor import check_machine, check_recipe, check_torch
 
 
 @pytest.mark.parametrize(
@@ -37,3 +40,13 @@ def test_torch_has_to_fit_the_card_and_the_driver(arch, driver, cuda, built_for,
     assert [
         level for level, _ in check_torch(replace(GPU, arch=arch, driver=driver), cuda, built_for.split())
     ] == levels
+
+
+@pytest.mark.parametrize("statuses", [{"nvml_status": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, {"cuda_status": 804}])
+def test_driver_mismatch_is_named(monkeypatch, statuses):
+    scripted_gpus.install(monkeypatch, [scripted_gpus.RTX_3090], **statuses)
+    monkeypatch.setitem(sys.modules, "torch", None)  # it takes seconds to import
+
+    _, remarks = check_machine()
+
+    assert [level for level, text in remarks if "driver mismatch" in text or "no GPU" in text] == ["problem"]

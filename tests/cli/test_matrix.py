@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests import scripted_gpus
 from tests.report.test_baseline import report
 from tqconf.cli import build_reports, matrix
 from tqconf.cli.builds import SUITE_PACKAGES, copy_package
@@ -23,13 +24,11 @@ def site(tmp_path, monkeypatch):
     for name, text in files.items():
         (site / name).parent.mkdir(exist_ok=True)
         (site / name).write_text(text)
-    monkeypatch.setenv("PATH", str(tmp_path))
     return site
 
 
 def another_gpu(site, monkeypatch):
-    (tool := site.parents[3] / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, RTX 3090, 8.6, 580, 24576, 24000'")
-    tool.chmod(0o755)
+    scripted_gpus.install(monkeypatch, [scripted_gpus.RTX_3090])
 
 
 CHANGES = {
@@ -48,7 +47,7 @@ def test_verdict_is_reused_only_while_nothing_has_changed(site, monkeypatch, cha
     def inputs():
         return build_reports._inputs(str(site.parents[2] / "bin" / "python"), None, [])
 
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    scripted_gpus.install(monkeypatch, [scripted_gpus.RTX_5090])
     before = inputs()
     assert inputs() == before
 

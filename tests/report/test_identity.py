@@ -35,6 +35,13 @@ def test_another_build_of_ggml_is_the_same_subject_and_other_variables_are_not_t
     assert differences(identity(SAFE, GENESIS_P65="1"), identity(SAFE)) != []
 
 
+def test_baseline_from_when_the_canary_was_forced_to_triton_still_holds():
+    triton = ["--gdn-prefill-backend", "triton"]
+
+    assert differences(identity(["hybrid-canary-24x4", *triton]), identity(["hybrid-canary-24x4"])) == []
+    assert differences(identity([*SAFE, *triton]), identity(SAFE)) != []
+
+
 def test_case_that_the_first_release_passed_without_its_stimulus_is_not_worse_now():
     new = report(good={"outcome": "unsupported", "symptom": NOT_APPLICABLE})
 

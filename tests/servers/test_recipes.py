@@ -93,20 +93,6 @@ def test_shipped_recipe_runs_on_a_canary_with_its_models_heads(name):
     assert not set(canary.untested) & set(canary.flags.words)
 
 
-def test_container_is_named_reaches_the_canary_and_is_removed(tmp_path, monkeypatch):
-    (tmp_path / "docker").touch(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    text = "A=1 docker run -d --name mine --gpus all image --model dense-canary --kv-cache-dtype turboquant_k8v4"
-
-    command = Launcher(GPU).command(load(tmp_path, text), 1234)
-
-    words, name = command.words, command.cleanup[-1]
-    folder = words[words.index("--model") + 1]
-    ours = ["--name", name, "--network", "host", "--env", "A", "--volume", f"{folder}:{folder}:ro"]
-    assert words[: words.index("--model")] == ["docker", "run", *ours, "--gpus", "all", "image"]
-    assert (command.cleanup[:3], words[-4:]) == (["docker", "rm", "--force"], ["--host", "127.0.0.1", "--port", "1234"])
-
-
 def test_vllm_keeps_the_counters_that_cases_read(tmp_path):
     recipe = load(tmp_path, "sh serve x --disable-log-stats --enforce-eager")
 

@@ -51,7 +51,7 @@ def _command_in_image(launch: Launch, options: Namespace) -> list[str]:
         return []
     file = Path(options.file).absolute() if Path(options.file).exists() else None
     mounts = ["-v", f"{file.parent}:{file.parent}:ro"] if file else []
-    on_gpu = [] if "--tq-device=cpu" in options.pytest else ["--gpus", "all"]
+    on_gpu = [] if "--tq-device=cpu" in options.pytest else ["--gpus", "all", "--ipc", "host"]
     service = ["--service", options.service] if options.service else []
     check = ["check", str(file or options.file), *service, *(["--", *options.pytest] if options.pytest else [])]
     run = [*on_gpu, *mounts, "--entrypoint", "/suite/tools/run-in-image.sh", launch.image, *check]

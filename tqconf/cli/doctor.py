@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 
 from reference_kernels.formats import PRESETS
-from tqconf.core.errors import BadInput, describe
-from tqconf.core.gpus import GIB, Gpu, visible_gpus
+from tqconf.core.errors import BadInput, HarnessError, describe
+from tqconf.core.gpus import GIB, Gpu, uuids_fastest_first, visible_gpus
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines.base import CANARY_SERVER_BYTES, Recipe, Remark
 from tqconf.servers.launch_files.launch import Launch
@@ -36,12 +36,12 @@ def check_torch(gpu: Gpu, cuda: str | None, built_for: list[str]) -> Iterator[Re
     else:
         yield "problem", f"torch has no kernels for sm_{gpu.arch}, only for {' '.join(built_for)}"
     if int(gpu.driver.split(".")[0]) < (oldest := OLDEST_DRIVER.get(cuda.split(".")[0], 0)):
-        yield "problem", f"CUDA {cuda} needs driver {oldest} or later, and this is {gpu.driver}"
+        yield "problem", f"driver mismatch: CUDA {cuda} needs driver {oldest} or later, and this is {gpu.driver}"
 
 
 def _check_gpus(gpus: list[Gpu]) -> Iterator[Remark]:
     if not gpus:
-        yield "warning", "nvidia-smi shows no GPU, so cases can only be emulated, with --tq-device=cpu"
+        yield "warning", "this machine shows no GPU, so cases can only be emulated, with --tq-device=cpu"
         return
     for gpu in gpus:
         memory = f"{gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
@@ -50,6 +50,10 @@ def _check_gpus(gpus: list[Gpu]) -> Iterator[Remark]:
             yield "problem", f"serving a canary beside its control takes {NEEDED_BYTES / GIB:.0f} GiB"
         if gpu.unified:
             yield "warning", "it shares the host's memory: servers boot one at a time, and stop if that runs low"
+    try:
+        uuids_fastest_first()
+    except HarnessError as error:
+        yield "problem", str(error)
     try:
         import torch
     except Exception as error:
@@ -135,17 +139,28 @@ def _summary(launch: Launch) -> str:
     return "read as " + ", ".join(filter(None, parts))
 
 
+def check_machine() -> tuple[list[Gpu], list[Remark]]:
+    """Return the GPUs, and the remarks on them and on the installed build."""
+    try:
+        gpus = visible_gpus()
+    except HarnessError as error:
+        return [], [("problem", str(error)), *_check_vllm()]
+    return gpus, [*_check_gpus(gpus), *_check_vllm()]
+
+
+def as_text(remarks: list[Remark]) -> str:
+    return "".join(f"{level:8} {text}\n" for level, text in remarks)
+
+
 def main(options: Namespace) -> int:
     if options.service and not options.recipe:
         raise BadInput("--service goes with a file")
     launch = read_launch(options.recipe, options.service) if options.recipe else None
-    gpus = visible_gpus()
-    variables = {**os.environ, **(launch.variables if launch else {})}
-    remarks = [*_check_gpus(gpus), *_check_vllm(), *check_hami(variables)]
+    gpus, remarks = check_machine()
+    remarks += check_hami({**os.environ, **(launch.variables if launch else {})})
     if launch:
         command = ["tqconf", "check", options.recipe, *(["--service", options.service] if options.service else [])]
         found = check_launch(launch, gpus, shlex.join(command))
         remarks += [(level, f"{launch.recipe.name}: {text}") for level, text in found]
-    for level, text in remarks:
-        print(f"{level:8} {text}")
+    print(as_text(remarks), end="")
     return 1 if any(level == "problem" for level, _ in remarks) else 0

@@ -7,6 +7,7 @@ from tqconf.cli.judging import SERVED_CASES, VariantResults, judge
 from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import choose_gpus
 from tqconf.servers.engines.base import Fallback
+from tqconf.servers.placement import device_for
 from tqconf.servers.recipe_files import load_recipe
 from tqconf.servers.variants import FEATURES, Variant, fallbacks_of, in_words, name_of, search, smallest_failing
 
@@ -47,7 +48,8 @@ def _conclusions(fallbacks: list[Fallback], speeds: Speeds) -> list[str]:
 
 def main(options: Namespace) -> int:
     recipe = load_recipe(options.recipe, on_canary=True, service=options.service)
-    if not choose_gpus(options.device, None) and not recipe.launch:
+    gpus = choose_gpus(device_for(recipe, options.device, None), None)
+    if not gpus and not recipe.launch:
         raise HarnessError("serving with vLLM needs a GPU")
     arguments = [f"--tq-recipe={options.recipe}", "--tq-canary", f"--tq-device={options.device}", *SERVED_CASES]
     arguments += [f"--tq-service={options.service}"] if options.service else []
@@ -67,6 +69,7 @@ def main(options: Namespace) -> int:
         fallbacks = fallbacks_of(recipe)
         list(search(fallbacks, serve))
         lines = _conclusions(fallbacks, speeds)
-    untested = [f"Untested on the canary: {', '.join(recipe.untested)}"] if recipe.untested else []
+    parts = recipe.engine.on_gpu(recipe, next(iter(gpus), None)).untested
+    untested = [f"Untested on the canary: {', '.join(parts)}"] if parts else []
     print("", *lines, *untested, sep="\n")
     return 0 if speeds[()] else 1

@@ -6,7 +6,7 @@ from dataclasses import replace
 from reference_kernels.formats import DEFAULT_PRESET, PRESETS
 from tqconf.canaries import CANARIES, Kind
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.engines.vllm import VLLM
+from tqconf.servers.engines.vllm import CANARY_REQUESTS, VLLM
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
@@ -17,6 +17,7 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
     """Return a server with the build's own graph mode, scheduling and prefix caching, which is what users get."""
     name = "+".join(filter(None, [kind, preset, speculation, label]))
     flags = [f"--kv-cache-dtype=turboquant_{preset}", f"--max-model-len={context}", "--max-num-batched-tokens=8192"]
+    flags.append(f"--max-num-seqs={CANARY_REQUESTS}")
     if speculation:
         lookup = {"prompt_lookup_max": 3, "prompt_lookup_min": 1} if speculation == "ngram" else {}
         config = {"method": speculation, "num_speculative_tokens": DRAFTS, **lookup}

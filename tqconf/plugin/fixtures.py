@@ -14,7 +14,9 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs_of, presets_of, server_of
 from tqconf.plugin.options import path_option
 from tqconf.plugin.state import RUN, Run
+from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launcher import Launcher
+from tqconf.servers.placement import gpus_of
 from tqconf.servers.pool import ServerPool
 from tqconf.servers.remote import RemoteServers
 from tqconf.servers.server_spec import ServerSource
@@ -113,5 +115,7 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
 
 @pytest.fixture(autouse=True)
 def _gpu_lock(request: pytest.FixtureRequest, run: Run) -> Iterator[None]:
-    with lock_gpu(run.target.gpu, exclusive=request.node.get_closest_marker("throughput") is not None):
+    spec = server_of(request.node)
+    gpus = gpus_of(spec.source, run.target.gpu) if spec and isinstance(spec.source, Recipe) else []
+    with lock_gpu(run.target.gpu, *gpus, exclusive=request.node.get_closest_marker("throughput") is not None):
         yield

@@ -21,6 +21,7 @@ from tqconf.report.files import report_file
 from tqconf.servers import remote
 from tqconf.servers.checked import Checked
 from tqconf.servers.engines.base import Recipe
+from tqconf.servers.placement import device_for
 from tqconf.servers.pool import DEFAULT_SECONDS
 from tqconf.servers.recipe_files import load_recipe, read_launch
 from tqconf.servers.server_spec import GIVEN, ServerSpec
@@ -154,7 +155,7 @@ class RunOptions:
         if self._is_cpu_build or option.tq_server:
             return []
         try:
-            gpus = choose_gpus(option.tq_device, self.arch)
+            gpus = choose_gpus(device_for(self.recipe, option.tq_device, self.arch), self.arch)
         except HarnessError:
             if option.collectonly:  # listing the cases needs no GPU
                 return []

@@ -14,7 +14,9 @@ from tqconf.plugin.options import RunOptions, named_paths
 from tqconf.plugin.state import Run
 from tqconf.report.identity import identity_of
 from tqconf.report.model import Report, Scope
+from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launch_files.recipe_yaml import DEFAULT_LAUNCH
+from tqconf.spec.needs import Need
 
 _REPEATED = (
     "seed",
@@ -83,6 +85,10 @@ def add_target(report: Report, run: Run, options: RunOptions, device: str) -> No
         scope.target = f"sm{target.arch}"
     if target.gpu:
         report.environment |= {"gpu": target.gpu.name, "driver": target.gpu.driver}
+    if Need.HTTP_SERVER in target.kind.meets | target.kind.meets_with_gpu:
+        recipes = [server.source for server in run.servers if isinstance(server.source, Recipe)]
+        untested = [part for recipe in recipes for part in recipe.engine.on_gpu(recipe, target.gpu).untested]
+        scope.untested = list(dict.fromkeys(scope.untested + untested))
     if scope.emulated or device != "auto":
         scope.rerun_options.append(f"--tq-device={'cpu' if scope.emulated else device}")
     if recipe := options.recipe:

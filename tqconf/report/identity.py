@@ -15,6 +15,8 @@ _SUBJECT_BY_REASON = {
     "the reference has no server": "reference",
     "ggml has neither pages nor Triton kernels": "ggml",
 }
+# Earlier releases gave every hybrid canary this flag, so their baselines have it whether or not the recipe does.
+_ONCE_FORCED = "--gdn-prefill-backend triton"
 
 
 def _portable(words: Sequence[str]) -> str:
@@ -63,10 +65,11 @@ def differences(baseline: Mapping[str, str], run: Mapping[str, str]) -> list[str
     if command := baseline.pop("command", None):
         model = _parts("recipe", run["recipe"])[0]
         baseline["recipe"] = command[max(command.find(model), 0) :]
+    forced = [_ONCE_FORCED] if "hybrid-canary" in baseline.get("recipe", "") else []
     found = []
     for name in (name for name in run if name in baseline):
         theirs, ours = _parts(name, baseline[name]), _parts(name, run[name])
-        only_theirs = " ".join(part for part in theirs if part not in ours)
+        only_theirs = " ".join(part for part in theirs if part not in ours and part not in forced)
         only_ours = " ".join(part for part in ours if part not in theirs)
         if only_theirs or only_ours:
             found.append(

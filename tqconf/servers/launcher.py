@@ -5,10 +5,11 @@ import shutil
 from dataclasses import dataclass, replace
 
 from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import GIB, Gpu
+from tqconf.core.gpus import GIB, Gpu, showing_only
 from tqconf.servers.containers import in_container, starts_container
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launch_files.launch import remember_secrets
+from tqconf.servers.placement import gpus_of
 from tqconf.servers.process import HOST, Command
 
 CORES_PER_SERVER = 2
@@ -38,12 +39,11 @@ class Launcher:
         variables = dict(recipe.environment)
         if recipe.launch and shutil.which(recipe.launch[0], path=variables.get("PATH")) is None:
             raise HarnessError(f"{recipe.name} launches {recipe.launch[0]}, which is not an installed program")
-        if self.gpu is None:
-            variables["CUDA_VISIBLE_DEVICES"] = ""
-        elif recipe.settings.gpus == 1 and "CUDA_VISIBLE_DEVICES" not in variables:
-            variables |= self.gpu.environment()
-        command = recipe.engine.command(recipe, HOST, port, self.gpu)
+        engine = recipe.engine
+        gpus = gpus_of(recipe, self.gpu)
+        variables |= showing_only(gpus, by_uuid=engine.takes_uuids)
+        command = engine.command(engine.on_gpu(recipe, self.gpu), HOST, port, self.gpu)
         if starts_container(recipe.launch):
-            command = in_container(command, recipe.launch, [name for name, _ in recipe.environment])
+            command = in_container(command, recipe.launch, list(variables), gpus, by_uuid=engine.takes_uuids)
         spare_bytes = SPARE_BYTES if self.gpu and self.gpu.unified else 0
         return replace(command, variables={**variables, **command.variables}, spare_bytes=spare_bytes)

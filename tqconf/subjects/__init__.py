@@ -31,7 +31,7 @@ def prepare_process(target: Target, compile_only: bool) -> None:
     elif target.emulated:
         import_module("tqconf.emulation.interpreter").install()
     elif target.gpu and target.kind.uses_torch and not torch.cuda.is_available():
-        raise HarnessError(f"torch {torch.__version__} cannot use {target.gpu.name}")
+        raise HarnessError(f"torch {torch.__version__} cannot use {target.gpu.name}: `tqconf doctor` says why")
 
 
 @cache

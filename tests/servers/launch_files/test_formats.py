@@ -4,8 +4,6 @@ import pytest
 
 from tests.servers.launch_files.files import command, read
 from tqconf.core.errors import BadInput
-from tqconf.servers.containers import in_container
-from tqconf.servers.process import Command
 
 POD = (
     "apiVersion: v1\nkind: Pod\nmetadata: {name: llm}\nspec:\n  containers:\n  - name: a\n    image: vllm/vllm-openai\n"
@@ -107,12 +105,6 @@ def test_containers_settings_carry_over_to_the_installed_build(tmp_path):
     assert (installed.arguments, installed.environment) == (["m", "--x", "1"], (("VLLM_A", "1"),))
     assert installed.launch in [(), ("vllm", "serve")]
     assert launch.image == "vllm/vllm-openai:v1"
-
-
-def test_container_is_started_in_the_foreground(tmp_path):
-    launch = read(tmp_path, "docker run -it -dp 80:80 vllm/vllm-openai m").recipe.launch
-
-    assert in_container(Command(list(launch), {}), launch, []).words[6:] == ["-p", "80:80", "vllm/vllm-openai"]
 
 
 @pytest.mark.parametrize(

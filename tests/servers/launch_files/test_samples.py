@@ -51,7 +51,8 @@ REFUSED = {
 @pytest.fixture
 def run_doctor(tmp_path, monkeypatch, capsys):
     """Run `tqconf doctor` on a sample, where two GPUs and both servers seem to be installed."""
-    for name, script in {"vllm": "exit 1", "docker": "exit 1", "llama-server": f"echo '{HELP}'"}.items():
+    scripts = dict.fromkeys(["vllm", "docker", "sudo"], "exit 1") | {"llama-server": f"echo '{HELP}'"}
+    for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -54,6 +54,15 @@ class Recipe:
         items = [item for item in self.flags.items if item[0] not in new] + list(new.items)
         return replace(self, flags=Flags(tuple(sorted(items, key=lambda item: item[0]))))
 
+    def with_untested(self, *parts: str) -> "Recipe":
+        return replace(self, untested=(*self.untested, *parts))
+
+    def with_limit(self, flag: str, limit: int, unit: str) -> "Recipe":
+        """Set a limit that the recipe leaves to its engine, and list what lies beyond it as untested."""
+        if given := self.flags.number(flag):
+            return self.with_flags(flag, str(given))
+        return self.with_flags(flag, str(limit)).with_untested(f"more than {limit:,} {unit}")
+
     def without_flags(self, pattern: str) -> "Recipe":
         """Drop the flags whose names match a regular expression, with their dotted spellings."""
         items = [item for item in self.flags.items if not re.fullmatch(pattern, item[0].partition(".")[0])]
@@ -70,6 +79,11 @@ class Recipe:
         elif self.geometry and attention_heads(self.geometry).head_dim != canary.head_dim:
             dropped.append("the model's head size")
         return replace(kept, model=canary, untested=(*self.untested, *dropped, *also_untested))
+
+
+def gpus_for_numbers(numbers: Sequence[str]) -> int:
+    """Return how many GPUs a server has to see, if its flags name GPUs by these numbers."""
+    return 1 + max((int(number) for number in numbers if re.fullmatch(r"\d{1,3}", number)), default=0)
 
 
 @dataclass(frozen=True)
@@ -105,6 +119,7 @@ class ServingEngine(ABC):
     reaches_outside: ClassVar[str] = NOTHING  # one for the flags that name code, files to write or other machines
     package: ClassVar[str | None] = None  # the Python package that has to be installed for that command
     needs_model: ClassVar[bool] = True  # whether a recipe must name one
+    takes_uuids: ClassVar[bool] = True  # in CUDA_VISIBLE_DEVICES, as CUDA itself does
     health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
     has_completions: ClassVar[bool] = True  # /v1/completions, beside chat
     default_chunk: ClassVar[int] = 512
@@ -171,6 +186,14 @@ class ServingEngine(ABC):
         return []
 
     # Launching
+
+    def spreads_over_all_gpus(self, recipe: Recipe) -> bool:
+        """Tell whether the flags ask for several GPUs without saying how many."""
+        return False
+
+    def on_gpu(self, recipe: Recipe, gpu: Gpu | None) -> Recipe:
+        """Return the recipe as it can be served on this machine's GPU. Whatever that changes is listed as untested."""
+        return recipe
 
     def canary_bytes(self, recipe: Recipe) -> int:
         """Return the GPU memory that the recipe's server takes with a canary."""

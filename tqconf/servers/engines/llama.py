@@ -17,7 +17,7 @@ from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.gpus import Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.containers import starts_container
-from tqconf.servers.engines.base import Recipe, Remark, ServingEngine
+from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, gpus_for_numbers
 from tqconf.servers.flags import Flags
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
@@ -88,6 +88,10 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         "LLAMA_ARG_CTX_SIZE": "--ctx-size",
         "LLAMA_ARG_UBATCH": "--ubatch-size",
         "LLAMA_ARG_FLASH_ATTN": "--flash-attn",
+        "LLAMA_ARG_TENSOR_SPLIT": "--tensor-split",
+        "LLAMA_ARG_SPLIT_MODE": "--split-mode",
+        "LLAMA_ARG_MAIN_GPU": "--main-gpu",
+        "LLAMA_ARG_DEVICE": "--device",
     }
     image = r"llama[-._]?(server|cpp)"
     reaches_outside = r"--(hf-.*|.*-url|docker-repo|rpc|log-file|.*-cache-(dynamic|static)|path|ssl-.*|models-.*)|-hf.*"
@@ -111,6 +115,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
             drafts=(flags.number("--spec-draft-n-max") or flags.number("--draft-max") or 16) if speculation else 0,
             context=flags.number("--ctx-size"),
             chunk=flags.number("--ubatch-size") or self.default_chunk,
+            gpus=_gpu_count(flags),
             caches_prefixes="--no-cache-prompt" not in flags,
         )
 
@@ -123,7 +128,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
     def on_canary(self, recipe: Recipe) -> Recipe:
         """Use the canary that suits the recipe. Each has a draft model, and the hybrid has Qwen's MTP head too."""
         canary = canary_meant_by(recipe.model) or _canary_for(recipe)
-        recipe = recipe.with_flags("--ctx-size", str(recipe.settings.context or 4096))
+        recipe = recipe.with_limit("--ctx-size", 4096, "tokens of context")
         offered = {"ngram", "draft_model", "mtp"} if canary.has_mtp else {"ngram", "draft_model"}
         if ASSISTANT in recipe.flags or not _drafters(recipe.flags) <= offered:
             return self.without_speculation(recipe).with_canary(canary, _BOUND_TO_MODEL, "speculation")
@@ -171,6 +176,11 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         installed = shutil.which(os.path.basename(recipe.launch[0]))
         is_same = installed and os.path.realpath(installed) == os.path.realpath(shutil.which(recipe.launch[0]) or "")
         return _help(installed, ()) if installed and is_same else ""
+
+    def spreads_over_all_gpus(self, recipe: Recipe) -> bool:
+        says_how_many = any(name in recipe.flags for name in ("--tensor-split", "-ts", "--device", "-dev"))
+        mode = recipe.flags.value("--split-mode") or recipe.flags.value("-sm")
+        return mode not in (None, "none") and not says_how_many
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
         cleanup = []
@@ -236,6 +246,13 @@ def _canary_for(recipe: Recipe) -> Canary:
 def _type_of(flags: Flags, name: str) -> str | None:
     """Return the type of the keys or of the values, from the last flag that sets it."""
     return next((" ".join(item[1:]) for item in reversed(flags.items) if item[0] in (name, BOTH)), None)
+
+
+def _gpu_count(flags: Flags) -> int:
+    """Return how many GPUs the flags need: one for each share of a split, and all up to the last that they name."""
+    shares = re.findall(r"[^,/]+", flags.value("--tensor-split") or flags.value("-ts") or "")
+    numbers = re.findall(r"(?:[ ,=]CUDA|--main-gpu |-mg )(\d+)\b", " ".join(flags.words))
+    return max(len(shares), gpus_for_numbers(numbers))
 
 
 def _allowed_values(entry: str) -> list[str]:

@@ -1,8 +1,10 @@
 """Lucebox's `dflash_server`, which has chat endpoints only."""
 
+import re
+
 from tqconf.core.gpus import Gpu
 from tqconf.servers.api import Settings
-from tqconf.servers.engines.base import Recipe, ServingEngine
+from tqconf.servers.engines.base import Recipe, ServingEngine, gpus_for_numbers
 from tqconf.servers.engines.llama import KEYS, UNQUANTIZED, VALUES, LlamaServerApi
 from tqconf.servers.process import Command
 
@@ -15,12 +17,14 @@ class Lucebox(LlamaServerApi, ServingEngine):
     def settings(self, recipe: Recipe) -> Settings:
         flags = recipe.flags
         types = [flags.value(name) or "auto" for name in (VALUES, KEYS)]  # by itself, it picks a quantized type
+        numbers = re.findall(r"(?:cuda:|--(?:target|draft)-gpu )(\d+)", " ".join(flags.words))
         return Settings(
             cache=next((name for name in types if name not in UNQUANTIZED), None),
             speculation="dflash" if flags.value("--draft") else None,
             drafts=(flags.number("--ddtree-budget") or 22) if flags.value("--draft") else 0,
             context=flags.number("--max-ctx"),
             chunk=flags.number("--chunk") or self.default_chunk,
+            gpus=gpus_for_numbers(numbers),
         )
 
     def control(self, recipe: Recipe) -> Recipe:

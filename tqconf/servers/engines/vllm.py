@@ -1,8 +1,10 @@
 """`vllm serve`."""
 
 import json
+import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,19 +31,24 @@ from tqconf.spec.models import attention_heads, layer_types, model_config, text_
 CACHE, SPECULATION, COMPILATION = "--kv-cache-dtype", "--speculative-config", "--compilation-config"
 CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
 CANARY_CONTEXT = 16384
+CANARY_REQUESTS = 4
 GENESIS_TOKEN_BUDGET = 4096
+GDN_PREFILL = "--gdn-prefill-backend"
+HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
 _BOUND_TO_MODEL = (
     r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
     r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*|kv-cache-dtype-skip-layers"
-    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name)"
+    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids)|-ep"
 )
 _SPECULATION_FIELDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _GRAPHS_BY_LEVEL = {"0": "NONE", "1": "PIECEWISE"}  # of -O, and of cudagraph_mode as a number
 _WITHOUT_OPPOSITE = re.compile(
     r"no-.*|disable-log-stats|aggregate-engine-logging|headless|grpc|.*multi-port-.*|hf-token"
 )
+# The GPUs of one replica are the product of these. Expert and decode context parallelism share the same ones.
+_PARALLEL_SIZES = ("--tensor-parallel-size", "--pipeline-parallel-size", "--prefill-context-parallel-size")
 _READ_HERE = [
-    *(SPECULATION, COMPILATION, "--tensor-parallel-size", "--pipeline-parallel-size", "--optimization-level"),
+    *(SPECULATION, COMPILATION, GDN_PREFILL, *_PARALLEL_SIZES, "--optimization-level"),
     *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--enforce-eager", "--no-enforce-eager"),
     *("--async-scheduling", "--no-async-scheduling", "--enable-prefix-caching", "--no-enable-prefix-caching"),
 ]
@@ -57,6 +64,10 @@ class Vllm(ServingEngine):
         "-sc": SPECULATION,
         "-tp": "--tensor-parallel-size",
         "-pp": "--pipeline-parallel-size",
+        "-pcp": "--prefill-context-parallel-size",
+        "-dcp": "--decode-context-parallel-size",
+        "-dp": "--data-parallel-size",
+        "-dpl": "--data-parallel-size-local",
         "-q": "--quantization",
         **_ABBREVIATIONS,
     }
@@ -72,6 +83,7 @@ class Vllm(ServingEngine):
         r"|profiler-config|log-config-file|ssl-.*|root-path|nnodes|node-rank|master-.*|data-parallel-.*|headless"
         r"|distributed-executor-backend|download-dir)"
     )
+    takes_uuids = False  # releases before 0.24.0 call int() on each name
     default_chunk = 2048
 
     def is_named_by(self, launch: Sequence[str]) -> bool:
@@ -88,13 +100,14 @@ class Vllm(ServingEngine):
         drafter = _drafter(recipe)
         method = str(drafter.get("method", "draft_model")) if drafter else None
         drafts = str(drafter.get("num_speculative_tokens", 1)) if drafter else "0"
+        replicas = flags.number("--data-parallel-size-local") or flags.number("--data-parallel-size") or 1
         return Settings(
             cache=_preset(flags.value(CACHE)),
             speculation="mtp" if method and method.endswith("mtp") else method,
             drafts=int(drafts) if drafts.isdigit() else 1,
             context=flags.number("--max-model-len"),
             chunk=flags.number("--max-num-batched-tokens") or self.default_chunk,
-            gpus=(flags.number("--tensor-parallel-size") or 1) * (flags.number("--pipeline-parallel-size") or 1),
+            gpus=replicas * math.prod(flags.number(size) or 1 for size in _PARALLEL_SIZES),
             batches=flags.number("--max-num-seqs") != 1,
             caches_prefixes=flags.switch("--enable-prefix-caching") is not False,
         )
@@ -119,13 +132,13 @@ class Vllm(ServingEngine):
         elif "model" in (drafter := _drafter(recipe)):
             own_head = {"method": speculation} | {key: value for key, value in drafter.items() if key != "model"}
             recipe = self.without_speculation(recipe).with_flags(SPECULATION, json.dumps(own_head))
-        recipe = recipe.with_canary(canary, _BOUND_TO_MODEL, *untested).with_flags(
-            f"--max-model-len={recipe.settings.context or CANARY_CONTEXT}",
-            f"--max-num-seqs={recipe.flags.value('--max-num-seqs') or 4}",
-        )
-        if canary.kind == "hybrid":
-            # Triton's kernels are the only ones on the target GPUs; Hopper's default needs FlashInfer.
-            recipe = recipe.with_flags("--language-model-only", "--gdn-prefill-backend=triton")
+            untested.append("the recipe's own draft model")
+        if canary.kind == "hybrid" and not recipe.flags.switch("--language-model-only"):
+            recipe = recipe.without_flags("--no-language-model-only").with_flags("--language-model-only")
+            untested += [] if recipe.canary else ["any vision encoder"]
+        recipe = recipe.with_canary(canary, _BOUND_TO_MODEL, *untested)
+        recipe = recipe.with_limit("--max-model-len", CANARY_CONTEXT, "tokens of context")
+        recipe = recipe.with_limit("--max-num-seqs", CANARY_REQUESTS, "requests at once")
         return _with_canary_memory(recipe, canary)
 
     def conditions(self, recipe: Recipe) -> dict[str, bool]:
@@ -191,11 +204,23 @@ class Vllm(ServingEngine):
             Fallback("backend", "TQCONF_BACKEND=1", backend, _with_our_backend),
         ]
 
+    def on_gpu(self, recipe: Recipe, gpu: Gpu | None) -> Recipe:
+        """Leave Gated DeltaNet's prefill kernel to the flags and to vLLM, unless vLLM's choice could not be compiled.
+
+        The canary's heads have 128 elements, as the real models' do, so vLLM chooses the same kernel for both.
+        """
+        is_hybrid_on_hopper = recipe.canary and recipe.canary.kind == "hybrid" and gpu and gpu.arch == HOPPER
+        is_chosen = re.search("gdn.prefill.backend", " ".join(recipe.flags.words))  # also in --additional-config
+        if not is_hybrid_on_hopper or is_chosen or recipe.launch or _flashinfer_can_compile():
+            return recipe
+        return recipe.with_flags(GDN_PREFILL, "triton").with_untested("FlashInfer's Gated DeltaNet prefill")
+
     def canary_bytes(self, recipe: Recipe) -> int:
         return super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
         recipe = recipe.without_flags("--disable-log-stats")  # cases read the counters, and no answer depends on them
+        recipe = recipe.without_flags("--device-ids")  # the server sees only the GPUs that it is to use
         folder = cached_canary(recipe.canary) if recipe.canary else None
         if folder and gpu:  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
@@ -284,6 +309,13 @@ def graph_mode(recipe: Recipe) -> str:
     else:
         mode = (_GRAPHS_BY_LEVEL | {"2": "FULL"}).get(str(given), str(given).upper())
     return "NONE" if recipe.flags.switch("--enforce-eager") else mode
+
+
+def _flashinfer_can_compile() -> bool:
+    """Tell whether the installed build has FlashInfer, and the compiler and build tool that FlashInfer looks for."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    compilers = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    return bool(find_spec("flashinfer") and any(map(shutil.which, compilers)) and shutil.which("ninja"))
 
 
 def _with_piecewise_graphs(recipe: Recipe) -> Recipe:

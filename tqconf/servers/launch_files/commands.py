@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import MOST_NESTING, check_entries
-from tqconf.servers.containers import starts_container
+from tqconf.servers.containers import engine_position, starts_container
 from tqconf.servers.engines import all_engines
 from tqconf.servers.launch_files.docker_run import read_docker_run
 from tqconf.servers.launch_files.places import Excerpt, Word, assignment, texts
@@ -119,7 +119,18 @@ def _servers_in_call(reading: Reading, call: Call, inherited: Mapping[str, str],
             reason = f"{words[0].where}: `{_name(words[0])}` may change the server's words and variables"
             server.refusal = server.refusal or f"{reason}: {GIVE_THE_LOG}"
         server.variables = variables | server.variables
+        if server.container:
+            server.container.run = _sudo_in(call.words) + server.container.run
         yield server
+
+
+def _sudo_in(words: list[Word]) -> list[str]:
+    """Return the `sudo` that a command runs its container engine with, and its options. Empty if there is none."""
+    position = engine_position([known_part(word.text) for word in words])
+    for index, word in enumerate(words[:position]):
+        if _name(word) == "sudo":
+            return texts(words[index:position]) if position else [word.text]
+    return []
 
 
 def _servers_in_words(reading: Reading, call: Call, outside: Mapping[str, str], depth: int) -> Iterator[FoundServer]:

@@ -7,16 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tqconf.core.redaction import remember
+from tqconf.servers.containers import run_option
 from tqconf.servers.launch_files.places import InCommand, Word, texts
 from tqconf.servers.launch_files.reading import Container, Reading, is_unknown, known_part, refusal
 
-_SHORT_SWITCHES = "ditPq"
-_SWITCHES = re.compile(
-    r"--(rm|rmi|detach|interactive|tty|privileged|init|read-only(-tmpfs)?|publish-all|quiet|replace|sig-proxy|env-host"
-    r"|no-(healthcheck|hosts|hostname)|oom-kill-disable|disable-content-trust|use-api-socket|http-proxy|tls-verify"
-    r"|unsetenv-all|passwd|rootfs)"
-)
-_LONG_NAMES = {"-e": "--env", "-v": "--volume", "-w": "--workdir"}
 _IMAGE = re.compile(r"\w[\w./:@-]*")
 
 
@@ -27,19 +21,13 @@ def _options(reading: Reading, words: list[Word]) -> Iterator[tuple[str, Word | 
         text = taken[0].text
         if text == "--":
             return
-        if text.startswith("--"):
-            name, equals, attached = text.partition("=")
-            takes_next = not equals and not _SWITCHES.fullmatch(name)
-        else:  # as in -itd, -itp 80:80 or -eNAME=value
-            letters = text[1:].lstrip(_SHORT_SWITCHES)
-            name, attached = f"-{letters[:1]}", letters[1:].removeprefix("=")
-            takes_next = len(letters) == 1
+        name, attached, takes_next = run_option(text)
         if reason := reading.why_unknown(name):
             raise refusal(reason)
         if takes_next and words:
             taken.append(words.pop(0))
         value = taken[1] if len(taken) > 1 else Word(attached, taken[0].where) if attached else None
-        yield _LONG_NAMES.get(name, name), value, taken
+        yield name, value, taken
 
 
 def read_docker_run(
