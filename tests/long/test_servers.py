@@ -1,8 +1,11 @@
 """What takes long or depends on timing, with a real llama-server: `make test-servers`."""
 
+import os
+import zipfile
+
 import pytest
 
-from tests import llama
+from tests import llama, scripted_gpus
 from tests.faulty_proxy import paced, proxy
 from tests.support import Ran, outcomes, tqconf
 
@@ -80,3 +83,21 @@ def test_real_model_that_answers_exactly_as_its_control_is_not_quantized(tmp_pat
         ran = Ran(tmp_path, f"--tq-server={url}", f"--tq-control={url}", "-k", "quantized_cache")
 
     assert symptoms(ran) == ["not-quantized"]
+
+
+def test_bundle_has_floors_that_a_later_run_is_held_to(tmp_path):
+    """The server is real, and runs on the CPU. Only the GPU that the run is told of is scripted."""
+    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 240 --api-key PLANTED-42")
+    variables = scripted_gpus.variables([scripted_gpus.RTX_3090]) | {"CUDA_VISIBLE_DEVICES": "0"}
+    case = "suites/e2e/test_throughput.py::test_decode_speed[server=given-depth=shallow-concurrency=1]"
+    arguments = ["-m", "sm86", f"--tq-recipe={recipe}", case]
+
+    done = tqconf("bundle", *arguments, cwd=tmp_path, env=os.environ | variables)
+
+    assert "and 1 speeds" in done.stdout, done.stdout + done.stderr
+    with zipfile.ZipFile(tmp_path / "tqconf-bundle.zip") as archive:
+        assert {"logs/1-recipe.log", "fixtures/architectures.yaml"} <= set(archive.namelist())
+        assert [name for name in archive.namelist() if b"PLANTED" in archive.read(name)] == []
+        floors = archive.extract("fixtures/floors.toml", tmp_path)
+    later = Ran(tmp_path, *arguments, f"--tq-floors={floors}", **variables)
+    assert "its floor is" in later.report["results"][0]["facts"]["judged"]

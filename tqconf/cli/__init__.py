@@ -9,7 +9,7 @@ from pathlib import Path
 from tqconf import __version__
 from tqconf.core.output import redact_terminal
 
-_TAKE_PYTEST_OPTIONS = ("check", "calibrate", "repro", "matrix", "bisect")
+_TAKE_PYTEST_OPTIONS = ("check", "calibrate", "bundle", "repro", "matrix", "bisect")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("calibrate", "record this runner's own speed floors").add_argument
     add("-o", "--output", type=Path, default=Path("floors.toml"), metavar="FILE", help="default: %(default)s")
+
+    add = command("bundle", "run the gate, and pack its report and this GPU's floors for the maintainers").add_argument
+    add("-o", "--output", type=Path, default=Path("tqconf-bundle"), metavar="DIR", help="default: %(default)s")
 
     add = command("compare", "say whether one report is better or worse than another").add_argument
     add("old", type=Path, metavar="OLD")
