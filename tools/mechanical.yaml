@@ -32,13 +32,21 @@ change no result:
   backend:606-operator-1: It shortens a copy of the query starts, which decode never reads.
   backend:670-operator-1: The branch is for an output of two dimensions, and vLLM's layer always passes three.
   backend:670-drop-1: The branch is for an output of two dimensions, and vLLM's layer always passes three.
+  backend:836-bound-2: A slice of at least two lengths ends one early, and the kernel takes only its address.
+  backend:1014-constant-1: The block table's stride is multiplied by the request's index, which is always 0 here.
   decode:102-drop-1: An empty split writes a partial result, which the second stage passes over by the same test.
   decode:145-constant-1: Tokens past the split's end get block 1, and every load for them is masked.
   decode:196-constant-1: Masked lanes get the centroid 1, and are masked again before each sum.
+  decode:242-operator-1: Masked lanes get other value bits, and have no weight or are not stored.
   decode:248-constant-1: Masked lanes get other value bits, and have no weight or are not stored.
+  decode:254-constant-1: Tokens past the split's end get another scale, and have no weight.
   decode:359-operator-2: The request's index is subtracted, and it is always 0 in this kernel.
+  decode:372-constant-1: Masked lanes get another key, and are not stored.
   decode:399-operator-2: 1e-16 is subtracted from a squared norm near 1, which float32 does not resolve.
+  decode:438-constant-2: Masked lanes get other value bits, and are not stored.
   decode:482-drop-1: A few integers are computed again at each call.
   decode:603-constant-1: The buffer for one float per request and head, which nothing reads, is allocated anew.
   store:53-swap-1: The arguments of a minimum change places.
+  store:292-bound-1: At a tie the search's upper end moves, and its lower end, which is the result, stays the same.
+  store:379-bound-1: Both branches give 1 for a head size of 8.
   store:419-swap-1: A contiguous tensor gets another shape, and the kernel takes only its address.
