@@ -96,7 +96,8 @@ def test_bundle_has_floors_that_a_later_run_is_held_to(tmp_path):
 
     assert "and 1 speeds" in done.stdout, done.stdout + done.stderr
     with zipfile.ZipFile(tmp_path / "tqconf-bundle.zip") as archive:
-        assert {"logs/1-recipe.log", "fixtures/architectures.yaml"} <= set(archive.namelist())
+        assert "fixtures/architectures.yaml" in archive.namelist()
+        assert sum(name.startswith("logs/") for name in archive.namelist()) == 2, "the server's and its control's"
         assert [name for name in archive.namelist() if b"PLANTED" in archive.read(name)] == []
         floors = archive.extract("fixtures/floors.toml", tmp_path)
     later = Ran(tmp_path, *arguments, f"--tq-floors={floors}", **variables)

@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 PROGRAM = Path(sys.argv[0]).name
@@ -46,7 +47,17 @@ def engine_parser():
         run.add_argument(*names.split(), action="store_true")
     for names in ("-e --env", "-v --volume", "-p --publish", "--network --net", "--device", "--gpus", "--name"):
         run.add_argument(*names.split(), action="append", default=[])
-    for names in ("--restart", "--ipc", "--shm-size", "--runtime", "--entrypoint", "-w --workdir", "-u --user"):
+    for names in (
+        "--restart",
+        "--ipc",
+        "--shm-size",
+        "--runtime",
+        "--entrypoint",
+        "--env-file",
+        "--mount",
+        "-w --workdir",
+        "-u --user",
+    ):
         run.add_argument(*names.split())
     run.add_argument("image")
     run.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -87,6 +98,9 @@ def remove(given):
     file = CONTAINERS / given.name
     require(given.force, "the container is running")
     require(json.loads(file.read_text())["as_root"] == ("SUDO_USER" in os.environ), "no such container")
+    if json.loads(file.read_text())["image"] == "cancelled":  # a runner signals each process, just as it is removed
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(0.5)
     file.unlink()
 
 

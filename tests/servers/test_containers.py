@@ -116,6 +116,21 @@ def test_canary_is_mounted_and_the_words_after_the_image_are_not_taken_for_optio
         assert (container["env"]["A"], container["env"]["B"]) == ("1", "2")
 
 
+def test_relative_paths_start_at_the_recipes_folder(containers):
+    folder = containers.parent
+    options = "--env-file .env -itv ./models:/m -v cache:/c --mount type=bind,src=./a,dst=/a"
+
+    with started(containers, f"docker run {options} {SERVER}", None) as container:
+        assert container["env_file"] == f"{folder}/.env"
+        assert container["volume"] == [f"{folder}/./models:/m", "cache:/c"]
+        assert container["mount"] == f"type=bind,src={folder}/./a,dst=/a"
+
+
+def test_signal_does_not_stop_the_removal(containers):
+    with started(containers, "model: m\nlaunch: docker run cancelled", None) as container:
+        assert container["image"] == "cancelled"
+
+
 def test_container_is_removed_when_its_client_fails(containers):
     command = Launcher(None).command(load(containers.parent, "model: m\nlaunch: sudo podman run crashes"), 1)
 

@@ -28,6 +28,12 @@ def _end_descendants() -> None:
         psutil.wait_procs(tree, timeout=GRACE_SECONDS)
 
 
+def _clean_up(cleanup: list[str]) -> None:
+    if cleanup:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(cleanup, capture_output=True, timeout=60)
+
+
 def main(spare_bytes: int, cleanup: list[str], command: list[str]) -> int:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in the tree, as our children
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -40,9 +46,10 @@ def main(spare_bytes: int, cleanup: list[str], command: list[str]) -> int:
             print(f"tqconf: error: the server was ended by {signal.Signals(-server.returncode).name}", flush=True)
         return 1 if server.returncode else 0
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _clean_up(cleanup)  # this ends a container's client too, which under sudo takes no signal of ours
         _end_descendants()
-        if cleanup:
-            subprocess.run(cleanup, capture_output=True, timeout=60)
+        _clean_up(cleanup)  # for what the command has made since
 
 
 if __name__ == "__main__":

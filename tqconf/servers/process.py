@@ -31,7 +31,7 @@ _LOG_PREFIX = re.compile(r"^.*?\[[\w./]+:\d+\] ")
 class Command:
     words: Sequence[str]
     variables: Mapping[str, str | None] = field(default_factory=dict)  # on top of the user's; None unsets one
-    cleanup: Sequence[str] = ()  # run once the process tree has ended
+    cleanup: Sequence[str] = ()  # run before the process tree is ended, and again after
     reads: Path | None = None  # a folder of ours, which a container has to be given
     spare_bytes: int = 0  # of the machine's memory, below which the server is stopped
 

@@ -11,6 +11,11 @@ from tqconf.servers.containers import run_option
 from tqconf.servers.launch_files.places import InCommand, Word, texts
 from tqconf.servers.launch_files.reading import Container, Reading, is_unknown, known_part, refusal
 
+_RELATIVE_PATH = {  # each ends where such a path starts in the option's value
+    "--env-file": r"^(?=[\w.])",
+    "--volume": r"^(?=\.)",
+    "--mount": r"(^|,)(source|src)=(?=\.)",
+}
 _IMAGE = re.compile(r"\w[\w./:@-]*")
 
 
@@ -30,6 +35,13 @@ def _options(reading: Reading, words: list[Word]) -> Iterator[tuple[str, Word | 
         yield name, value, taken
 
 
+def _anchored(name: str, value: str, folder: Path) -> str | None:
+    """Return an option's value with its relative path made absolute, if it has one: servers start in another folder."""
+    pattern = _RELATIVE_PATH.get(name)
+    found = re.search(pattern, value) if pattern else None
+    return f"{value[: found.end()]}{folder}/{value[found.end() :]}" if found else None
+
+
 def read_docker_run(
     reading: Reading, run: list[Word], rest: list[Word], outside: Mapping[str, str], folder: Path | None
 ) -> Container:
@@ -37,7 +49,8 @@ def read_docker_run(
     container = Container(texts(run), None, None, list(rest), {}, run[0].where, is_command=True)
     from_files: dict[str, str] = {}
     for name, value, words in _options(reading, container.arguments):
-        container.run += texts(words)
+        anchored = _anchored(name, value.text, folder) if value and folder else None
+        container.run += [name, anchored] if anchored else texts(words)
         if value is None:
             continue
         if name == "--env":
