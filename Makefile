@@ -8,17 +8,24 @@
 #   make test-workflows            baselines, `matrix`, plugins, planted fixes and emulated scripts, which each take several runs of vLLM
 #   make test-check                the answers of `tqconf check` for each sample launch file, and on other builds
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
+#   make test-installing           the README's install commands, the action and the examples, in a vLLM image's packages
+#   make test-versions             the main job on Python 3.10 and 3.12, and with the oldest packages that pyproject.toml allows
 #   make test-browser              open report.html in Chromium, which has to be on PATH with chromedriver
 #   make test-gpu                  the same for the requirements that need a GPU, and the scripts of `repro --script`
 #   make mutants                   plant every fault of tools/mutants/, one at a time
-#   make lint, make docs, make wheels
+#   make wheels                    fill wheels/ for an offline machine that has vLLM
+#   make lint, make docs
 
 PYTHON ?= python3
 JOBS ?= 2
 TESTED_VLLM := 0.35.0
 RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM)
+QUICK_TESTS := tests/spec tests/report tests/core/test_redaction.py tests/servers/test_recipes.py tests/servers/launch_files/test_samples.py
+WHEEL_PYTHONS := 3.10 3.11 3.12 3.13 3.14
+WHEEL_CPUS := x86_64 aarch64
 
 UV := .venvs/uv/bin/uv
+PIP := .venvs/uv/bin/pip --quiet --disable-pip-version-check
 LLAMA := .venvs/llama/bin/llama-server
 ENV := $(if $(VLLM),.venvs/vllm-$(VLLM),.venv)
 
@@ -30,7 +37,8 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases test-servers test-workflows test-check test-requirements test-browser test-gpu mutants lint docs wheels
+.PHONY: conformance test test-releases test-servers test-workflows test-check test-requirements
+.PHONY: test-installing test-versions test-browser test-gpu mutants lint docs wheels
 
 conformance:
 	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
@@ -44,7 +52,7 @@ test: .venv/ready
 test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
 	    > docs/release-table.md || test $$? = 1
-	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_offline.py tests/long/test_bisect.py $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_bisect.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_blame.py $(ARGS)
@@ -60,6 +68,14 @@ test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/read
 test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_ggml_pairs.py -n $(JOBS) --dist=worksteal \
 	    -k 'not gpu' $(ARGS)
+
+test-installing: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
+	.venv/bin/python -m pytest tests/long/test_installing.py tests/long/test_images.py $(ARGS)
+
+test-versions: .venvs/python-3.10/ready .venvs/python-3.12/ready .venvs/oldest/ready
+	set -e; for environment in $(^D); do \
+	    $$environment/bin/python -m pytest tests/long/test_main_job.py $(QUICK_TESTS) $(ARGS); \
+	done
 
 test-browser: .venv/ready
 	.venv/bin/python -m pytest tests/long/test_browser.py $(ARGS)
@@ -79,15 +95,23 @@ lint: .venv/ready
 docs: .venv/ready
 	.venv/bin/python -m tools.write_docs
 
-# For an offline machine that has vLLM, and so every other dependency.
+# uv resolves, since pip would judge markers such as `python_version < "3.11"` by the Python that runs it.
+# The two large packages that gguf needs are left out: every vLLM has them.
 wheels: $(UV)
-	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels .
-	$(dir $(UV))pip wheel --quiet --wheel-dir wheels $$(sed -n 's/.*"\(.*\)",  # vLLM lacks it/\1/p' pyproject.toml)
-	$(dir $(UV))pip wheel --quiet --no-deps --wheel-dir wheels gguf
+	rm -rf wheels
+	$(PIP) wheel --no-deps --wheel-dir wheels .
+	set -e; for python in $(WHEEL_PYTHONS); do for cpu in $(WHEEL_CPUS); do \
+	    pins=$$(sed -n 's/.*"\(.*\)",  # vLLM may lack it/\1/p' pyproject.toml | $(UV) pip compile - --no-progress \
+	        --python $(dir $(UV))python --python-version $$python --python-platform $$cpu-manylinux_2_28 --only-binary :all: \
+	        --no-emit-package numpy --no-emit-package pyyaml --no-header --no-annotate); \
+	    $(PIP) download --dest wheels --no-deps --python-version $$python \
+	        --platform manylinux_2_28_$$cpu --platform manylinux2014_$$cpu $$pins; \
+	done; done
+	cp tools/install.py wheels
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv
-	$(@D)/pip install --quiet --disable-pip-version-check uv
+	$(PIP) install uv
 
 $(LLAMA):
 	micromamba create --yes --quiet --prefix $(abspath .venvs/llama) --channel conda-forge 'llama.cpp=*=cpu*'
@@ -100,4 +124,14 @@ $(LLAMA):
 .venvs/vllm-%/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --python $(@D) --editable . vllm==$*
+	touch $@
+
+.venvs/python-%/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $* $(@D)
+	$(UV) pip install --python $(@D) --editable '.[dev]'
+	touch $@
+
+.venvs/oldest/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.10 $(@D)
+	$(UV) pip install --python $(@D) --editable '.[dev]' $$(sed -n 's/^    "\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	touch $@

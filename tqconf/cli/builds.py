@@ -18,7 +18,7 @@ SUITE_PACKAGES = [PACKAGE, PACKAGE.with_name("reference_kernels"), PACKAGE.with_
 NIGHTLY_INDEX = "https://wheels.vllm.ai"
 SHORT_HASH = 10
 LARGEST_COPY = 2**21  # bytes; vLLM's largest Python file has a fifth of that
-TOOLS = re.findall(r'"(.+)",  # vLLM lacks it', (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+TOOLS = re.findall(r'"(.+)",  # vLLM may lack it', (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 
 def digest(*parts: object) -> str:
@@ -124,6 +124,19 @@ def _nightly_options(nightly: str, python: Path) -> list[str]:
     return [resolved.split()[0], *indexes, *torch]
 
 
+def _installed_names(python: Path) -> set[str]:
+    program = "import importlib.metadata as metadata; print(*(each.name for each in metadata.distributions()))"
+    return set(output_of(python, "-I", "-c", program).split())
+
+
+def _add_tools(python: Path) -> None:
+    """Install what the suite needs and the build lacks. No package of the build is replaced, or hidden by another."""
+    kept = _installed_names(python) - {"pytest", "pluggy"}  # they may be too old for us, and no server imports them
+    excludes = python.parents[1] / "kept.txt"
+    excludes.write_text("\n".join(sorted(kept)))
+    output_of(_uv(), "pip", "install", "--python", python, "--excludes", excludes, "-r", "-", stdin="\n".join(TOOLS))
+
+
 @dataclass(frozen=True)
 class Build:
     """With nothing but a name, it is the vLLM beside the suite."""
@@ -154,19 +167,22 @@ class Build:
         if not (self.requirement or self.venv or self.nightly):
             return sys.executable
         wheel = state_of(Path(self.requirement)) if self.requirement and self.requirement.endswith(".whl") else None
-        key = digest(self.requirement or self.nightly, self.venv, wheel, TOOLS)
+        base = self.venv / "bin" / "python" if self.venv else Path(sys.executable)
+        present = sorted(_installed_names(base)) if self.venv else None
+        key = digest(self.requirement or self.nightly, self.venv, present, wheel, TOOLS)
         folder = CACHE / "environments" / f"{self.name}-{key}"
         python = folder / "bin" / "python"
         if not (folder / "ready").exists() or not python.exists():
             print(f"tqconf: building {folder}", file=sys.stderr)
-            base = self.venv / "bin" / "python" if self.venv else sys.executable
             output_of(_uv(), "venv", "--allow-existing", "--python", base, folder)
-            vllm = _nightly_options(self.nightly, python) if self.nightly else filter(None, [self.requirement])
-            output_of(_uv(), "pip", "install", "--python", python, *TOOLS, *vllm)
             if self.venv:  # its packages show through
                 theirs = output_of(base, "-c", "import site; print(site.getsitepackages())").strip()
                 link = next(folder.glob("lib/*/site-packages")) / "build.pth"
                 link.write_text(f"import site; list(map(site.addsitedir, {theirs}))\n")
+            else:  # on its own, so that it gets the packages that its users get
+                vllm = _nightly_options(self.nightly, python) if self.nightly else [self.requirement]
+                output_of(_uv(), "pip", "install", "--python", python, *vllm)
+            _add_tools(python)
             (folder / "ready").touch()
         return str(python)
 
