@@ -1,12 +1,13 @@
 # From the root of this repository:
-#   docker build -f examples/Dockerfile --build-arg IMAGE=my-vllm -t my-vllm-tqconf .
-#   docker run --rm --gpus all -e TQCONF_PATCH='python3 -m vllm._genesis.patches.apply_all' my-vllm-tqconf -m sm120
+#   docker build -f examples/Dockerfile --build-arg IMAGE=vllm/vllm-openai:v0.35.0 -t localhost/vllm-tqconf:1 .
+#   docker run --rm --gpus all --ipc host localhost/vllm-tqconf:1 -m sm120
 ARG IMAGE=vllm/vllm-openai:v0.35.0
 FROM ${IMAGE}
 
 COPY . /tqconf
-RUN python3 -m pip install --no-cache-dir /tqconf
+# The script's first start installs the suite, from wheels/ if `make wheels` has filled it.
+RUN PIP_NO_CACHE_DIR=1 /tqconf/tools/run-in-image.sh --version
 
-# This replaces the image's entry point, so its patch step goes into TQCONF_PATCH, and runs at each start.
+# This replaces the image's entry point. If that patches vLLM, give its command as `docker run -e TQCONF_PATCH=...`.
 ENTRYPOINT ["/tqconf/tools/run-in-image.sh"]
 CMD ["-m", "sm120"]

@@ -1,4 +1,4 @@
-# kubectl apply -f examples/job.yaml && kubectl logs -f job/tqconf
+# docs/gating.md has the steps: build the image, bring it to the cluster, and apply this file.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -11,14 +11,15 @@ spec:
       restartPolicy: Never
       containers:
         - name: tqconf
-          image: my-vllm-tqconf  # built from examples/Dockerfile
+          image: localhost/vllm-tqconf:1  # built from examples/Dockerfile
+          imagePullPolicy: IfNotPresent
           command:
             - sh
             - -c
             - /tqconf/tools/run-in-image.sh -m sm120 --tq-report=/tmp/report; status=$?; cat /tmp/report/report.md; exit $status
           env:
-            - name: TQCONF_PATCH  # what the image's own entry point does before it serves
-              value: python3 -m vllm._genesis.patches.apply_all
+            - name: TQCONF_PATCH  # what the image's own entry point does before it serves; vLLM's does nothing
+              value: ""
           resources:
             limits:
               nvidia.com/gpu: 1

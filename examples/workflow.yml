@@ -1,4 +1,5 @@
 # For a fork's .github/workflows/. Replace OWNER, and the image and patch command with your own.
+# The first run has no baselines, so stock vLLM fails it. Each job's summary then says which file to commit.
 name: TurboQuant
 
 on:
@@ -39,7 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        arch: [86, 120, 121]
+        arch: [86, 120, 121]  # keep those for which you have a runner, or the others wait for a day
     runs-on: [self-hosted, "sm${{ matrix.arch }}"]
     timeout-minutes: 45
     steps:
