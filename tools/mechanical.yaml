@@ -34,6 +34,7 @@ change no result:
   backend:670-drop-1: The branch is for an output of two dimensions, and vLLM's layer always passes three.
   backend:836-bound-2: A slice of at least two lengths ends one early, and the kernel takes only its address.
   backend:1014-constant-1: The block table's stride is multiplied by the request's index, which is always 0 here.
+  backend:1040-swap-1: The two dimensions of a transpose change places.
   decode:102-drop-1: An empty split writes a partial result, which the second stage passes over by the same test.
   decode:145-constant-1: Tokens past the split's end get block 1, and every load for them is masked.
   decode:196-constant-1: Masked lanes get the centroid 1, and are masked again before each sum.
