@@ -5,6 +5,7 @@ import sys
 import tempfile
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -14,8 +15,10 @@ from tqconf.core.gpus import choose_gpus, lock_gpu
 from tqconf.e2e.built_in import canary_server
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.timing import WARM_UPS, checked_run, decode_rate
+from tqconf.servers.booting import TimeLimits
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.pool import DEFAULT_SECONDS, ServerPool
+from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSpec
 
 PROMPT, ANSWER, RUNS = 32768, 256, 7
@@ -36,7 +39,8 @@ def benchmark(logs: Path) -> None:
         server("backend", backend=True),
         server("backend+mtp", backend=True, speculation="mtp"),
     ]
-    pool = ServerPool(Launcher(gpus[0]), specs, logs, DEFAULT_SECONDS, lambda line: print(line, file=sys.stderr))
+    say = partial(print, file=sys.stderr)
+    pool = ServerPool(Launcher(gpus[0]), Room.now(gpus[0]), specs, logs, TimeLimits(DEFAULT_SECONDS), say)
     with closing(pool), lock_gpu(gpus[0], exclusive=True):
         rounds = [
             [checked_run(ServerUnderTest(pool, spec), PROMPT, ANSWER, [run])[0] for spec in specs]

@@ -12,7 +12,7 @@ from tqconf.core.measurements import assert_at_least, assert_at_most, assert_wit
 from tqconf.e2e import text_prompts
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary
-from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.server_under_test import NoControl, ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
 from tqconf.spec.needs import Need
@@ -48,12 +48,11 @@ def readout(served: ServerUnderTest, length: int, requests: int, seed: int) -> R
 @cache
 def divergence_from_control(served: ServerUnderTest) -> float:
     """Return the mean divergence at decode steps. A build that is wrong at once gives one step for each prompt."""
-    control = served.require_control()
     first, later = [], []
     for prompts, count in [(text_prompts.openings(), 24), (text_prompts.more_openings(), 2)]:
-        control_replies, replies = (
-            [one.connect().generate(prompt, count, logprobs=TOP) for prompt in prompts] for one in (control, served)
-        )
+        replies = [served.connect().generate(prompt, count, logprobs=TOP) for prompt in prompts]
+        control = served.require_control().connect()
+        control_replies = [control.generate(prompt, count, logprobs=TOP) for prompt in prompts]
         decode_steps(replies)
         for steps in map(divergences, control_replies, replies):
             first += steps[:1]
@@ -86,11 +85,17 @@ def test_real_model_has_a_quantized_cache(served: ServerUnderTest) -> None:
         raise Violation("not-quantized", f"the server says that its cache is {info.cache_type}")
     if served.settings.cache is None and not isinstance(served.spec.source, str):
         raise Violation("not-quantized", "the recipe does not ask for a quantized cache")
-    # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0.
-    if served.boot_control() or not info.preset:
+    if info.preset and served.spec.control is None:
+        return
+    try:
         found = divergence_from_control(served)
-        assert_at_least("divergence from the control", found, 1e-5, "not-quantized", "it answers exactly as that does")
-        assert_at_most("divergence from the control", found, MOST_DIVERGENCE, "probabilities-differ")
+    except NoControl:
+        if info.preset:  # its word has to do
+            return
+        raise
+    # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0.
+    assert_at_least("divergence from the control", found, 1e-5, "not-quantized", "it answers exactly as that does")
+    assert_at_most("divergence from the control", found, MOST_DIVERGENCE, "probabilities-differ")
 
 
 @requirement("E2E-19")

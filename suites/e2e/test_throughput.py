@@ -44,15 +44,13 @@ def confirmed(timing: Timing, check: Callable[[], None]) -> None:
     ("depth", "concurrency"),
     [("shallow", 1), *(pytest.param(*row, marks=needs(Need.MAY_CRASH)) for row in HEAVY)],
 )
-def test_decode_speed(
-    served: ServerUnderTest, run: Run, request: pytest.FixtureRequest, seed: int, depth: str, concurrency: int
-) -> None:
+def test_decode_speed(served: ServerUnderTest, run: Run, case_id: str, seed: int, depth: str, concurrency: int) -> None:
     workload = Workload(depth, concurrency)
     timing = timed(served, workload, seed)
     recipe = served.spec.floor_name
     floors = run.floors
     card = run.target.gpu.name if run.target.gpu else UNKNOWN_GPU
-    earlier_speeds = run.baseline.speeds.get(request.node.nodeid, {}) if run.baseline else {}
+    earlier_speeds = run.baseline.speeds.get(case_id, {}) if run.baseline else {}
     if run.baseline and (run.baseline.gpu or UNKNOWN_GPU).lower() != card.lower():
         earlier_speeds = {}
     if median(timing.tested.rates) < SLOWER * earlier_speeds.get("tokens/s", 0):

@@ -127,3 +127,11 @@ def test_sm86_gets_its_own_number_format(python):
     report = EditedBuild("vllm", python=python).run("-m", "sm86", "--tq-device=cpu", "-k", "distortion and k8v4")
 
     assert faults_in(report) == {"ampere-key-clip"}
+
+
+def test_vllm_is_judged_the_same_with_pythonoptimize(python, tmp_path):
+    case = "suites/kernels/test_memory.py::test_pages_with_gaps_between_them[preset=4bit_nc]"
+
+    ran = Ran(tmp_path, "--tq-device=cpu", case, command=[python, "-m", "tqconf", "run"], PYTHONOPTIMIZE="1")
+
+    assert (ran.status, outcomes(ran.report)) == (0, {"passed"}), ran.output

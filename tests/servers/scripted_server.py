@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if mode == "hang":
             time.sleep(600)
+        if mode == "slow-prefill":
+            time.sleep(2)
         if mode == "only-pings":
             self.answer(200, "")
             while not time.sleep(0.2):

@@ -4,13 +4,14 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tqconf.core.errors import HarnessError, Violation
 from tqconf.e2e.built_in import canary_server
-from tqconf.servers import pool
+from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.servers.pool import ServerPool
@@ -28,17 +29,19 @@ TESTED = server_with("4bit_nc")
 CONTROL = TESTED.control
 
 
+def room_for(count):
+    return SimpleNamespace(gpu=None, capacity=lambda recipe: count, describe=lambda recipe: "no more")
+
+
 def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None, **options):
     class Scripted:
         boots_side_by_side = True
 
-        def capacity(self, recipe):
-            return 2
-
         def command(self, recipe, port):
             return Command([sys.executable, SCRIPT, str(port), tested if recipe.settings.cache else control])
 
-    return closing(ServerPool(Scripted(), wanted, logs, seconds, progress, **options))
+    limits = TimeLimits(seconds)
+    return closing(ServerPool(Scripted(), room_for(2), wanted, logs, limits, progress, **options))
 
 
 def started(logs):
@@ -109,16 +112,6 @@ def test_boot_failure_is_an_error_when_the_control_fails_too(tmp_path):
         running.get(TESTED)
 
 
-def test_boot_has_a_deadline_and_shows_progress(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "PROGRESS_SECONDS", 1)
-    lines = []
-    slow = servers(tmp_path, tested="never-ready", seconds=1, progress=lines.append)
-    with slow as running, pytest.raises(Violation, match="not ready after 3 s"):
-        running.get(TESTED)
-    assert any("is booting" in line for line in lines)
-    assert survivors(tmp_path) == []
-
-
 def test_crash_is_a_failure_with_its_cause_and_the_next_case_gets_a_new_server(tmp_path):
     with servers(tmp_path) as running:
         with pytest.raises(Violation, match="AssertionError: allocation from") as caught:
@@ -151,6 +144,13 @@ def test_bad_answers(tmp_path, mode, error, text):
 def test_answers_that_are_not_bad(tmp_path, mode, text):
     with servers(tmp_path, tested=mode) as running:
         assert running.get(TESTED).generate([1], 1).text == text
+
+
+def test_limit_of_a_request_grows_with_its_prompt(tmp_path):
+    with servers(tmp_path, tested="slow-prefill", seconds=1) as running:
+        assert running.get(TESTED).generate([7] * 262_144, 1).tokens == [7]
+        with pytest.raises(Violation, match="no answer within 1 s"):
+            running.get(TESTED).generate([7], 1)
 
 
 def test_server_that_dies_after_a_right_answer_is_a_failure_before_it_boots_again(tmp_path):

@@ -1,10 +1,11 @@
 """What an end-to-end case is given: the server under test, and the ones to compare it with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tqconf.canaries import Canary
-from tqconf.core.errors import HarnessError, Inconclusive, Violation
+from tqconf.core.errors import HarnessError, Inconclusive, Refused, Violation
 from tqconf.core.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
@@ -12,6 +13,10 @@ from tqconf.servers.pool import DoesNotBoot
 from tqconf.servers.server_spec import ServerSource, ServerSpec
 
 ASSUMED_CONTEXT = 2048  # of a server that does not tell
+
+
+class NoControl(Inconclusive):
+    """There is no control, or it does not boot."""
 
 
 def passing(check: Callable[["ServerUnderTest"], object]) -> Callable[["ServerUnderTest"], bool]:
@@ -53,7 +58,17 @@ class ServerUnderTest:
         return server
 
     def context_length(self) -> int:
-        return self.connect().info().context or self.settings.context or ASSUMED_CONTEXT
+        return self.source.info(self.spec).context or self.settings.context or ASSUMED_CONTEXT
+
+    @contextmanager
+    def staying_alive(self) -> Iterator[None]:
+        """Fail a case whose server is dead at its end, however right the answers were."""
+        try:
+            yield
+        except (Refused, HarnessError):
+            self.source.assert_alive(self.spec)
+            raise
+        self.source.assert_alive(self.spec)
 
     def boot_control(self) -> "ServerUnderTest | None":
         """Return the control, or None if there is none or it does not boot: unquantized, a model may not fit."""
@@ -68,7 +83,7 @@ class ServerUnderTest:
 
     def require_control(self) -> "ServerUnderTest":
         if (control := self.boot_control()) is None:
-            raise Inconclusive("the unquantized control does not boot, so there is nothing to compare with")
+            raise NoControl("the unquantized control does not boot, so there is nothing to compare with")
         return control
 
     def ask_control(self, passes: Callable[["ServerUnderTest"], bool | None]) -> bool | None:

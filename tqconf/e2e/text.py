@@ -79,9 +79,12 @@ def assert_continued(served: ServerUnderTest, cloze: Cloze, text: str) -> None:
 def assert_continues(served: ServerUnderTest, *clozes: Cloze) -> None:
     """Check each continuation. Those that the control shows to be beyond the model are passed over, unless all are."""
     too_hard, undecided = [], []
-    for cloze in clozes:
+    texts = [
+        served.connect().generate(cloze.prompt, cloze.tokens).text for cloze in clozes
+    ]  # before the control's turn
+    for cloze, text in zip(clozes, texts, strict=True):
         try:
-            assert_continued(served, cloze, served.connect().generate(cloze.prompt, cloze.tokens).text)
+            assert_continued(served, cloze, text)
         except TooWeak as excuse:
             too_hard.append(excuse)
             note("beyond the model", f"{len(too_hard)} of {len(clozes)}")

@@ -95,21 +95,29 @@ class Timing:
     def add_series(self) -> None:
         """Time more runs, on new prompts. Servers that are up together take turns, so that drift hits both."""
         done = len(self.tested.rates)
-        control = self.served.boot_control()
-        self.served.connect()
-        self.served.source.wait_for_boots()
-        pairs = [*([(control, self.control)] if control else []), (self.served, self.tested)]
-        runs = range(done or -WARM_UPS, done + RUNS)
         if self.served.source.together:
-            turns = [(pair, run) for run in runs for pair in pairs]
-        else:
-            turns = [(pair, run) for pair in pairs for run in [*range(-WARM_UPS, 0), *range(done, done + RUNS)]]
-        context = self.served.settings.context or self.served.context_length()
-        for (served, series), run in turns:
-            seeds = [(self.seed, run, request) for request in range(self.workload.concurrency)]
-            if run == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
-                del seeds[1:]
-            replies = checked_run(served, *self.workload.sizes(min(context, served.context_length())), seeds)
-            if run >= 0:
-                series.rates.append(decode_rate(replies))
-                series.first_seconds.append(max(reply.first_seconds for reply in replies))
+            control = self.served.boot_control()
+            self.served.connect()
+            self.served.source.wait_for_boots()
+            for run in range(done or -WARM_UPS, done + RUNS):
+                if control:
+                    self._add_run(control, self.control, run)
+                self._add_run(self.served, self.tested, run)
+            return
+        runs = [*range(-WARM_UPS, 0), *range(done, done + RUNS)]
+        turns = [self.tested, self.control]
+        for series in reversed(turns) if done // RUNS % 2 else turns:  # the one that is still up goes first
+            if served := self.served if series is self.tested else self.served.boot_control():
+                for run in runs:
+                    self._add_run(served, series, run)
+
+    def _add_run(self, served: ServerUnderTest, series: Series, run: int) -> None:
+        """Time one run. A warm-up has a negative number, and is not kept."""
+        context = min(self.served.settings.context or self.served.context_length(), served.context_length())
+        seeds = [(self.seed, run, request) for request in range(self.workload.concurrency)]
+        if run == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
+            del seeds[1:]
+        replies = checked_run(served, *self.workload.sizes(context), seeds)
+        if run >= 0:
+            series.rates.append(decode_rate(replies))
+            series.first_seconds.append(max(reply.first_seconds for reply in replies))

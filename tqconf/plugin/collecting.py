@@ -10,7 +10,7 @@ from reference_kernels.formats import PRESETS
 from tqconf.core.paths import ROOT, SUITES
 from tqconf.plugin.markers import needs_of, presets_of, requirement_of, server_of
 from tqconf.plugin.options import named_paths
-from tqconf.plugin.ordering import group_of, place_of
+from tqconf.plugin.ordering import groups_of, place_of
 from tqconf.plugin.state import Collected, Run
 from tqconf.report.model import is_under
 from tqconf.spec.architectures import TARGETS
@@ -148,5 +148,5 @@ class Collector:
         collected.presets_left_out = self._presets_left_out(reasons)
         config.hook.pytest_deselected(items=[item for item in items if reasons[item]])
         items[:] = sorted((item for item in items if not reasons[item]), key=lambda item: place_of(item, self._run))
-        collected.groups = {item.nodeid: group for item in items if (group := group_of(item, self._run))}
+        collected.groups = groups_of(items, self._run)
         collected.cases = {item.nodeid: requirement_of(item) for item in items}

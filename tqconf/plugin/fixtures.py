@@ -1,8 +1,7 @@
 """The fixtures that cases take. Imports that pull in torch wait until a case runs, so a run can stop at once."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from operator import methodcaller
 from typing import TYPE_CHECKING
 
@@ -11,13 +10,13 @@ import pytest
 from tqconf.core.gpus import lock_gpu
 from tqconf.core.watchdog import deadline
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.plugin.markers import needs_of, presets_of, server_of
+from tqconf.plugin.markers import presets_of, server_of
 from tqconf.plugin.options import path_option
+from tqconf.plugin.ordering import is_timed
+from tqconf.plugin.serving import Serving
 from tqconf.plugin.state import RUN, Run
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.launcher import Launcher
 from tqconf.servers.placement import gpus_of
-from tqconf.servers.pool import ServerPool
 from tqconf.servers.remote import RemoteServers
 from tqconf.servers.server_spec import ServerSource
 from tqconf.spec.needs import Need
@@ -36,6 +35,11 @@ def run(pytestconfig: pytest.Config) -> Run:
 @pytest.fixture(scope="session")
 def seed(pytestconfig: pytest.Config) -> int:
     return int(pytestconfig.getoption("tq_seed"))
+
+
+@pytest.fixture
+def case_id(request: pytest.FixtureRequest) -> str:
+    return str(request.node.nodeid)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +74,7 @@ def drivers(run: Run, seed: int, presets: tuple[str, ...]) -> Iterator["Drivers"
     run.context_lost = not drivers.clean_up()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def servers(
     request: pytest.FixtureRequest, run: Run, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[ServerSource]:
@@ -86,23 +90,11 @@ def servers(
         if run.target.kind.adapter and not run.subject:
             with closing(SubjectProcess(run.target)) as process, deadline():  # which makes no CUDA context
                 run.subject = process.call(methodcaller("describe"))
-
-        def say(line: str) -> None:
-            capture = config.pluginmanager.getplugin("capturemanager")
-            with capture.global_and_fixture_disabled() if capture else nullcontext():
-                print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
-
-        wanted = []
-        for item in request.session.items:
-            if spec := server_of(item):
-                compares = Need.CONTROL in needs_of(item) or item.get_closest_marker("throughput")
-                wanted += [spec, spec.control] if spec.control and compares else [spec]
         logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
-        seconds = config.option.tq_timeout
-        pool = ServerPool(Launcher(run.target.gpu), wanted, logs, seconds, say, among_others=run.side_by_side)
-        with closing(pool):
-            yield pool
-            pool.assert_none_died()
+        serving = Serving(request.session, run, logs)
+        config.pluginmanager.register(serving, Serving.NAME)
+        with closing(serving.pool):
+            yield serving.pool
 
 
 @pytest.fixture
@@ -117,5 +109,7 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
 def _gpu_lock(request: pytest.FixtureRequest, run: Run) -> Iterator[None]:
     spec = server_of(request.node)
     gpus = gpus_of(spec.source, run.target.gpu) if spec and isinstance(spec.source, Recipe) else []
-    with lock_gpu(run.target.gpu, *gpus, exclusive=request.node.get_closest_marker("throughput") is not None):
+    serving = request.config.pluginmanager.get_plugin(Serving.NAME)
+    times = is_timed(request.node) or (isinstance(serving, Serving) and serving.may_time_during(request.node))
+    with lock_gpu(run.target.gpu, *gpus, exclusive=times):
         yield

@@ -57,6 +57,7 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help="the limit for a case, or a silence",
     )
+    add("--tq-boot-timeout", type=float, metavar="SECONDS", help="the limit for a server's boot, its download aside")
 
 
 def path_option(config: pytest.Config, name: str) -> Path | None:
@@ -140,6 +141,8 @@ class RunOptions:
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if not option.tq_timeout > 0:
             raise BadInput("--tq-timeout must be more than 0 seconds")
+        if option.tq_boot_timeout is not None and not option.tq_boot_timeout > 0:
+            raise BadInput("--tq-boot-timeout must be more than 0 seconds")
 
     def _load_baseline(self) -> Baseline | None:
         path = path_option(self._config, "tq_baseline")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -82,16 +83,9 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
-        """Fail a case whose server is dead at its end, however right the answers were."""
         served: Any = item.funcargs.get("served")
-        try:
+        with served.staying_alive() if served else nullcontext():
             yield
-        except (Refused, HarnessError):
-            if served:
-                served.source.assert_alive(served.spec)
-            raise
-        if served:
-            served.source.assert_alive(served.spec)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:

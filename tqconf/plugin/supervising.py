@@ -1,6 +1,7 @@
 """Run a subject's cases in worker processes, so that the run outlives a subject that exits, crashes or hangs."""
 
 import json
+import os
 import pickle
 import sys
 import tempfile
@@ -13,14 +14,18 @@ import pytest
 
 from tqconf.core import watchdog
 from tqconf.core.blame import blame_for_death
+from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.measurements import Notes
 from tqconf.core.user_files import replace_file
 from tqconf.plugin.markers import server_of
 from tqconf.plugin.recording import attach, result_of
 from tqconf.plugin.state import Collected, Run
-from tqconf.servers.pool import BOOT_FACTOR
+from tqconf.report.model import EXIT_CODES
 
-LEAST_LOAD_SECONDS = 120  # for importing a subject, however short --tq-timeout is
+LOAD_FACTOR = 3  # times --tq-timeout, for importing a subject
+LEAST_LOAD_SECONDS = 120  # however short that is
+# It removes `assert` statements, but vLLM catches their exceptions to learn what is set up. Only servers get it.
+OPTIMIZE = "PYTHONOPTIMIZE"
 
 
 class Supervisor:
@@ -39,6 +44,11 @@ class Supervisor:
         if run.target.kind.adapter and hasattr(option, "tx") and not (option.tx or option.collectonly or debugging):
             option.numprocesses, option.dist, option.tx = 1, "load", ["popen"]
         option.maxworkerrestart = sys.maxsize  # each restart ends one case, so there is an end to them
+        if run.target.kind.adapter and getattr(option, "tx", None):
+            os.environ.pop(OPTIMIZE, None)
+        elif run.target.kind.adapter and sys.flags.optimize and not option.collectonly:
+            run.problems.append(f"A subject needs its assert statements: unset {OPTIMIZE}, and drop Python's -O.")
+            pytest.exit(run.problems[-1], EXIT_CODES["incomplete"])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -47,6 +57,7 @@ class Supervisor:
         self._started += 1
         node.workerinput["tqconf"] = pickle.dumps(replace(run, target=replace(run.target, gpu=gpu)))
         node.workerinput["tqconf_folder"] = str(self._folder)
+        node.workerinput["tqconf_for_servers"] = {k: v for k, v in USER_ENVIRONMENT.items() if k == OPTIMIZE}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
@@ -85,9 +96,10 @@ class Supervised:
         self._name = workerinput["workerid"]
         self._run = run
         self._seconds = seconds
+        USER_ENVIRONMENT.update(workerinput["tqconf_for_servers"])
 
     def pytest_sessionstart(self) -> None:
-        watchdog.keep_record(self._folder / self._name, max(BOOT_FACTOR * self._seconds, LEAST_LOAD_SECONDS))
+        watchdog.keep_record(self._folder / self._name, max(LOAD_FACTOR * self._seconds, LEAST_LOAD_SECONDS))
 
     @pytest.hookimpl(tryfirst=True)  # before xdist tells the controller; and after the collector, which registers later
     def pytest_collection_finish(self) -> None:

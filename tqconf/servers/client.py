@@ -13,6 +13,7 @@ from tqconf.servers.transport import Transport
 
 CHAT = "/v1/chat/completions"
 MOST_EVENTS_PER_TOKEN = 8  # a parser of tool calls may send one token in several parts
+CHARACTERS_PER_TOKEN = 3  # few, so that a text's length is overestimated
 
 
 @dataclass
@@ -50,6 +51,13 @@ def _top_logprobs(logprobs: dict[str, Any]) -> list[dict[str, float]]:
     return [step or {} for step in logprobs.get("top_logprobs") or []]
 
 
+def _prompt_tokens(prompt: Any) -> int:
+    """Estimate the tokens of a text, of token ids, or of several such prompts."""
+    if isinstance(prompt, str):
+        return len(prompt) // CHARACTERS_PER_TOKEN
+    return sum(map(_prompt_tokens, prompt)) if isinstance(prompt, Sequence) else 1
+
+
 def _has_tokens(event: dict[str, Any]) -> bool:
     choices = event.get("choices") or []
     parts = [part for choice in choices for name, part in (choice.get("delta") or {}).items() if name != "role"]
@@ -65,7 +73,7 @@ class Client:
         self.transport = transport
         self._engines = engines
         self._chat_only = chat_only
-        self._info: ServerInfo | None = None
+        self.known_info: ServerInfo | None = None
         self._counted_in_replies: list[Counters] = []
 
     def healthy(self) -> bool:
@@ -83,18 +91,17 @@ class Client:
             return dict(self.transport.request("/v1/models")["data"][0])
 
     def info(self) -> ServerInfo:
-        if self._info is None:
+        if self.known_info is None:
             model = self.model_entry()
             with _openai_format():
                 answers = (engine.read_info(self.transport, model) for engine in self._engines)
-                self._info = next(filter(None, answers), ServerInfo(model["id"]))
-        return self._info
+                self.known_info = next(filter(None, answers), ServerInfo(model["id"]))
+        return self.known_info
 
     def describe(self) -> dict[str, str]:
-        """Return the model and the version, for the report."""
-        if self.transport.broken:
+        """Return the model and the version, for the report, if the server has told them."""
+        if (info := self.known_info) is None:
             return {}
-        info = self.info()
         return {"model": info.model} | ({"version": str(info.version)} if info.version else {})
 
     def detokenize(self, token: int) -> str:
@@ -113,10 +120,10 @@ class Client:
             raise Inconclusive("the server shows no counters of drafts and cache hits: are its statistics turned off?")
         return now - (before or Counters())
 
-    def _events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+    def _events(self, path: str, body: dict[str, Any], prompt: Prompt) -> Iterator[Any]:
         """Yield the events of a stream, and cut it off if it goes on far beyond the tokens that were asked for."""
         room = MOST_EVENTS_PER_TOKEN * (body["max_tokens"] + 4)
-        for event in self.transport.events(path, body, _has_tokens):
+        for event in self.transport.events(path, body, _has_tokens, _prompt_tokens(prompt)):
             if _has_tokens(event) and (room := room - 1) < 0:
                 raise self.transport.failure("endless-answer", "the stream goes on far beyond max_tokens")
             yield event
@@ -152,7 +159,7 @@ class Client:
         counters = None
         start = time.perf_counter()
         with _openai_format():
-            for event in self._events(CHAT if self._chat_only else "/v1/completions", body):
+            for event in self._events(CHAT if self._chat_only else "/v1/completions", body, prompt):
                 counters = next(filter(None, (engine.counters_in(event) for engine in self._engines)), counters)
                 for choice in event.get("choices") or []:
                     reply.logprobs += _top_logprobs(choice.get("logprobs") or {})
@@ -172,14 +179,15 @@ class Client:
         """Send several prompts in one request, so that they arrive at once and in this order."""
         body = self._body(count, cached=True) | {"prompt": list(prompts), "ignore_eos": True}
         with _openai_format():
-            choices = sorted(self.transport.request("/v1/completions", body)["choices"], key=lambda one: one["index"])
+            answer = self.transport.request("/v1/completions", body, _prompt_tokens(prompts))
+            choices = sorted(answer["choices"], key=lambda one: one["index"])
             return [Reply(choice["text"], count) for choice in choices]
 
     def chat(self, question: str, count: int, *, stream: bool, **options: Any) -> Message:
         message = Message()
         body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": question}], **options}
         with _openai_format():
-            for event in self._events(CHAT, body) if stream else [self.transport.request(CHAT, body)]:
+            for event in self._events(CHAT, body, question) if stream else [self.transport.request(CHAT, body)]:
                 for choice in event.get("choices") or []:
                     message.add(choice)
         return message

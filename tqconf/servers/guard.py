@@ -16,7 +16,7 @@ import psutil
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 5
-LOW_MEMORY = 75  # the exit status when the guard stopped the server to save the machine
+LOW_MEMORY = "the server was stopped because the machine's available memory ran low"
 
 
 def _end_descendants() -> None:
@@ -41,7 +41,8 @@ def main(spare_bytes: int, cleanup: list[str], command: list[str]) -> int:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         while server.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
             if spare_bytes and psutil.virtual_memory().available < spare_bytes:
-                return LOW_MEMORY
+                print(f"tqconf: error: {LOW_MEMORY}", flush=True)  # before the server stops answering
+                return 1
         if server.returncode and server.returncode < 0:
             print(f"tqconf: error: the server was ended by {signal.Signals(-server.returncode).name}", flush=True)
         return 1 if server.returncode else 0

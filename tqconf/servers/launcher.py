@@ -1,6 +1,5 @@
-"""Fit a recipe's command to this machine, and say how many such servers it has room for."""
+"""Fit a recipe's command to this machine."""
 
-import os
 import shutil
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,6 @@ from tqconf.servers.launch_files.launch import remember_secrets
 from tqconf.servers.placement import gpus_of
 from tqconf.servers.process import HOST, Command
 
-CORES_PER_SERVER = 2
 SPARE_BYTES = 4 * GIB  # with less than this available, a machine with unified memory is about to freeze
 
 
@@ -23,16 +21,6 @@ class Launcher:
     @property
     def boots_side_by_side(self) -> bool:
         return not (self.gpu and self.gpu.unified)
-
-    def capacity(self, recipe: Recipe) -> int:
-        """Return how many such servers can be up at once. A real model takes the GPU for itself."""
-        if self.gpu is None:
-            return 2
-        if not recipe.canary:
-            return 1
-        server_bytes = recipe.engine.canary_bytes(recipe)
-        self.gpu.require_free(2 * server_bytes)  # a canary's server and its control always go together
-        return max(2, min(self.gpu.free_now() // server_bytes, len(os.sched_getaffinity(0)) // CORES_PER_SERVER))
 
     def command(self, recipe: Recipe, port: int) -> Command:
         remember_secrets(recipe)

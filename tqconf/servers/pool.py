@@ -8,21 +8,28 @@ from pathlib import Path
 
 from tqconf.core.blame import blame_by_control
 from tqconf.core.errors import HarnessError, Violation
+from tqconf.servers.api import ServerInfo
+from tqconf.servers.booting import BootWatch, TimeLimits
 from tqconf.servers.client import Client
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launcher import Launcher
+from tqconf.servers.placement import gpus_of
 from tqconf.servers.process import HOST, ServerProcess, free_port
+from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSource, ServerSpec
 from tqconf.servers.transport import Transport
 
 DEFAULT_SECONDS = 300  # of silence after a request; a first one can spend minutes compiling kernels
-BOOT_FACTOR = 3  # times that
 PROGRESS_SECONDS = 20
 LAST_MOMENT_SECONDS = 0.5
 
 
 class DoesNotBoot(HarnessError):
-    """The server does not boot with an unquantized cache either, so TurboQuant is not to blame."""
+    """The server does not boot, and nothing shows that TurboQuant is to blame."""
+
+
+class _OutOfTime(Violation):
+    """A boot passed its limit, perhaps only because it had to fill the caches."""
 
 
 @dataclass
@@ -36,9 +43,10 @@ class ServerPool(ServerSource):
     def __init__(
         self,
         launcher: Launcher,
+        room: Room,
         wanted: Sequence[ServerSpec],
         logs: Path,
-        seconds: float,
+        limits: TimeLimits,
         say: Callable[[str], None],
         *,
         among_others: bool = False,
@@ -49,27 +57,34 @@ class ServerPool(ServerSource):
         """
         self._among_others = among_others
         self._launcher = launcher
+        self._room = room
         self._logs = logs
-        self._seconds = seconds
+        self._limits = limits
         self._say = say
-        self._upcoming = list(dict.fromkeys(spec.recipe for spec in wanted))
-        self._capacity = min(map(launcher.capacity, self._upcoming))
-        self.together = self._capacity > 1
         self._started: dict[Recipe, _Started] = {}  # the least recently used first
-        self._boot_failures: dict[Recipe, Violation] = {}
+        self._clients: dict[Recipe, Client] = {}  # of each server that has been ready, even if it was stopped since
+        self._failures: dict[Recipe, Violation | DoesNotBoot] = {}
+        self._retried: set[Recipe] = set()
+        self._blamed: dict[ServerSpec, Exception] = {}  # what a case gets in place of that server
         self._boots = 0
+        recipes = list(dict.fromkeys(spec.recipe for spec in wanted))
+        self._upcoming = [recipe for recipe in recipes if room.capacity(recipe)]
+        self.capacity = min(map(room.capacity, self._upcoming), default=1)
+        self.together = self.capacity > 1
+        self._say_what_fits(recipes)
 
     def get(self, spec: ServerSpec) -> Client:
         self.assert_alive(spec)
-        if not self._is_up(spec.recipe):
-            control_passes = spec.control is not None and self._is_up(spec.control.recipe)
-            failure = self._boot_failures[spec.recipe]
-            if not spec.explains_failures:
-                raise failure
-            raise blame_by_control(failure, control_passes=control_passes, if_shared=DoesNotBoot)
+        self._boot(spec)
+        if spec in self._blamed:
+            raise self._blamed[spec]
         self._started[spec.recipe] = server = self._started.pop(spec.recipe)
         server.client.transport.is_control = spec.is_control
         return server.client
+
+    def info(self, spec: ServerSpec) -> ServerInfo:
+        client = self._clients.get(spec.recipe)
+        return (client and client.known_info) or super().info(spec)
 
     def assert_alive(self, spec: ServerSpec) -> None:
         if (server := self._started.get(spec.recipe)) and server.ready:
@@ -87,8 +102,7 @@ class ServerPool(ServerSource):
             self._wait(booting)
 
     def describe(self, spec: ServerSpec) -> dict[str, str]:
-        server = self._started.get(spec.recipe)
-        return server.client.describe() if server and server.ready else {}
+        return self._clients[spec.recipe].describe() if spec.recipe in self._clients else {}
 
     def memory(self, spec: ServerSpec) -> int | None:
         return self._started[spec.recipe].process.memory()
@@ -99,18 +113,67 @@ class ServerPool(ServerSource):
         for recipe in list(self._started):
             self._stop(recipe)
 
+    def _say_what_fits(self, recipes: Sequence[Recipe]) -> None:
+        room = self._room
+        for recipe in recipes:
+            if not room.capacity(recipe):
+                self._say(f"no room for a server: {room.describe(recipe)}")
+            elif room.gpu and not recipe.canary:  # whether it fits is for the engine to say
+                for _, remark in recipe.engine.lint_on(recipe, gpus_of(recipe, room.gpu)):
+                    self._say(f"warning about {recipe.name}: {remark}")
+        if self.capacity < len(self._upcoming) and not self._among_others:
+            largest = min(self._upcoming, key=room.capacity)
+            why = room.describe(largest) if largest.canary else "a real model runs alone"
+            self._say(f"room for {self.capacity} of {len(self._upcoming)} servers at once, so they take turns: {why}")
+
+    def _boot(self, spec: ServerSpec) -> None:
+        """Bring the server up, or settle for the rest of the run whose fault it is that it does not boot."""
+        recipe = spec.recipe
+        if spec in self._blamed or self._is_up(recipe):
+            return
+        is_ours = isinstance(self._failures[recipe], DoesNotBoot)
+        control = None if is_ours or spec.control is None else spec.control.recipe
+        control_boots = control is not None and (control in self._clients or self._is_up(control))
+        if isinstance(self._failures[recipe], _OutOfTime) and control_boots and recipe not in self._retried:
+            self._retried.add(recipe)
+            self._say(f"starting server {recipe.name} once more, now that its control has filled the caches")
+            del self._failures[recipe]
+            if self._is_up(recipe):
+                return
+        self._blamed[spec] = self._blame(spec, control_boots=control_boots)
+
+    def _blame(self, spec: ServerSpec, *, control_boots: bool) -> Exception:
+        failure = self._failures[spec.recipe]
+        if isinstance(failure, DoesNotBoot):
+            return failure
+        if isinstance(failure, _OutOfTime):
+            if control_boots:
+                return Violation(
+                    "crash",
+                    f"{failure}; its control boots, and this was a second try, with warm caches",
+                    fault=failure.fault,
+                )
+            return DoesNotBoot(f"{failure}; no control has booted in time, so the limit may be too short here")
+        if not spec.explains_failures:
+            return failure
+        if spec.control and isinstance(stopped := self._failures.get(spec.control.recipe), (DoesNotBoot, _OutOfTime)):
+            return failure if control_boots else DoesNotBoot(f"{failure}; its control cannot tell why, since {stopped}")
+        return blame_by_control(failure, control_passes=control_boots, if_shared=DoesNotBoot)
+
     def _is_up(self, recipe: Recipe) -> bool:
         """Boot the server if it is not up, and tell whether that worked. A boot that failed is not tried again."""
         server = self._started.get(recipe)
         if server and server.ready and server.client.transport.broken:
-            self._stop(recipe)  # it has failed a case by crashing or hanging
-        if recipe not in self._started and recipe not in self._boot_failures:
-            if len(self._started) >= self._capacity:
+            self._stop_failed(recipe)  # it has failed a case by crashing or hanging
+        if not self._room.capacity(recipe):
+            self._failures[recipe] = DoesNotBoot(f"there is no room for the server: {self._room.describe(recipe)}")
+        if recipe not in self._started and recipe not in self._failures:
+            if len(self._started) >= self.capacity:
                 self._stop(next(iter(self._started)))
             self._start(recipe)
             ahead = [other for other in self._upcoming if other.canary == recipe.canary or not self._among_others]
             if self._launcher.boots_side_by_side:
-                for other in ahead[: self._capacity - len(self._started)]:
+                for other in ahead[: self.capacity - len(self._started)]:
                     self._start(other)
         if not self._among_others:
             self.wait_for_boots()
@@ -124,7 +187,7 @@ class ServerPool(ServerSource):
         port = free_port()
         process = ServerProcess(self._launcher.command(recipe, port), self._logs / f"{self._boots}-{recipe.name}.log")
         explain = partial(process.root_cause, recipe.engine.owned_by)
-        transport = Transport(f"http://{HOST}:{port}", self._seconds, explain=explain)
+        transport = Transport(f"http://{HOST}:{port}", self._limits.silence, explain=explain)
         client = Client(transport, [recipe.engine], chat_only=not recipe.engine.has_completions)
         self._started[recipe] = _Started(process, client)
         self._say(f"starting server {recipe.name}; its log is {process.log}")
@@ -132,22 +195,35 @@ class ServerPool(ServerSource):
     def _wait(self, recipe: Recipe) -> None:
         server = self._started[recipe]
         process = server.process
+        watch = BootWatch(process, self._limits)
         next_word = process.age + PROGRESS_SECONDS
-        deadline = BOOT_FACTOR * self._seconds
         while not server.client.healthy():
-            if not process.alive or process.age > deadline:
-                late = f"not ready after {deadline:g} s; " if process.alive else ""
-                self._stop(recipe)
-                cause, fault = process.root_cause(recipe.engine.owned_by)
-                message = f"the server does not boot: {late}{cause}"
-                self._boot_failures[recipe] = Violation("crash", message, fault=fault)
+            overdue = watch.overdue() if process.alive else None
+            if overdue or not process.alive:
+                self._give_up(recipe, overdue)
                 return
             if process.age > next_word:
-                next_word += PROGRESS_SECONDS
-                self._say(f"{recipe.name} is booting ({process.age:.0f} s): {process.last_line}")
+                next_word = process.age + PROGRESS_SECONDS
+                self._say(f"{recipe.name} is booting ({watch}): {process.last_line}")
             time.sleep(0.2)
         server.ready = True
+        self._clients[recipe] = server.client
         self._say(f"{recipe.name} is ready after {process.age:.0f} s")
+
+    def _give_up(self, recipe: Recipe, overdue: str | None) -> None:
+        process = self._started[recipe].process
+        self._stop_failed(recipe)
+        if recipe not in self._failures:
+            cause, fault = process.root_cause(recipe.engine.owned_by)
+            message = f"the server does not boot: {'; '.join(filter(None, [overdue, cause]))}"
+            self._failures[recipe] = (_OutOfTime if overdue else Violation)("crash", message, fault=fault)
+
+    def _stop_failed(self, recipe: Recipe) -> None:
+        """Stop a server that failed. One that ran the machine out of memory would do so again, so it stays down."""
+        process = self._started[recipe].process
+        self._stop(recipe)
+        if shortage := process.shortage:
+            self._failures[recipe] = DoesNotBoot(shortage)
 
     def _stop(self, recipe: Recipe) -> None:
         self._started.pop(recipe).process.stop()

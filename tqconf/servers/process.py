@@ -1,5 +1,6 @@
 """One server process and its log."""
 
+import io
 import json
 import re
 import socket
@@ -15,6 +16,7 @@ from typing import IO
 
 import psutil
 
+from tqconf.core import host_memory
 from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import memory_by_process
@@ -36,6 +38,16 @@ class Command:
     spare_bytes: int = 0  # of the machine's memory, below which the server is stopped
 
 
+@dataclass
+class WorkDone:
+    """What a server's processes have done so far."""
+
+    lines: int = 0  # of output
+    cpu_seconds: float = 0
+    moved_bytes: int = 0  # read or written, anywhere
+    stored_bytes: int = 0  # written to a disk
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
@@ -46,6 +58,9 @@ class ServerProcess:
     def __init__(self, command: Command, log: Path) -> None:
         self.log = log
         self.last_line = ""
+        self._lines = 0
+        self._stopped_by_guard = False
+        self._earlier_oom_kills = host_memory.oom_kills()
         self._started = time.monotonic()
         variables = {**USER_ENVIRONMENT, **command.variables}
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -64,9 +79,14 @@ class ServerProcess:
     def _copy_log(self, file: IO[str]) -> None:
         """Write the server's output to its log without secrets: servers print their flags, and logs get attached."""
         assert self._guard.stdout
-        with file, self._guard.stdout as output:
+        with (
+            file,
+            io.TextIOWrapper(self._guard.stdout, "utf-8", "replace") as output,
+        ):  # a progress bar's \r ends a line
             for raw in output:
-                file.write(line := redacted(raw.decode(errors="replace")))
+                file.write(line := redacted(raw))
+                self._lines += 1
+                self._stopped_by_guard |= guard.LOW_MEMORY in line
                 self.last_line = _LOG_PREFIX.sub("", line).strip()[:100] or self.last_line
 
     @property
@@ -77,12 +97,36 @@ class ServerProcess:
     def age(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def shortage(self) -> str | None:
+        """How the machine's lack of memory ended the server, if it did. Ask this only of a server that has failed."""
+        if self._stopped_by_guard:
+            return guard.LOW_MEMORY
+        if host_memory.oom_kills() > self._earlier_oom_kills:
+            return "the kernel killed a process beside or in the server, since the host or the cgroup ran out of memory"
+        return None
+
+    def _tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return psutil.Process(self._guard.pid).children(recursive=True)
+        return []
+
+    def work(self) -> WorkDone:
+        work = WorkDone(self._lines)
+        for process in self._tree():
+            with suppress(psutil.Error, AttributeError, RuntimeError, ValueError):  # not every kernel counts I/O
+                work.cpu_seconds += sum(process.cpu_times()[:4])  # with the children that have ended
+                counted = process.io_counters()
+                work.moved_bytes += counted.read_chars + counted.write_chars + counted.read_bytes
+                work.stored_bytes += counted.write_bytes
+        return work
+
     def memory(self) -> int:
         """Return the bytes that the server's processes hold, on the host and on the GPU."""
         on_gpu = memory_by_process()
         total = 0
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._guard.pid).children(recursive=True):
+        for process in self._tree():
+            with suppress(psutil.Error):
                 total += process.memory_info().rss + on_gpu.get(process.pid, 0)
         return total
 
@@ -96,8 +140,8 @@ class ServerProcess:
     def root_cause(self, engine: str | None = ANY_ENGINE) -> tuple[str, str | None]:
         """Return what the log gives as the cause of a failure, and its name if that engine has such a known fault."""
         self._copier.join(2)  # a dying server is still writing
-        if self._guard.poll() == guard.LOW_MEMORY:
-            raise HarnessError("the server was stopped because the machine's available memory ran low")
+        if shortage := self.shortage:
+            raise HarnessError(shortage)
         with self.log.open("rb") as file:
             found = diagnose(file)
         for finding in found.of_kind("fault"):

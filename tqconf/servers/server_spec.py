@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from tqconf.canaries import Canary
-from tqconf.servers.api import Server, Settings
+from tqconf.servers.api import Server, ServerInfo, Settings
 from tqconf.servers.engines.base import Recipe, ServingEngine
 from tqconf.spec.needs import Need
 
@@ -72,6 +72,10 @@ class ServerSource(ABC):
     def get(self, spec: ServerSpec) -> Server:
         """Return the server, ready for requests. That may boot it, and stop another to make room."""
 
+    def info(self, spec: ServerSpec) -> ServerInfo:
+        """Return what the server says of itself. One that has said so before is not booted again for that."""
+        return self.get(spec).info()
+
     def assert_alive(self, spec: ServerSpec) -> None:
         """Fail if the server has died since its last answer."""
         return
@@ -81,7 +85,7 @@ class ServerSource(ABC):
         return
 
     def describe(self, spec: ServerSpec) -> dict[str, str]:
-        """Return what the server says of its build, if it is up."""
+        """Return what the server says of its build, if it has been asked."""
         return {}
 
     def memory(self, spec: ServerSpec) -> int | None:

@@ -1,6 +1,7 @@
 """HTTP to one server, with each way of failing given its meaning."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,9 @@ from tqconf.core.output import excerpt
 
 Explain = Callable[[], tuple[str, str | None]]  # why the server may have failed, and the known fault if it is one
 MOST_ANSWER_MIB = 64  # the longest answer that a case asks for has about 2
+# Each so many tokens of a prompt add the limit for a silence once more. A prefill of 262K was reported at 311 s.
+TOKENS_PER_LIMIT = 32768
+CONNECT_SECONDS = 10
 
 
 class Rejected(HarnessError):
@@ -27,20 +31,25 @@ class ControlFailed(Inconclusive):
 
 class Transport:
     def __init__(self, url: str | httpx.URL, seconds: float, key: str = "", explain: Explain | None = None) -> None:
-        """Prepare requests to a URL. `seconds` is the longest silence that is not a hang."""
+        """Prepare requests to a URL. `seconds` is the longest silence after a short prompt that is not a hang."""
         self.url = httpx.URL(url)
         self.seconds = seconds
         self.is_control = False
         self.broken = False  # it has crashed or hung, even if it still reports itself healthy
         self._explain = explain or (lambda: ("", None))
-        self._http = httpx.Client(
-            base_url=self.url.copy_with(query=None),
-            params=self.url.params,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(seconds, connect=10),
-            limits=httpx.Limits(max_keepalive_connections=0),  # a server may drop an idle one just as it is reused
-            trust_env=self.url.host not in ("127.0.0.1", "localhost", "::1"),
-        )
+        try:
+            self._http = httpx.Client(
+                base_url=self.url.copy_with(query=None),
+                params=self.url.params,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                limits=httpx.Limits(max_keepalive_connections=0),  # a server may drop an idle one just as it is reused
+                trust_env=self.url.host not in ("127.0.0.1", "localhost", "::1"),
+            )
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            if not (names := [name for name in os.environ if re.fullmatch("(all|https?|no)_proxy", name.lower())]):
+                raise
+            problem = f"the proxy settings in {' and '.join(sorted(names))} cannot be used: {error}"
+            raise HarnessError(f"{problem}\nUnset them, if the server can be reached without a proxy.") from None
 
     def optional(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response | None:
         """Ask an endpoint that a server need not have. Return None unless it answers with success."""
@@ -65,16 +74,19 @@ class Transport:
 
     def assert_alive(self, path: str) -> None:
         """Fail if the server no longer answers, or answers with a server error. Any other answer will do."""
-        with suppress(Rejected), self._response(path, None, after="after its last answer, "):
+        with suppress(Rejected), self._response(path, None, self.seconds, after="after its last answer, "):
             pass
 
-    def request(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        with self._response(path, body) as response:
+    def request(self, path: str, body: dict[str, Any] | None = None, prompt_tokens: int = 0) -> dict[str, Any]:
+        with self._response(path, body, self._limit(prompt_tokens)) as response:
             return _json_object(self._text(response))
 
-    def events(self, path: str, body: dict[str, Any], has_tokens: Callable[[Any], bool]) -> Iterator[Any]:
+    def events(
+        self, path: str, body: dict[str, Any], has_tokens: Callable[[Any], bool], prompt_tokens: int
+    ) -> Iterator[Any]:
         """Send a request, and yield the events of its stream. Only those with tokens put off the deadline."""
-        with self._response(path, body | {"stream": True}) as response:
+        seconds = self._limit(prompt_tokens)
+        with self._response(path, body | {"stream": True}, seconds) as response:
             if "event-stream" not in response.headers.get("content-type", "event-stream"):
                 raise HarnessError(f"the server did not stream its answer: {excerpt(self._text(response))}")
             heard = time.monotonic()
@@ -89,7 +101,7 @@ class Transport:
                     if field == "data":
                         heard = time.monotonic() if has_tokens(event) else heard
                         yield event
-                if time.monotonic() - heard > self.seconds:
+                if time.monotonic() - heard > seconds:
                     raise httpx.ReadTimeout("")
             if unfinished.partition(b":")[2].strip() != b"[DONE]":
                 raise httpx.ReadError("")
@@ -100,6 +112,9 @@ class Transport:
         cause, fault = self._explain()
         violation = Violation(symptom, ": ".join(filter(None, [what, cause])), fault=fault)
         return blame_by_control(violation, control_passes=not self.is_control, if_shared=ControlFailed)
+
+    def _limit(self, prompt_tokens: int) -> float:
+        return self.seconds * (1 + prompt_tokens / TOKENS_PER_LIMIT)
 
     def _chunks(self, response: httpx.Response) -> Iterator[bytes]:
         size = 0
@@ -119,12 +134,15 @@ class Transport:
         return b"".join(chunks).decode(errors="replace")
 
     @contextmanager
-    def _response(self, path: str, body: dict[str, Any] | None, after: str = "") -> Iterator[httpx.Response]:
+    def _response(
+        self, path: str, body: dict[str, Any] | None, seconds: float, after: str = ""
+    ) -> Iterator[httpx.Response]:
         """Send a request. A server that is busy and says when to come back is asked again, up to the time limit."""
-        deadline = time.monotonic() + self.seconds
+        deadline = time.monotonic() + seconds
+        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
         try:
             while True:
-                with self._http.stream("POST" if body else "GET", path, json=body) as response:
+                with self._http.stream("POST" if body else "GET", path, json=body, timeout=timeout) as response:
                     if response.is_success:
                         yield response
                         return
@@ -133,7 +151,7 @@ class Transport:
                         raise self._refusal(response, after)
                 time.sleep(wait)
         except httpx.ReadTimeout:
-            raise self.failure("hang", f"{after}no answer within {self.seconds:g} s") from None
+            raise self.failure("hang", f"{after}no answer within {round(seconds, 1):g} s") from None
         except httpx.HTTPError as error:
             raise self.failure("crash", f"{after}the server stopped answering ({type(error).__name__})") from None
 

@@ -123,6 +123,7 @@ class ServingEngine(ABC):
     health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
     has_completions: ClassVar[bool] = True  # /v1/completions, beside chat
     default_chunk: ClassVar[int] = 512
+    host_bytes: ClassVar[int] = GIB // 2  # an estimate of a server's own memory on the host, for each GPU
     own_symptoms: ClassVar[frozenset[str]] = frozenset()  # ways of failing that are told apart only for this engine
 
     # Recipes

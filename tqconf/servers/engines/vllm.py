@@ -85,6 +85,7 @@ class Vllm(ServingEngine):
     )
     takes_uuids = False  # releases before 0.24.0 call int() on each name
     default_chunk = 2048
+    host_bytes = 4 * GIB  # two processes that import vLLM, of which one has a CUDA context and compiles
 
     def is_named_by(self, launch: Sequence[str]) -> bool:
         pattern = r"(^|[ /])(vllm(\.entrypoints\.cli\.main)? serve|vllm\.[\w.]*\.api_server)$"

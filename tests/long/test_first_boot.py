@@ -1,0 +1,65 @@
+"""A first run with a real llama-server, behind a wrapper that stands for the download: `make test-servers`."""
+
+import pytest
+
+from tests import llama
+from tests.plugin.test_serving import boots, shipped_recipe_on_a_stand_in
+from tests.support import Ran, outcomes
+
+TIMEOUT = 4
+
+
+def recipe(folder, first, flags, model="dense-canary"):
+    wrapper = folder / "fetch-then-llama-server"
+    wrapper.write_text(f'#!/bin/sh\ncase "$*" in *--help*) ;; *) {first};; esac\nexec {llama.llama_server()} "$@"\n')
+    wrapper.chmod(0o755)
+    (folder / "recipe.sh").write_text(f"{wrapper} -m {model} -t 1 {llama.QUANTIZED} {flags}\n")
+    return folder / "recipe.sh"
+
+
+@pytest.mark.parametrize(
+    "download",
+    [
+        f"sleep {5 * TIMEOUT}",
+        f"for part in $(seq {12 * TIMEOUT}); do head -c 2000000 /dev/zero >> ../weights; sleep 1; done",
+    ],
+    ids=["unseen", "longer-than-a-boot-may-take"],
+)
+def test_server_that_first_downloads_passes(tmp_path, download):
+    limits = [f"--tq-timeout={TIMEOUT}", f"--tq-boot-timeout={8 * TIMEOUT}"]
+
+    ran = Ran(tmp_path, f"--tq-recipe={recipe(tmp_path, download, '-c 200')}", *limits, "-k", "first_and_last")
+
+    assert (ran.status, boots(ran)) == (0, ["tested"]), ran.output
+    assert "MB downloaded or written" in ran.output or "weights" not in download
+
+
+@pytest.mark.parametrize(("flags", "symptom", "runs"), [("", None, 20), ("--slow-when-quantized", "too-slow", 40)])
+def test_vllm_recipes_own_cases_reach_a_verdict_in_three_boots(tmp_path, flags, symptom, runs):
+    ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path, flags)}")
+
+    speeds = [result for result in ran.report["results"] if result["requirement"] == "E2E-4"]
+    assert boots(ran) == ["tested", "control", "tested"], ran.output
+    assert [result["symptom"] for result in speeds] == [symptom] * 4, ran.output
+    assert [result["facts"]["workload"] for result in speeds] == ["shallow x1", "deep x1", "shallow x2", "shallow x4"]
+    assert {len(series) for result in speeds for series in result["series"].values()} == {runs}
+
+
+def test_trained_model_reaches_a_verdict_in_at_most_four_boots(tmp_path):
+    """The model is not there when the run starts, so its size is unknown, and the two servers take turns."""
+    model = tmp_path / "model.gguf"
+
+    ran = Ran(tmp_path, f"--tq-recipe={recipe(tmp_path, f'ln -sf {llama.trained_model()} {model}', '-c 300', model)}")
+
+    assert "room for 1 of 2 servers" in ran.output
+    assert boots(ran) == ["tested", "control", "tested", "control"][: len(boots(ran))], ran.output
+    assert outcomes(ran.report, "E2E-5") == outcomes(ran.report, "E2E-11") == {"passed"}, ran.output
+    assert outcomes(ran.report, "E2E-4") == {"passed"}, ran.output
+    assert any("not TurboQuant's fault" in result["message"] for result in ran.report["results"]), ran.output
+
+
+def test_subject_is_not_run_without_its_assert_statements(tmp_path):
+    ran = Ran(tmp_path, "--tq-subject=reference", "--pdb", "suites/kernels/test_format.py", PYTHONOPTIMIZE="1")
+
+    assert (ran.status, ran.report["verdict"]) == (3, "incomplete")
+    assert "unset PYTHONOPTIMIZE" in ran.output

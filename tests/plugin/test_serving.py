@@ -1,0 +1,43 @@
+"""A real model and its control take turns, and the cases share each boot."""
+
+import ast
+import sys
+
+import yaml
+
+from tests.support import ROOT, Ran, outcomes
+from tqconf.servers.recipe_files import SHIPPED
+
+
+def shipped_recipe_on_a_stand_in(folder, more_flags=""):
+    recipe = yaml.safe_load((SHIPPED / "sm120-qwen3.6-27b-4bit_nc-mtp.yaml").read_text())
+    recipe["launch"] = f"{sys.executable} {ROOT}/tests/servers/weak_model.py serve"
+    recipe["flags"] += f" {more_flags}"
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "recipe.yaml"
+
+
+def boots(ran):
+    logs = sorted((ran.folder / "logs").iterdir(), key=lambda log: int(log.name.partition("-")[0]))
+    return ["control" if log.stem.endswith("-control") else "tested" for log in logs]
+
+
+def test_cases_that_all_ask_the_control_share_its_boot(tmp_path):
+    ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path)}", "-m", "not throughput")
+
+    results = {result["id"].partition("::")[2]: result for result in ran.report["results"]}
+    questions = results["test_answers_short_questions[server=given-language=korean]"]
+    assert boots(ran) == ["tested", "control", "tested"], ran.output  # the longest needles do not fit the control
+    assert (questions["outcome"], questions["facts"]) == ("unsupported", {"beyond the model": "3 of 3"})
+    assert outcomes(ran.report, "E2E-5") == outcomes(ran.report, "E2E-11") == {"passed"}, ran.output
+    assert ran.report["subject"]["model"] == "weak"
+
+
+def test_served_cases_take_only_what_they_can_be_given_ahead_of_their_turn():
+    for file in (ROOT / "suites" / "e2e").glob("test_*.py"):
+        for case in ast.parse(file.read_text()).body:
+            if isinstance(case, ast.FunctionDef) and case.name.startswith("test_"):
+                decorators = " ".join(map(ast.unparse, case.decorator_list))
+                fixtures = {argument.arg for argument in case.args.args if argument.arg not in decorators}
+
+                assert fixtures <= {"served", "run", "seed", "case_id"}, f"see Serving._call, for {case.name}"

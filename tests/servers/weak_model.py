@@ -1,0 +1,54 @@
+"""A stand-in for `vllm serve` with a real model that can only count, so that every other case asks the control.
+
+With --slow-when-quantized, the server with a quantized cache also sets off each alarm for speed.
+"""
+
+import json
+import re
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+given = " ".join(sys.argv)
+context = int(re.search(r"--max-model-len[ =](\d+)", given)[1])
+quantized = "--kv-cache-dtype" in given
+seconds = 0.3 if quantized and "--slow-when-quantized" in given else 0.05  # for decoding a count
+
+
+def answer_to(prompt, count):
+    counted = re.search(r"She counted:.* (\d+),$", str(prompt))
+    return [f" {int(counted[1]) + 1 + step}," if counted else f" word{step}" for step in range(count)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def start(self, status=200):
+        self.send_response(status)
+        self.end_headers()
+
+    def send(self, text):
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self.start()
+        self.send(json.dumps({"data": [{"id": "weak", "max_model_len": context}]}))
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt = request.get("prompt", "")
+        self.start(400 if isinstance(prompt, list) and len(prompt) > context else 200)
+        words = answer_to(prompt, request["max_tokens"])
+        if not request.get("stream"):
+            self.send(json.dumps({"choices": [{"message": {"content": "".join(words)}, "finish_reason": "stop"}]}))
+            return
+        for part in filter(None, [words[:1], words[1:]]):
+            odds = [{word: -0.6 if quantized else -0.5} for word in part]
+            choice = {"text": "".join(part), "delta": {"content": "".join(part)}, "logprobs": {"top_logprobs": odds}}
+            self.send(f"data: {json.dumps({'choices': [choice], 'usage': {'completion_tokens': len(words)}})}\n\n")
+            time.sleep(seconds if "She counted" in prompt and part == words[:1] else 0)
+        self.send("data: [DONE]\n\n")
+
+    def log_message(self, *_):
+        pass
+
+
+ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
