@@ -93,7 +93,7 @@ def main():
     running.set_defaults(main=run, workdir="/")
     for name in ("--rm", "--init"):
         running.add_argument(name, action="store_true")
-    for name in ("--name", "--ipc", "--shm-size", "--gpus", "--workdir", "--entrypoint"):
+    for name in ("--name", "--ipc", "--gpus", "--workdir", "--entrypoint"):
         running.add_argument(name)
     for name in ("--env", "--env-file", "--volume"):
         running.add_argument(name, action="append", default=[])

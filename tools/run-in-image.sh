@@ -9,11 +9,14 @@ if ! sh -ec "${TQCONF_PATCH:-true}"; then
     exit 3
 fi
 
+# Keep the current folder off the path, or a checkout of vLLM or of the suite would stand in for the installed one.
+import_suite='import sys; del sys.path[0]; from tqconf.cli import main'
+
 suite=$(dirname "$0")/..
 installer=$suite/wheels/install.py
 [ -f "$installer" ] || installer=$suite/tools/install.py
 # An image's Python may be the system's. That is safe to add to, since the installer replaces nothing.
-if ! (cd / && python3 -c 'import tqconf' 2>/dev/null) && ! PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$installer" --quiet; then
+if ! python3 -c "$import_suite" 2>/dev/null && ! PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$installer"; then
     echo "INCOMPLETE: $installer could not install the suite" >&2
     exit 3
 fi
@@ -23,5 +26,4 @@ case "${1:-}" in
     *) set -- run "$@" ;;
 esac
 
-# Not with -m, which would let a checkout of vLLM in this folder stand in for the installed one.
-exec python3 -c 'import sys; del sys.path[0]; from tqconf.cli import main; sys.exit(main())' "$@"
+exec python3 -c "$import_suite; sys.exit(main())" "$@"

@@ -67,6 +67,7 @@ class Job:
 
     @property
     def report(self):
+        assert (self.artifact / "report.json").exists(), self.log
         return json.loads((self.artifact / "report.json").read_text())
 
 
@@ -146,7 +147,7 @@ def test_job_runs_in_the_image_that_the_docs_build(tmp_path):
     ]
     program, *arguments = container["command"]
     variables = [f"--env={each['name']}={each['value']}" for each in container["env"]]
-    variables += [f"--env=PYTEST_ADDOPTS=--tq-device=cpu {FEW_CASES}", "--env=PIP_NO_INDEX=1"]
+    variables += [f"--env=PYTEST_ADDOPTS=--tq-device=cpu {FEW_CASES}", "--env=PIP_NO_INDEX=1"]  # it is installed
 
     output("sh", "-c", build, cwd=clone(tmp_path / "checkout"))
     command = ["docker", "run", *variables, "--entrypoint", program, container["image"], *arguments]
