@@ -72,7 +72,7 @@ test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
 test-installing: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_installing.py tests/long/test_images.py $(ARGS)
 
-test-versions: .venvs/python-3.10/ready .venvs/python-3.12/ready .venvs/oldest/ready
+test-versions: .venvs/oldest/ready .venvs/python-3.12/ready .venvs/python-3.10/ready
 	set -e; for environment in $(^D); do \
 	    $$environment/bin/python -m pytest tests/long/test_main_job.py $(QUICK_TESTS) $(ARGS); \
 	done

@@ -16,7 +16,7 @@ suite=$(dirname "$0")/..
 installer=$suite/wheels/install.py
 [ -f "$installer" ] || installer=$suite/tools/install.py
 # An image's Python may be the system's. That is safe to add to, since the installer replaces nothing.
-if ! python3 -c "$import_suite" 2>/dev/null && ! PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$installer"; then
+if ! python3 -c "$import_suite" 2>/dev/null && ! PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$installer" >&2; then
     echo "INCOMPLETE: $installer could not install the suite" >&2
     exit 3
 fi
