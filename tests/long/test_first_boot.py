@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import llama
+from tests import llama, scripted_gpus
 from tests.plugin.test_serving import boots, shipped_recipe_on_a_stand_in
 from tests.support import Ran, outcomes
 
@@ -48,8 +48,10 @@ def test_vllm_recipes_own_cases_reach_a_verdict_in_three_boots(tmp_path, flags, 
 def test_trained_model_reaches_a_verdict_in_at_most_four_boots(tmp_path):
     """The model is not there when the run starts, so its size is unknown, and the two servers take turns."""
     model = tmp_path / "model.gguf"
+    file = recipe(tmp_path, f"ln -sf {llama.trained_model()} {model}", "-c 300", model)
+    one_timed_workload = "not (steady or deep or (decode_speed and (2] or 4])))"  # the test above has them all
 
-    ran = Ran(tmp_path, f"--tq-recipe={recipe(tmp_path, f'ln -sf {llama.trained_model()} {model}', '-c 300', model)}")
+    ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", one_timed_workload)
 
     assert "room for 1 of 2 servers" in ran.output
     assert boots(ran) == ["tested", "control", "tested", "control"][: len(boots(ran))], ran.output
@@ -63,3 +65,18 @@ def test_subject_is_not_run_without_its_assert_statements(tmp_path):
 
     assert (ran.status, ran.report["verdict"]) == (3, "incomplete")
     assert "unset PYTHONOPTIMIZE" in ran.output
+
+
+def test_canary_has_the_same_outcomes_where_only_one_server_fits(tmp_path):
+    """The GPU is scripted, and llama-server runs on the CPU."""
+    arguments = [f"--tq-recipe={llama.recipe(tmp_path, f'{llama.QUANTIZED} {llama.NGRAM} -c 200')}"]
+    arguments += ["-m", "not throughput", "suites/e2e/test_active.py", "suites/e2e/test_canary.py"]
+    results = []
+    for free_mib in (81000, 6000):
+        gpu = scripted_gpus.variables([scripted_gpus.H100._replace(free_mib=free_mib)])
+        ran = Ran(tmp_path, *arguments, CUDA_VISIBLE_DEVICES="0", **gpu)
+        results.append({result["id"]: (result["outcome"], result["measured"]) for result in ran.report["results"]})
+
+    assert "room for 1 of 2 servers" in ran.output
+    assert (ran.status, boots(ran)) == (0, ["tested", "control", "tested", "control"]), ran.output
+    assert results[0] == results[1]

@@ -2,11 +2,19 @@
 
 import ast
 import sys
+from contextlib import closing
+from types import SimpleNamespace
 
+import pytest
 import yaml
 
+from tests.plugin.test_ordering import case
 from tests.support import ROOT, Ran, outcomes
-from tqconf.servers.recipe_files import SHIPPED
+from tqconf.plugin.serving import Serving
+from tqconf.plugin.state import Run
+from tqconf.servers.recipe_files import SHIPPED, load_recipe
+from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.target import Target
 
 
 def shipped_recipe_on_a_stand_in(folder, more_flags=""):
@@ -33,11 +41,29 @@ def test_cases_that_all_ask_the_control_share_its_boot(tmp_path):
     assert ran.report["subject"]["model"] == "weak"
 
 
+def test_servers_stop_before_the_cases_that_need_their_memory(tmp_path):
+    spec = ServerSpec.of(load_recipe(str(shipped_recipe_on_a_stand_in(tmp_path))))
+    served, kernel = case("served", "e2e/test_real_model.py", served=spec), case("kernel", "test_decode.py")
+    served.iter_markers, served.get_closest_marker = lambda name: [], lambda name: None
+    config = SimpleNamespace(
+        option=SimpleNamespace(tq_timeout=30, tq_boot_timeout=None), pluginmanager=pytest.PytestPluginManager()
+    )
+    run = Run(Target("server", 120, None), False, [], [spec], None, None, False)
+    serving = Serving(SimpleNamespace(config=config, items=[served, served, kernel]), run, tmp_path)
+
+    with closing(serving.pool):
+        server = serving.pool.get(spec)
+        list(serving.pytest_runtest_teardown(served, nextitem=served))
+        assert server.healthy()
+        list(serving.pytest_runtest_teardown(served, nextitem=kernel))
+        assert not server.healthy()
+
+
 def test_served_cases_take_only_what_they_can_be_given_ahead_of_their_turn():
     for file in (ROOT / "suites" / "e2e").glob("test_*.py"):
-        for case in ast.parse(file.read_text()).body:
-            if isinstance(case, ast.FunctionDef) and case.name.startswith("test_"):
-                decorators = " ".join(map(ast.unparse, case.decorator_list))
-                fixtures = {argument.arg for argument in case.args.args if argument.arg not in decorators}
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+                decorators = " ".join(map(ast.unparse, node.decorator_list))
+                fixtures = {argument.arg for argument in node.args.args if argument.arg not in decorators}
 
-                assert fixtures <= {"served", "run", "seed", "case_id"}, f"see Serving._call, for {case.name}"
+                assert fixtures <= {"served", "run", "seed", "case_id"}, f"see Serving._call, for {node.name}"

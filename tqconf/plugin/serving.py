@@ -69,7 +69,9 @@ class Serving:
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         if not (items := self._sharing_turns(pyfuncitem)):
             return None
-        case, *later = (self._cases.setdefault(item, PausableCase(partial(self._call, item))) for item in items)
+        for item in items:
+            self._cases.setdefault(item, PausableCase(item.name, partial(self._call, item)))
+        case, *later = (self._cases[item] for item in items)
         self.pool.finish(case, later)
         return True
 

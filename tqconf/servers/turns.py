@@ -16,7 +16,8 @@ from tqconf.servers.server_spec import ServerSpec
 
 
 class PausableCase:
-    def __init__(self, body: Callable[[], None]) -> None:
+    def __init__(self, name: str, body: Callable[[], None]) -> None:
+        self.name = name
         self.waits_for: ServerSpec | None = None
         self.outcome: Future[None] = Future()
         self.notes = Notes()
@@ -82,10 +83,10 @@ class TurnTakingPool(ServerPool):
         return spec in self._blamed or bool(server and server.ready and not server.client.transport.broken)
 
     def _advance_all(self, cases: Iterable[PausableCase], coming: ServerSpec) -> None:
-        if unfinished := [case for case in cases if not case.outcome.done()]:
-            self._say(f"before starting server {coming.recipe.name}, {len(unfinished)} later cases use what is up")
-        for case in unfinished:
-            self._advance(case)
+        for case in cases:
+            if not case.outcome.done() and (case.waits_for is None or self._is_settled(case.waits_for)):
+                self._say(f"{case.name} runs ahead, before {coming.recipe.name} boots")
+                self._advance(case)
 
     def _advance(self, case: PausableCase) -> bool:
         """Run a case for as long as it needs no boot, and tell whether it has ended."""
