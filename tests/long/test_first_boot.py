@@ -34,6 +34,17 @@ def test_server_that_first_downloads_passes(tmp_path, download):
     assert "MB downloaded or written" in ran.output or "weights" not in download
 
 
+def test_boot_that_only_talks_is_the_builds_fault_after_its_second_try(tmp_path):
+    talks = 'case "$*" in *q4_0*) while echo waiting; do sleep 1; done;; esac'
+
+    ran = Ran(
+        tmp_path, f"--tq-recipe={recipe(tmp_path, talks, '-c 200')}", "--tq-boot-timeout=15", "-k", "first_and_last"
+    )
+
+    assert (ran.status, boots(ran)) == (1, ["tested", "control", "tested"]), ran.output
+    assert "the 15 s of --tq-boot-timeout" in ran.report["results"][0]["message"]
+
+
 @pytest.mark.parametrize(("flags", "symptom", "runs"), [("", None, 20), ("--slow-when-quantized", "too-slow", 40)])
 def test_vllm_recipes_own_cases_reach_a_verdict_in_three_boots(tmp_path, flags, symptom, runs):
     ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path, flags)}")

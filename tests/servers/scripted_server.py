@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
         if mode == "hang":
             time.sleep(600)
         if mode == "slow-prefill":
-            time.sleep(2)
+            time.sleep(3)
         if mode == "only-pings":
             self.answer(200, "")
             while not time.sleep(0.2):

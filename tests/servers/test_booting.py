@@ -89,14 +89,10 @@ def test_boot_that_paid_for_cold_caches_gets_a_second_try(tmp_path):
     assert boots(tmp_path) == ["4bit_nc", "4bit_nc-control", "4bit_nc"]
 
 
-@pytest.mark.parametrize(
-    ("hang", "limits", "limit"),
-    [(HANG, QUICK, "no progress for 1.5 s"), ("while echo waiting; do sleep 0.5; done", TimeLimits(30, 2), "the 2 s")],
-)
-def test_boot_that_runs_out_of_time_twice_beside_a_control_is_the_builds_fault(tmp_path, hang, limits, limit):
-    with servers(tmp_path, tested=hang, limits=limits) as running:
+def test_boot_that_runs_out_of_time_twice_beside_a_control_is_the_builds_fault(tmp_path):
+    with servers(tmp_path, tested=HANG) as running:
         for _ in range(2):
-            with pytest.raises(Violation, match=f"{limit}.*warm caches"):
+            with pytest.raises(Violation, match=r"no progress for 1\.5 s.*warm caches"):
                 running.get(TESTED)
 
     assert boots(tmp_path) == ["4bit_nc", "4bit_nc-control", "4bit_nc"]

@@ -147,9 +147,9 @@ def test_answers_that_are_not_bad(tmp_path, mode, text):
 
 
 def test_limit_of_a_request_grows_with_its_prompt(tmp_path):
-    with servers(tmp_path, tested="slow-prefill", seconds=1) as running:
+    with servers(tmp_path, tested="slow-prefill", seconds=2) as running:
         assert running.get(TESTED).generate([7] * 262_144, 1).tokens == [7]
-        with pytest.raises(Violation, match="no answer within 1 s"):
+        with pytest.raises(Violation, match="no answer within 2 s"):
             running.get(TESTED).generate([7], 1)
 
 

@@ -20,7 +20,7 @@ def _relay(pipe: int, title: str) -> None:
     last = time.monotonic()
     with open(pipe, encoding="utf-8", errors="replace") as lines:
         for line in lines:
-            if re.match(r"ERROR: |tqconf: .*(starting server|is booting|is ready)", line):
+            if re.match(r"ERROR: |tqconf: .*(starting server|is booting|is ready|room for)", line):
                 say(line.rstrip())
             elif (done := re.search(r"\[ *(\d+)/(\d+)\]", line)) and time.monotonic() > last + SECONDS_BETWEEN_LINES:
                 last = time.monotonic()
