@@ -55,7 +55,7 @@ test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/r
 	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_bisect.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_blame.py tests/long/test_first_boot.py $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_llama_hybrid.py tests/long/test_blame.py tests/long/test_first_boot.py $(ARGS)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tqconf.canaries.link_tasks import held_latch_task
 from tqconf.canaries.tasks import Task, circle_task, copy_task, moving_tasks
 from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import note
@@ -18,6 +19,11 @@ from tqconf.servers.engines.llama import LlamaServer
 from tqconf.spec.needs import Need
 
 pytestmark = needs(Need.SLOTS, Need.CANARY, Need.MAY_CRASH)
+
+
+def task_to_save(served: ServerUnderTest, length: int, seed: object) -> Task:
+    """Return a task whose answer needs all that is saved of its prompt, which for a hybrid includes its state."""
+    return held_latch_task(length, 16, seed) if served.canary.has_links else copy_task(length, 16, seed)
 
 
 def assert_copies_from_cache(
@@ -65,7 +71,7 @@ def test_prompt_comes_back_from_the_host(served: ServerUnderTest, seed: int) -> 
         raise NotApplicable("the server keeps no prompts on the host")
     length = min(served.context_length() // 4, 300)
     slots = LlamaServer.slot_count(served.http_client().transport)
-    task, *others = (copy_task(length, 16, (seed, "host", i)) for i in range(1 + slots))
+    task, *others = (task_to_save(served, length, (seed, "host", i)) for i in range(1 + slots))
 
     def before(client: Client) -> None:
         for one in (task, *others):
@@ -77,10 +83,11 @@ def test_prompt_comes_back_from_the_host(served: ServerUnderTest, seed: int) -> 
 @requirement("E2E-21")
 @needs(Need.SLOT_FILES)
 def test_prompt_comes_back_from_a_file(served: ServerUnderTest, seed: int) -> None:
-    task, other = (copy_task(min(served.context_length() // 2, 300), 16, (seed, "file", i)) for i in range(2))
+    """The prompt's last token is not saved: the server has to compute one, and cannot take a recurrent state back."""
+    task, other = (task_to_save(served, min(served.context_length() // 2, 300), (seed, "file", i)) for i in range(2))
 
     def before(client: Client) -> None:
-        client.generate(task.prompt, 1, id_slot=0)
+        client.generate(task.prompt[:-1], 1, id_slot=0)
         LlamaServer.first_slot(client.transport, "save")
         client.generate(other.prompt, 1, id_slot=0)
         LlamaServer.first_slot(client.transport, "restore")

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tqconf.canaries.tasks import copy_task
 from tqconf.core.errors import Violation
+from tqconf.e2e import copying
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
@@ -36,3 +39,17 @@ def test_wrong_copy_is_blamed_on_what_the_controls_show(answers, symptom):
     with pytest.raises(Violation) as caught:
         assert_copies(ServerUnderTest(Recorded(), tested), TASK)
     assert caught.value.symptom == symptom
+
+
+def test_control_that_is_right_in_one_batch_by_chance_does_not_convict_turboquant(monkeypatch):
+    tested = built_in_servers(real=True)[0]
+    answers = {tested.name: iter([SHUFFLED]), "control": iter([TASK.answer, SHUFFLED])}
+
+    def joining(name, tasks):
+        return [Reply("".join(f" t{token}" for token in next(answers[name])))]
+
+    monkeypatch.setattr(copying, "joining", joining)
+
+    with pytest.raises(Violation) as caught:
+        assert_copies(ServerUnderTest(SimpleNamespace(get=lambda spec: spec.name), tested), TASK, send=joining)
+    assert caught.value.symptom == "wrong-without-turboquant"

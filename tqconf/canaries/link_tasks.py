@@ -23,6 +23,14 @@ def chain_task(count: int, seed: object, *, and_back: bool = False) -> Task:
     return _task([*prompt, Spelled(START).link], 2 * count if and_back else count)
 
 
+def held_latch_task(length: int, count: int, seed: object) -> Task:
+    """Return a chain whose prompt raises the latches at its start, so that its answer needs the state from there."""
+    generator = random.Random(f"held {length} {seed}")
+    chain = chain_task(count, seed).prompt
+    first, *fillers = generator.choices(FILLERS, k=max(length - len(chain) - 1, 1))
+    return _task([first, Spelled(SET_LATCHES).link, *fillers, *chain], count)
+
+
 def scattered_links(length: int, seed: object, *, far: bool, holding: bool = False) -> list[int]:
     """Return a text with a link just after many of the edges at which a chunk or a cached prefix can end.
 

@@ -58,7 +58,8 @@ def _is_stuck(task: Task, reply: Reply) -> bool:
 
 
 def _copies(tasks: Sequence[Task], send: Send, server: Server) -> bool:
-    return all_right(tasks, send(server, tasks))
+    """Tell whether the server gets the tasks right. A batch is sent again, since its requests meet by chance."""
+    return all(all_right(tasks, send(server, tasks)) for _ in range(BATCH_TRIES if send is joining else 1))
 
 
 def _copies_there(served: ServerUnderTest, spec: ServerSpec, copies: Callable[[Server], bool]) -> bool:
