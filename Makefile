@@ -4,8 +4,8 @@
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
 #   make test                      the project's own tests
 #   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
-#   make test-servers              the slow tests of a real server; those that time it need an idle machine
-#   make test-workflows            baselines, `matrix`, plugins, planted fixes and emulated scripts, which each take several runs of vLLM
+#   make test-servers              the slow tests of a real server, and of a trained model; those that time it need an idle machine
+#   make test-workflows            what takes many runs: baselines, `matrix`, plugins, emulated scripts and the table of verdicts
 #   make test-check                the answers of `tqconf check` for each sample launch file, and on other builds
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
 #   make test-installing           the README's install commands, the action and the examples, in a vLLM image's packages
@@ -55,10 +55,12 @@ test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/r
 	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_bisect.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_llama_hybrid.py tests/long/test_blame.py tests/long/test_first_boot.py $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_llama_hybrid.py tests/long/test_real_model.py \
+	    tests/long/test_blame.py tests/long/test_first_boot.py $(ARGS)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
-	.venv/bin/python -m pytest tests/long/test_workflows.py -n $(JOBS) --dist=worksteal $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_workflows.py tests/long/test_tables.py tests/long/test_runs.py \
+	    -n $(JOBS) --dist=worksteal $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_vllm_plugins.py $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
 

@@ -47,13 +47,13 @@ def running(model, flags, folder):
         process.stop()
 
 
-def _convert(source, path):
+def _convert(config_file, tokenizer_file, weights_file, path):
     from safetensors.torch import load_file
 
     from tqconf.canaries.to_gguf import gguf_writer
 
-    config, tokenizer = (json.loads((source / f"{name}.json").read_text()) for name in ("config", "tokenizer"))
-    weights = {name: x.half().numpy() for name, x in load_file(source / "model.safetensors").items()}
+    config, tokenizer = json.loads(config_file.read_text()), json.loads(tokenizer_file.read_text())
+    weights = {name: x.half().numpy() for name, x in load_file(weights_file).items()}
     vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
     with gguf_writer(path, config, weights) as writer:
         writer.add_tokenizer_model("gpt2")
@@ -69,18 +69,16 @@ def _convert(source, path):
 
 def trained_model():
     """Downloaded and converted once. Its own chat template has no tools, so it gets one that has."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     path = llama_server().parents[1] / "smollm2-360m.gguf"
     if not path.exists():
         try:
-            source = Path(
-                snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
-            )
+            files = [Path(hf_hub_download(MODEL, f)) for f in ("config.json", "tokenizer.json", "model.safetensors")]
         except OSError as error:
             unavailable(f"cannot download {MODEL}: {error}")
         half, draft = path.with_suffix(f".{os.getpid()}.f16"), path.with_suffix(f".{os.getpid()}.q8")
-        _convert(source, half)
+        _convert(*files, half)
         subprocess.run(
             [llama_server().with_name("llama-quantize"), half, draft, "Q8_0"], check=True, capture_output=True
         )

@@ -17,8 +17,9 @@ CHAIN = chain_task(30, 0, and_back=True)
 
 @torch.no_grad()
 def decoded(task, fault):
+    """Decode up to the first wrong token."""
     tokens, cache, said = task.prompt, None, []
-    for _ in task.answer:
+    while said != task.answer and said == task.answer[: len(said)]:
         step = model(HYBRID)(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
         fault(cache := step.past_key_values)
         said += (tokens := [int(step.logits.argmax())])

@@ -5,7 +5,7 @@ import sys
 from tests import llama
 from tests.e2e.test_llama_canary import SMALL, gguf, symptoms, url  # noqa: F401
 from tests.faulty_proxy import drop_logprobs, proxy, replacing
-from tests.support import ROOT, Ran, outcomes, tqconf
+from tests.support import ROOT, Ran, outcomes
 
 
 def endings(ran):
@@ -74,15 +74,3 @@ def test_wrong_answer_stays_a_failure_when_the_control_dies(url, tmp_path):  # n
         right = Ran(tmp_path, f"--tq-server={url}", f"--tq-control={dying}", "suites/e2e", "-k", "scores_are")
 
     assert (found, outcomes(right.report)) == ({"E2E-6": "loop"}, {"error"})
-
-
-def test_isolate_sees_a_fault_that_needs_a_batch(tmp_path):
-    faulty = f'exec {sys.executable} {ROOT}/tests/e2e/stuck_server.py --in-a-batch "$@"'
-    (tmp_path / "llama-server").write_text(f"#!/bin/sh\n{faulty}\n")
-    (tmp_path / "llama-server").chmod(0o755)
-    (tmp_path / "run.sh").write_text(f"{tmp_path}/llama-server -m dense-canary -t 1 -c 200")
-
-    done = tqconf("isolate", tmp_path / "run.sh", "--logs", tmp_path)
-
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert "WRONG  the recipe as it is: E2E-8" in done.stdout

@@ -1,8 +1,10 @@
-"""Whose fault a real model's wrong answer is. `make test-servers` runs this."""
+"""Whose fault a wrong answer is. `make test-servers` runs this."""
 
-from tests.e2e.test_llama_real_model import url  # noqa: F401
+import sys
+
 from tests.faulty_proxy import double_the_brace, proxy, replacing, unchanged
-from tests.support import Ran, outcomes
+from tests.long.test_real_model import url  # noqa: F401
+from tests.support import ROOT, Ran, outcomes, tqconf
 
 
 def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):  # noqa: F811
@@ -38,3 +40,15 @@ def test_server_that_is_wrong_at_every_decode_step_fails_against_its_control(url
         ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={url}", "suites/e2e/test_active.py")
 
     assert (outcomes(ran.report, "E2E-5"), outcomes(ran.report, "E2E-11")) == ({"failed"}, {"failed"}), ran.output
+
+
+def test_isolate_sees_a_fault_that_needs_a_batch(tmp_path):
+    faulty = f'exec {sys.executable} {ROOT}/tests/e2e/stuck_server.py --in-a-batch "$@"'
+    (tmp_path / "llama-server").write_text(f"#!/bin/sh\n{faulty}\n")
+    (tmp_path / "llama-server").chmod(0o755)
+    (tmp_path / "run.sh").write_text(f"{tmp_path}/llama-server -m dense-canary -t 1 -c 200")
+
+    done = tqconf("isolate", tmp_path / "run.sh", "--logs", tmp_path)
+
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "WRONG  the recipe as it is: E2E-8" in done.stdout

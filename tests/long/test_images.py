@@ -21,8 +21,10 @@ from tests.support import ROOT, faults
 
 WORKFLOW = yaml.safe_load((ROOT / "examples" / "workflow.yml").read_text())
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
-FEW_CASES = "suites/engine/test_graphs.py::test_replayed_verify_step_reads_the_cached_context -k ngram"
-FEW_CASES += " suites/kernels/test_format.py"
+FEW_CASES = (
+    "suites/kernels/test_format.py suites/engine/test_graphs.py"
+    "::test_replayed_verify_step_reads_the_cached_context[preset=4bit_nc-model=dense-speculation=ngram]"
+)
 FAULT = "verify-graph-drops-context"
 
 

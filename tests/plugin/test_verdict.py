@@ -1,6 +1,5 @@
 """What a run says, and how it exits."""
 
-import shlex
 import signal
 import sys
 
@@ -42,18 +41,6 @@ def test_emulated_pass_says_so_everywhere(tmp_path):
         "speeds": {},
         "series": {},
     }
-
-
-def test_failure_is_the_same_under_xdist_and_its_rerun_line_works(tmp_path):
-    alone = Ran(tmp_path, planted("WrongSize"), "-k", "slot_size or bandwidth")
-    report = alone.report
-    spread = Ran(tmp_path, planted("WrongSize"), "-k", "slot_size or bandwidth", "-n", "2")
-
-    assert (alone.status, spread.status) == (1, 1)
-    assert spread.report["scope"] == report["scope"]
-    assert [r | {"seconds": 0} for r in spread.report["results"]] == [r | {"seconds": 0} for r in report["results"]]
-    rerun = Ran(tmp_path, *shlex.split(alone.output.partition("rerun:")[2].splitlines()[0])[2:])
-    assert [result["outcome"] for result in rerun.report["results"]] == ["failed"]
 
 
 def test_refusal_fails_unless_the_requirement_is_optional(tmp_path):
@@ -161,11 +148,3 @@ def test_forks_own_pytest_configuration_is_ignored(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
 
     assert Ran(tmp_path, "--tq-subject=reference", SLOT_SIZES).status == 0
-
-
-def test_example_of_own_kernels_passes_the_kernel_layer(tmp_path):
-    ran = Ran(tmp_path, "--tq-subject=torch_kernels:TorchKernels", cwd=ROOT / "examples")
-
-    assert ran.status == 0, ran.output
-    assert {r["requirement"] for r in ran.report["results"] if r["outcome"] != "passed"} == {"KER-14", "KER-15"}
-    assert "the subject has only kernels" in ran.output

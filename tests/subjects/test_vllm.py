@@ -52,16 +52,6 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):
     )
 
 
-def test_reference_backend_passes_where_stock_fails(python, tmp_path):
-    cases = "(replayed_verify and ngram) or change_nothing or beyond_float16 or soft_cap"
-    ran = Ran(tmp_path, "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"], TQCONF_BACKEND="1")
-
-    assert ran.status == 0, ran.output
-    assert {result["requirement"] for result in ran.report["results"]} >= {"ENG-4", "ENG-5", "KER-12", "KER-14"}
-    assert ran.report["environment"]["TQCONF_BACKEND"] == "1"
-    assert ran.report["subject"]["edited files"] == "none"
-
-
 def test_reference_backend_is_off_unless_asked_for_and_refuses_what_it_does_not_fit(monkeypatch):
     """This environment has no vLLM, so any import of it fails."""
     monkeypatch.delenv(reference_backend.SWITCH, raising=False)

@@ -10,7 +10,7 @@ from tools.planting import Edit, EditedBuild, StaleEdit
 MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
 
-def test_reference_passes_everything():
+def test_reference_passes_each_layer():
     """`make conformance` runs the slowest cases, which are passed over here."""
     cases = "not (2000 or control_copies or (compile_and_fit and not 256) or test_scale or test_axes or one_request"
     cases += " or (test_state and not through_decode) or lengths_around or replay_follows or unusual_vectors)"
