@@ -5,7 +5,8 @@
 #   make test                      the project's own tests
 #   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
 #   make test-servers              the slow tests of a real server, and of a trained model; those that time it need an idle machine
-#   make test-workflows            what takes many runs: baselines, `matrix`, plugins, emulated scripts and the table of verdicts
+#   make test-workflows            most cases on stock vLLM, and what takes several runs of it: baselines, `matrix`, plugins and scripts
+#   make test-verdicts             each row of the tables of verdicts and outcomes, what a run leaves out, and what counts as evidence
 #   make test-check                the answers of `tqconf check` for each sample launch file, and on other builds
 #   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
 #   make test-installing           the README's install commands, the action and the examples, in a vLLM image's packages
@@ -37,7 +38,7 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases test-servers test-workflows test-check test-requirements
+.PHONY: conformance test test-releases test-servers test-workflows test-verdicts test-check test-requirements
 .PHONY: test-installing test-versions test-browser test-gpu mutants lint docs wheels
 
 conformance:
@@ -59,10 +60,13 @@ test-servers: .venv/ready $(LLAMA)
 	    tests/long/test_blame.py tests/long/test_first_boot.py $(ARGS)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
-	.venv/bin/python -m pytest tests/long/test_workflows.py tests/long/test_tables.py tests/long/test_runs.py \
-	    -n $(JOBS) --dist=worksteal $(ARGS)
+	.venv/bin/python -m pytest tests/long/test_workflows.py tests/long/test_stock_release.py -n $(JOBS) --dist=worksteal $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_vllm_plugins.py $(ARGS)
 	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
+
+test-verdicts: .venv/ready $(LLAMA)
+	.venv/bin/python -m pytest tests/long/test_tables.py tests/long/test_scope.py tests/long/test_left_out.py \
+	    tests/long/test_evidence.py tests/long/test_runs.py -n $(JOBS) --dist=worksteal $(ARGS)
 
 test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_check.py $(ARGS)

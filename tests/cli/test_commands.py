@@ -7,22 +7,12 @@ import sys
 import pytest
 
 from tests.support import tqconf, vllm_python
-from tqconf.scripts.assembly import assemble
 from tqconf.spec.catalog import faults
 
 
 @pytest.fixture(scope="module")
 def python():
     return vllm_python("0.35.0")
-
-
-def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python):
-    done = tqconf("repro", "ampere-key-clip", python=python)
-
-    assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("### Your current environment")
-    assert all(text in done.stdout for text in ("Describe the bug", "version: 0.35.0", "-m sm86", "was emulated"))
-    assert assemble("ampere-key-clip") in done.stdout
 
 
 def test_every_faults_case_exists(python):

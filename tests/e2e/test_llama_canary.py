@@ -13,8 +13,6 @@ import pytest
 from tests import llama
 from tests.faulty_proxy import cut_long_prompts, proxy, replacing
 from tests.support import Ran, outcomes, tqconf
-from tqconf.canaries import CANARIES, dense
-from tqconf.canaries.files import write_canary
 
 SMALL = f"{llama.QUANTIZED} -c 400"
 
@@ -55,24 +53,6 @@ def test_speculation_that_never_drafts_fails(tmp_path):
     assert symptoms(Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "drafts").report) == {"E2E-3": "no-speculation"}
 
 
-def test_running_server_is_spared_and_its_speed_is_not_judged(url, tmp_path):
-    ran = Ran(
-        tmp_path,
-        f"--tq-server={url}/v1/",
-        "-k",
-        "not (steady or frequencies)",
-        command=[sys.executable, "-X", "importtime", "-m", "tqconf", "run"],
-    )
-
-    assert ran.status == 3, ran.output
-    assert [r["requirement"] for r in ran.report["results"] if r["outcome"] != "passed"] == ["E2E-4"]
-    assert "allow that with --tq-may-crash" in ran.output
-    assert not {"E2E-7", "E2E-8", "E2E-10"} & {result["requirement"] for result in ran.report["results"]}
-    assert "there is no control, and no floor for this GPU" in ran.output
-    assert " torch\n" not in ran.output
-    assert "Tokens/s by run" in (ran.folder / "report.html").read_text()
-
-
 @pytest.mark.parametrize(
     ("change", "symptom"),
     [(replacing(lambda step: step == 9, " t2000"), "wrong-tokens"), (replacing(lambda step: step, " t2000"), "loop")],
@@ -94,15 +74,6 @@ def test_cache_that_is_not_quantized_to_4_bits_fails(gguf, tmp_path, flags):
         ran = Ran(tmp_path, f"--tq-server={url}", "-k", "test_turboquant_is_active")
 
     assert symptoms(ran.report) == {"E2E-5": "not-quantized"}
-
-
-def test_wrong_softmax_scale_shows_only_against_the_control(url, tmp_path, monkeypatch):
-    for name in ("POSITION_SCORE", "SHARP_SCORE", "SOFT_SCORE"):
-        monkeypatch.setattr(dense, name, 0.8 * getattr(dense, name))
-    with llama.running(write_canary(CANARIES["dense"], tmp_path, gguf=True) / "canary.gguf", SMALL, tmp_path) as faulty:
-        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={url}", "-k", "scores or 200")
-
-    assert (symptoms(ran.report), outcomes(ran.report, "E2E-2")) == ({"E2E-11": "scores-differ"}, {"passed"})
 
 
 def test_server_that_cuts_a_long_prompt_short_fails(gguf, tmp_path):

@@ -135,13 +135,3 @@ def test_vllm_is_judged_the_same_with_pythonoptimize(python, tmp_path):
     ran = Ran(tmp_path, "--tq-device=cpu", case, command=[python, "-m", "tqconf", "run"], PYTHONOPTIMIZE="1")
 
     assert (ran.status, outcomes(ran.report)) == (0, {"passed"}), ran.output
-
-
-def test_reference_backend_passes_where_stock_fails(python, tmp_path):
-    cases = "(replayed_verify and ngram) or change_nothing or beyond_float16 or soft_cap"
-    ran = Ran(tmp_path, "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"], TQCONF_BACKEND="1")
-
-    assert ran.status == 0, ran.output
-    assert {result["requirement"] for result in ran.report["results"]} >= {"ENG-4", "ENG-5", "KER-12", "KER-14"}
-    assert ran.report["environment"]["TQCONF_BACKEND"] == "1"
-    assert ran.report["subject"]["edited files"] == "none"

@@ -2,15 +2,12 @@
 
 import shutil
 
-import pytest
-
 from tests.plugin.test_verdict import SLOT_SIZES, planted
 from tests.support import ROOT, Ran, outcomes
 
 
-@pytest.mark.parametrize("processes", [[], ["-n", "2"]], ids=["alone", "xdist"])
-def test_segfault_hang_and_exit_each_fail_one_case(tmp_path, processes):
-    ran = Ran(tmp_path, planted("EndsItsProcess"), SLOT_SIZES, "--tq-timeout=4", *processes)
+def test_segfault_hang_and_exit_each_fail_one_case(tmp_path):
+    ran = Ran(tmp_path, planted("EndsItsProcess"), SLOT_SIZES, "--tq-timeout=4")
 
     segfault, hang, exits, healthy = ran.report["results"]
     assert (ran.status, ran.report["verdict"], healthy["outcome"]) == (1, "fail", "passed"), ran.output

@@ -1,6 +1,5 @@
 """The suite against real vLLM 0.35.0, with no GPU."""
 
-import re
 
 import pytest
 
@@ -23,35 +22,6 @@ def python():
     return vllm_python("0.35.0")
 
 
-def test_stock_release_fails_and_names_its_faults(python, tmp_path):
-    """`make test-releases` runs the cases that are passed over here."""
-    cases = (
-        "not (test_decode or test_format or architecture or replay_follows or one_request or twice or inner_product)"
-    )
-    cases += " and not (planned_and_allocated and not qwen3.6) and not (block_pool or planning_edges or test_axes)"
-    cases += " and not (whole_model or every_choice or most_requests or cache_flag or test_values.py and unusual)"
-    ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
-
-    assert ran.status == 1, ran.output
-    assert faults(ran.report) == THREE | KERNEL_FAULTS | ENGINE_FAULTS
-    assert all(result["fault"] for result in ran.report["results"] if result["outcome"] == "failed")
-    assert outcomes(ran.report) == {"passed", "failed", "unsupported"}
-    assert outcomes(ran.report, "ENG-11") == {"failed"}
-    assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output
-    for slug in THREE:
-        fault = known_faults()[slug]
-        (told,) = [paragraph for paragraph in ran.output.split("\n\n") if paragraph.startswith(f"{slug}  (")]
-        assert all(fact in told for fact in (fault.users_see, fault.workaround, fault.link))
-        assert re.search(r"error \S+, limit \S+;", told)
-    last_screen = "\n".join(ran.output.splitlines()[-22:])
-    assert [slug for slug in faults(ran.report) if slug not in last_screen] == []
-    assert "| qwen3.6-27b | works | works | works | works |" in ran.markdown
-    assert "| gemma-4 | refused | refused | refused | refused |" in ran.markdown
-    assert all(
-        case.startswith("suites/e2e") or why == "needs a GPU" for case, why in ran.report["scope"]["left_out"].items()
-    )
-
-
 def test_reference_backend_is_off_unless_asked_for_and_refuses_what_it_does_not_fit(monkeypatch):
     """This environment has no vLLM, so any import of it fails."""
     monkeypatch.delenv(reference_backend.SWITCH, raising=False)
@@ -61,3 +31,15 @@ def test_reference_backend_is_off_unless_asked_for_and_refuses_what_it_does_not_
         monkeypatch.setenv(reference_backend.SWITCH, value)
         with pytest.raises(RuntimeError, match=complaint):
             reference_backend.register()
+
+
+def test_stock_release_fails_the_case_of_each_of_its_faults(python, tmp_path):
+    """tests/long/test_stock_release.py runs most cases."""
+    slugs = THREE | KERNEL_FAULTS | ENGINE_FAULTS
+    cases = [f"suites/{known_faults()[slug].case}" for slug in sorted(slugs)]
+    passing = "suites/kernels/test_format.py::test_slot_size[preset=4bit_nc]"
+    ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", *cases, passing, command=[python, "-m", "tqconf", "run"])
+
+    assert (ran.status, faults(ran.report)) == (1, slugs), ran.output
+    assert outcomes(ran.report, "KER-1") == {"passed"}
+    assert all(result["fault"] for result in ran.report["results"] if result["outcome"] == "failed")

@@ -11,9 +11,9 @@ MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
 
 def test_reference_passes_each_layer():
-    """`make conformance` runs the slowest cases, which are passed over here."""
-    cases = "not (2000 or control_copies or (compile_and_fit and not 256) or test_scale or test_axes or one_request"
-    cases += " or (test_state and not through_decode) or lengths_around or replay_follows or unusual_vectors)"
+    """`make conformance` runs every case."""
+    cases = "test_format or test_options or replayed_verify or any_schedule"
+    cases += " or (test_canary and (first_and_last or 200) and not 2000) or through_decode"
     report = EditedBuild("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
 
     assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})

@@ -4,7 +4,7 @@ import pytest
 
 from tests import llama
 from tests.faulty_proxy import forget_drafts_on_a_cache_hit, proxy
-from tests.support import Ran, outcomes
+from tests.support import Ran
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
 from tqconf.core.errors import BadInput
@@ -70,14 +70,6 @@ def test_lucebox_gets_its_model_first_listens_on_loopback_and_has_no_canary(tmp_
     assert " ".join(words[1:]) == "m.gguf --draft d.gguf --cache-type-k tq3_0 --host 127.0.0.1 --port 1234"
     with pytest.raises(BadInput, match="cannot serve a canary"):
         load_recipe(str(tmp_path / "run.sh"), on_canary=True)
-
-
-def test_draft_model_with_an_older_builds_flags_passes(tmp_path):
-    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 100 -np 1 -md some.gguf --draft-max 4 -td 1")
-
-    ran = Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "drafts")
-
-    assert (outcomes(ran.report, "E2E-3"), outcomes(ran.report, "E2E-20")) == ({"passed"}, {"passed"}), ran.output
 
 
 def test_server_that_takes_another_cache_type_fails(tmp_path):

@@ -6,6 +6,8 @@ from tests import llama
 from tests.e2e.test_llama_canary import SMALL, gguf, symptoms, url  # noqa: F401
 from tests.faulty_proxy import drop_logprobs, proxy, replacing
 from tests.support import ROOT, Ran, outcomes
+from tqconf.canaries import CANARIES, dense
+from tqconf.canaries.files import write_canary
 
 
 def endings(ran):
@@ -74,3 +76,30 @@ def test_wrong_answer_stays_a_failure_when_the_control_dies(url, tmp_path):  # n
         right = Ran(tmp_path, f"--tq-server={url}", f"--tq-control={dying}", "suites/e2e", "-k", "scores_are")
 
     assert (found, outcomes(right.report)) == ({"E2E-6": "loop"}, {"error"})
+
+
+def test_running_server_is_spared_and_its_speed_is_not_judged(url, tmp_path):  # noqa: F811
+    ran = Ran(
+        tmp_path,
+        f"--tq-server={url}/v1/",
+        "-k",
+        "not (steady or frequencies)",
+        command=[sys.executable, "-X", "importtime", "-m", "tqconf", "run"],
+    )
+
+    assert ran.status == 3, ran.output
+    assert [r["requirement"] for r in ran.report["results"] if r["outcome"] != "passed"] == ["E2E-4"]
+    assert "allow that with --tq-may-crash" in ran.output
+    assert not {"E2E-7", "E2E-8", "E2E-10"} & {result["requirement"] for result in ran.report["results"]}
+    assert "there is no control, and no floor for this GPU" in ran.output
+    assert " torch\n" not in ran.output
+    assert "Tokens/s by run" in (ran.folder / "report.html").read_text()
+
+
+def test_wrong_softmax_scale_shows_only_against_the_control(url, tmp_path, monkeypatch):  # noqa: F811
+    for name in ("POSITION_SCORE", "SHARP_SCORE", "SOFT_SCORE"):
+        monkeypatch.setattr(dense, name, 0.8 * getattr(dense, name))
+    with llama.running(write_canary(CANARIES["dense"], tmp_path, gguf=True) / "canary.gguf", SMALL, tmp_path) as faulty:
+        ran = Ran(tmp_path, f"--tq-server={faulty}", f"--tq-control={url}", "-k", "scores or 200")
+
+    assert (symptoms(ran.report), outcomes(ran.report, "E2E-2")) == ({"E2E-11": "scores-differ"}, {"passed"})

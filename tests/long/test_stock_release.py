@@ -1,0 +1,56 @@
+"""Most cases against real vLLM 0.35.0, with no GPU, and what the report says of them."""
+
+import re
+
+from tests.subjects.test_vllm import ENGINE_FAULTS, KERNEL_FAULTS, THREE, python  # noqa: F401
+from tests.support import Ran, faults, outcomes, tqconf
+from tqconf.scripts.assembly import assemble
+from tqconf.spec.catalog import faults as known_faults
+
+
+def test_stock_release_fails_and_names_its_faults(python, tmp_path):  # noqa: F811
+    """`make test-releases` runs the cases that are passed over here."""
+    cases = (
+        "not (test_decode or test_format or architecture or replay_follows or one_request or twice or inner_product)"
+    )
+    cases += " and not (planned_and_allocated and not qwen3.6) and not (block_pool or planning_edges or test_axes)"
+    cases += " and not (whole_model or every_choice or most_requests or cache_flag or test_values.py and unusual)"
+    ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
+
+    assert ran.status == 1, ran.output
+    assert faults(ran.report) == THREE | KERNEL_FAULTS | ENGINE_FAULTS
+    assert all(result["fault"] for result in ran.report["results"] if result["outcome"] == "failed")
+    assert outcomes(ran.report) == {"passed", "failed", "unsupported"}
+    assert outcomes(ran.report, "ENG-11") == {"failed"}
+    assert "FAIL: vllm 0.35.0 for sm120, emulated on the CPU" in ran.output
+    for slug in THREE:
+        fault = known_faults()[slug]
+        (told,) = [paragraph for paragraph in ran.output.split("\n\n") if paragraph.startswith(f"{slug}  (")]
+        assert all(fact in told for fact in (fault.users_see, fault.workaround, fault.link))
+        assert re.search(r"error \S+, limit \S+;", told)
+    last_screen = "\n".join(ran.output.splitlines()[-22:])
+    assert [slug for slug in faults(ran.report) if slug not in last_screen] == []
+    assert "| qwen3.6-27b | works | works | works | works |" in ran.markdown
+    assert "| gemma-4 | refused | refused | refused | refused |" in ran.markdown
+    assert all(
+        case.startswith("suites/e2e") or why == "needs a GPU" for case, why in ran.report["scope"]["left_out"].items()
+    )
+
+
+def test_reference_backend_passes_where_stock_fails(python, tmp_path):  # noqa: F811
+    cases = "(replayed_verify and ngram) or change_nothing or beyond_float16 or soft_cap"
+    ran = Ran(tmp_path, "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"], TQCONF_BACKEND="1")
+
+    assert ran.status == 0, ran.output
+    assert {result["requirement"] for result in ran.report["results"]} >= {"ENG-4", "ENG-5", "KER-12", "KER-14"}
+    assert ran.report["environment"]["TQCONF_BACKEND"] == "1"
+    assert ran.report["subject"]["edited files"] == "none"
+
+
+def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python):  # noqa: F811
+    done = tqconf("repro", "ampere-key-clip", python=python)
+
+    assert done.returncode == 1, done.stderr
+    assert done.stdout.startswith("### Your current environment")
+    assert all(text in done.stdout for text in ("Describe the bug", "version: 0.35.0", "-m sm86", "was emulated"))
+    assert assemble("ampere-key-clip") in done.stdout
