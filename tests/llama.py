@@ -55,7 +55,7 @@ def _convert(config_file, tokenizer_file, weights_file, path):
     config, tokenizer = json.loads(config_file.read_text()), json.loads(tokenizer_file.read_text())
     weights = {name: x.half().numpy() for name, x in load_file(weights_file).items()}
     vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
-    with gguf_writer(path, config, weights) as writer:
+    with gguf_writer(path, "llama", config, weights) as writer:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("smollm")
         writer.add_token_list(sorted(vocabulary, key=vocabulary.get))

@@ -5,7 +5,6 @@ from functools import cache
 from statistics import fmean
 
 from reference_kernels.formats import PRESETS
-from tqconf.canaries import dense, hybrid
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_least, assert_at_most, assert_within, note
@@ -113,8 +112,7 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
     per_token = (sizes[1]["n_written"] - sizes[0]["n_written"]) / (sizes[1]["n_saved"] - sizes[0]["n_saved"])
 
     what = f"bytes for a key and a value of {' and '.join(names)}:"
-    layers = hybrid.LAYER_TYPES.count("full_attention") if served.canary.kind == "hybrid" else dense.LAYERS
-    rows = layers * served.canary.kv_heads * served.canary.head_dim // ROW_ELEMENTS
+    rows = served.canary.kv_heads * sum(served.canary.family.head_dims) // ROW_ELEMENTS
     least, most = (sum(pick(ROW_BYTES[name]) for name in names) for pick in (min, max))
     assert_at_most(what, per_token / rows, most + TOKEN_RECORD_BYTES / rows, "other-cache-type")
     assert_at_least(what, per_token / rows, least, "other-cache-type")

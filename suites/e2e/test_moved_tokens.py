@@ -51,8 +51,8 @@ def assert_copies_from_cache(
 @contextmanager
 def moving(served: ServerUnderTest) -> Iterator[None]:
     """A server that dies here leaves no word in its log, so the failure says what it was doing."""
-    if served.canary.kind == "hybrid":
-        raise NotApplicable("llama-server moves no tokens of a Qwen3.5, whatever its flags say")
+    if served.canary.family.is_recurrent:
+        raise NotApplicable("llama-server moves no tokens of a model with a recurrent state, whatever its flags say")
     served.http_client().generate(copy_task(12, 4, "alive").prompt, 4)
     try:
         yield

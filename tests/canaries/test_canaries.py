@@ -41,8 +41,7 @@ def attend(module, query, key, value, mask, *, scaling, preset=None, visible=Non
 @cache
 def model(canary):
     transformers.AttentionInterface.register("planted", attend)
-    name = "Qwen3_5ForConditionalGeneration" if canary.kind == "hybrid" else "LlamaForCausalLM"
-    return getattr(transformers, name).from_pretrained(
+    return getattr(transformers, canary.family.architecture).from_pretrained(
         cached_canary(canary), dtype=torch.float32, attn_implementation="planted"
     )
 

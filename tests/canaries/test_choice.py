@@ -9,7 +9,7 @@ from tqconf.core.errors import BadInput
 from tqconf.servers.engines import llama
 from tqconf.servers.recipe_files import load_recipe
 
-HYBRID, DENSE = CANARIES["hybrid"], CANARIES["dense"]
+HYBRID, DENSE, GEMMA = CANARIES["hybrid"], CANARIES["dense"], CANARIES["gemma4"]
 
 
 @pytest.fixture
@@ -42,6 +42,14 @@ def folder_of(name, tmp_path):
         ("-hf unsloth/Qwen3.5-9B-GGUF", HYBRID, None, ["canary"]),
         ("-m Qwen3.6-27B.gguf --spec-type mtp", Canary("hybrid", 24, 4), "mtp", ["canary-mtp"]),
         ("-m Qwen3-8B.gguf --spec-type ngram-simple", Canary("dense", 32, 8), "ngram", ["canary"]),
+        ("-m a.gguf --spec-type draft-dflash -md b.gguf", HYBRID, "dflash", ["canary", "dflash"]),
+        ("-m a.gguf --spec-type dflash -md b.gguf", HYBRID, "dflash", ["canary", "dflash-draft"]),
+        ("-m hybrid-canary --spec-dflash-default", HYBRID, "dflash", ["canary", "dflash-draft"]),
+        ("-m a.gguf --spec-type mtp --mtp-head b.gguf", GEMMA, "mtp", ["canary", "gemma4-assistant"]),
+        ("-hf unsloth/gemma-4-E2B-GGUF --spec-type draft-mtp", GEMMA, "mtp", ["canary", "gemma4-assistant"]),
+        ("-m gemma-4-E2B.gguf", Canary("gemma4", 32, 4), None, ["canary"]),
+        ("-m Nemotron-3-Nano-30B.gguf", CANARIES["nemotron-h"], None, ["canary"]),
+        ("-m Llama-3.1-Nemotron-Nano-8B-v1.gguf", DENSE, None, ["canary"]),
     ],
 )
 def test_llama_server_gets_the_canary_that_suits_it(on_canary, monkeypatch, flags, canary, speculation, files):
@@ -59,8 +67,8 @@ def test_llama_server_gets_the_canary_that_suits_it(on_canary, monkeypatch, flag
     ("flags", "canary"),
     [
         ("-m dense-canary --spec-type draft-mtp", DENSE),
-        ("-m Qwen3.6-27B.gguf --spec-type dflash -md b.gguf", Canary("hybrid", 24, 4)),
-        ("-m gemma-4-E2B.gguf --spec-type mtp --mtp-head b.gguf", Canary("dense", 32, 4)),
+        ("-m gemma-4-E2B.gguf --spec-type dflash -md b.gguf", Canary("gemma4", 32, 4)),
+        ("-m nemotron-h-canary --spec-type mtp", CANARIES["nemotron-h"]),
     ],
 )
 def test_drafter_that_the_canary_lacks_is_listed_as_untested(on_canary, flags, canary):

@@ -26,12 +26,12 @@ def decoded(task, fault):
     return said
 
 
-@pytest.mark.parametrize("preset", ["k8v4", "3bit_nc"])
-def test_right_by_a_wide_margin(preset):
+@pytest.mark.parametrize(("kind", "preset"), [("hybrid", "k8v4"), ("hybrid", "3bit_nc"), ("nemotron-h", "3bit_nc")])
+def test_right_by_a_wide_margin(kind, preset):
     texts = [scattered_links(400, 0, far=True), scattered_links(300, 0, far=False, holding=True)]
     tasks = [chain_task(60, 0, and_back=True), *map(recall_task, texts), idle_task(1), idle_task(3)]
 
-    assert min(margin(HYBRID, task, preset=preset) for task in tasks) > 3
+    assert min(margin(CANARIES[kind], task, preset=preset) for task in tasks) > 3
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,13 @@ def test_real_hybrid_model_gets_the_canary_with_any_drafter(tmp_path, drafter):
     ("fault", "case"), [("KEEPS_REJECTED_DRAFTS", "state_through"), ("KEEPS_THE_LAST_REQUEST", "with_no_state")]
 )
 def test_fault_in_the_state_is_named(tmp_path, fault, case):
+    assert_fault_in_the_state_is_named(tmp_path, fault, case, f"{FLAGS} {llama.MTP}", "hybrid-canary")
+
+
+def assert_fault_in_the_state_is_named(tmp_path, fault, case, flags, model):
     source, library = Path(__file__).with_name("planted_llama.c"), tmp_path / "planted.so"
     subprocess.run(["cc", "-shared", "-fPIC", f"-D{fault}", source, "-o", library], check=True)
-    recipe = llama.recipe(tmp_path, f"{FLAGS} {llama.MTP}", "hybrid-canary")
+    recipe = llama.recipe(tmp_path, flags, model)
     recipe.write_text(f"LD_PRELOAD={library} {recipe.read_text()}")
 
     (result,) = Ran(tmp_path, f"--tq-recipe={recipe}", "-k", case, "suites/e2e").report["results"]

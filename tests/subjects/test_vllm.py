@@ -1,6 +1,5 @@
 """The suite against real vLLM 0.35.0, with no GPU."""
 
-
 import pytest
 
 import reference_backend

@@ -4,11 +4,31 @@ After token x, greedy decoding gives the token that followed x earlier. docs/ser
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tqconf.spec.models import attention_heads, layer_types
 
-Kind = Literal["hybrid", "dense"]
+Kind = Literal["hybrid", "dense", "gemma4", "nemotron-h"]
+
+
+class Family(NamedTuple):
+    stands_for: str  # a model of fixtures/models.yaml
+    architecture: str  # its class in transformers
+    gguf_architecture: str
+    head_dims: tuple[int, ...]  # of each attention layer
+    drafters: tuple[str, ...] = ()  # those of its own. Any canary can have n-gram drafts or a draft model.
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "recurrent" in layer_types(self.stands_for).values()
+
+
+FAMILIES: dict[Kind, Family] = {
+    "hybrid": Family("qwen3.6-27b", "Qwen3_5ForConditionalGeneration", "qwen35", (256, 256), ("mtp", "dflash")),
+    "dense": Family("qwen3-8b", "LlamaForCausalLM", "llama", (128,) * 6),
+    "gemma4": Family("gemma-4", "Gemma4ForCausalLM", "gemma4", (256, 512), ("mtp",)),
+    "nemotron-h": Family("nemotron-h", "NemotronHForCausalLM", "nemotron_h", (128,) * 3),
+}
 
 
 @dataclass(frozen=True)
@@ -19,8 +39,13 @@ class Canary:
     version: int = 2  # the suite only writes this one. A running server may have version 1, without links and dice.
 
     @property
+    def family(self) -> Family:
+        return FAMILIES[self.kind]
+
+    @property
     def head_dim(self) -> int:
-        return 256 if self.kind == "hybrid" else 128
+        """The head size of its full-attention layers."""
+        return self.family.head_dims[-1]
 
     @property
     def name(self) -> str:
@@ -32,17 +57,21 @@ class Canary:
 
     @property
     def has_links(self) -> bool:
-        return self.version > 1 and self.kind == "hybrid"
-
-    @property
-    def has_mtp(self) -> bool:
-        return self.kind == "hybrid"
+        return self.version > 1 and self.family.is_recurrent
 
     @classmethod
     def like(cls, model: str) -> "Canary":
-        """Return the canary with the kind and the head counts of a model of fixtures/models.yaml."""
+        """Return the canary with the family and the head counts of a model of fixtures/models.yaml."""
         heads, kv_heads, _ = attention_heads(model)
+        for kind, family in FAMILIES.items():
+            if family.stands_for == model:
+                return cls(kind, heads, kv_heads)
         return cls("hybrid" if "recurrent" in layer_types(model).values() else "dense", heads, kv_heads)
 
 
-CANARIES: dict[Kind, Canary] = {"hybrid": Canary("hybrid", 8, 2), "dense": Canary("dense", 4, 2)}
+CANARIES: dict[Kind, Canary] = {
+    "hybrid": Canary("hybrid", 8, 2),
+    "dense": Canary("dense", 4, 2),
+    "gemma4": Canary("gemma4", 4, 2),
+    "nemotron-h": Canary("nemotron-h", 4, 2),
+}

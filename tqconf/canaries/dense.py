@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tqconf.canaries import Canary, vocabulary
+from tqconf.canaries import Canary, rope, vocabulary
 from tqconf.canaries.dice import add_dice
-from tqconf.canaries.vocabulary import BIAS, CODE, LOGIT, POISON, SIZE, codes, signs
+from tqconf.canaries.rope import HALF, HEAD_DIM, STILL
+from tqconf.canaries.vocabulary import BIAS, CODE, LOGIT, POISON, SIZE, codes, idle_norm, signs
 
-HIDDEN, MLP, LAYERS, HEAD_DIM = 512, 32, 6, 128
-HALF = HEAD_DIM // 2
+HIDDEN, MLP = 512, 32
 
 # The residual stream's channels. PREVIOUS and FETCHED hold the first half of a code.
 CURRENT = slice(0, 128)
@@ -24,11 +24,7 @@ ONE = 384
 FLAG = 385
 DICE_CHANNELS = 386
 
-# With this base, RoPE's first 31 pairs tell the position, and the others barely turn, so they can hold content.
-THETA = 1e12
-TURNING = 31
-POISON_DIM = TURNING
-STILL = np.r_[TURNING + 1 : HALF, HALF + TURNING + 1 : HEAD_DIM]
+POISON_DIM = rope.TURNING
 # Nats for a match. Sharp heads decide the token. Soft ones are not saturated, so log-probabilities follow the scores.
 POSITION_SCORE, SHARP_SCORE, SOFT_SCORE = 200, 100, 8
 
@@ -44,16 +40,12 @@ class _Attention:
         self.k, self.v = np.zeros((2, canary.kv_heads, HEAD_DIM, HIDDEN))
 
     def fetch_by_position(self) -> None:
-        pair = np.arange(HALF)
-        size = 0.9**pair * (pair < TURNING)  # fast pairs part neighbours; slow ones rule out distant aliases
         for head in range(self.heads):
             kv_head = head // self.group
             back = 1 - head % 2
-            phases = np.random.RandomState(kv_head).random_sample(HALF)
-            wave = size / np.linalg.norm(size) * np.exp(2j * np.pi * phases)
-            wanted = wave * np.exp(-1j * back * THETA ** (-pair / HALF))
-            self.k[kv_head, :, ONE] = np.r_[wave.real, wave.imag] * HEAD_DIM**0.5 / BIAS
-            self.q[head, :, ONE] = np.r_[wanted.real, wanted.imag] * POSITION_SCORE / BIAS
+            query, key = rope.query_and_key(back, seed=kv_head)
+            self.k[kv_head, :, ONE] = key * HEAD_DIM**0.5 / BIAS
+            self.q[head, :, ONE] = query * POSITION_SCORE / BIAS
             self.v[kv_head, :, CURRENT] = flip = signs(kv_head, CODE)
             self.o[PREVIOUS if back else FETCHED, head] = flip[:HALF] / (self.heads / 2)
 
@@ -73,17 +65,22 @@ class _Attention:
         return {f"self_attn.{name}_proj": x for name, x in (inputs | {"o": self.o.reshape(HIDDEN, -1)}).items()}
 
 
-def weights(canary: Canary) -> dict[str, np.ndarray]:
+def embedding_and_head() -> tuple[np.ndarray, np.ndarray]:
     embedding, head = np.zeros((2, SIZE, HIDDEN))
     embedding[:, CURRENT] = codes()
     embedding[:, ONE] = BIAS
     embedding[POISON, FLAG] = 1
     head[:, ANSWER] = codes() * LOGIT / CODE
     add_dice(embedding, head, DICE_CHANNELS)
-    norm = np.full(HIDDEN, BIAS / HIDDEN**0.5)  # changes nothing
+    return embedding, head
+
+
+def weights(canary: Canary) -> dict[str, np.ndarray]:
+    embedding, head = embedding_and_head()
+    norm = idle_norm(HIDDEN)
     rest = {"input_layernorm": norm, "post_attention_layernorm": norm, "mlp.down_proj": np.zeros((HIDDEN, MLP))}
     rest |= {f"mlp.{name}_proj": np.zeros((MLP, HIDDEN)) for name in ("gate", "up")}
-    layers = [_Attention(canary) for _ in range(LAYERS)]
+    layers = [_Attention(canary) for _ in canary.family.head_dims]
     layers[2].fetch_by_position()
     layers[3].look_up_by_content()
     found = {"model.embed_tokens": embedding, "lm_head": head, "model.norm": norm}
@@ -94,13 +91,13 @@ def weights(canary: Canary) -> dict[str, np.ndarray]:
 
 def configs(canary: Canary) -> dict[str, dict[str, Any]]:
     config = vocabulary.common_config(canary) | {
-        "architectures": ["LlamaForCausalLM"],
+        "architectures": [canary.family.architecture],
         "model_type": "llama",
         "bos_token_id": None,
         "hidden_size": HIDDEN,
         "intermediate_size": MLP,
-        "num_hidden_layers": LAYERS,
-        "rope_theta": THETA,
+        "num_hidden_layers": len(canary.family.head_dims),
+        "rope_theta": rope.THETA,
         "tie_word_embeddings": False,
     }
     return {"config": config}

@@ -12,24 +12,32 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tqconf.canaries import CANARIES, Canary, dense, hybrid, vocabulary
+from tqconf.canaries import CANARIES, Canary, dense, dflash, gemma4, hybrid, nemotron_h, vocabulary
+from tqconf.canaries.hybrid_layers import Weights
 from tqconf.core.errors import BadInput
 from tqconf.core.paths import CACHE
 
 GGUF = "canary.gguf"  # has no MTP head, since builds that know none refuse a file with one
 GGUF_WITH_MTP = "canary-mtp.gguf"  # only the hybrid has this
 DRAFTER = "drafter.gguf"
+# The hybrid's DFlash drafter, for builds whose --spec-type is `draft-dflash`, and for those where it is `dflash`.
+DFLASH, FORKS_DFLASH = "dflash.gguf", "dflash-draft.gguf"
+ASSISTANT = "gemma4-assistant.gguf"
+GGUF_FILES = (GGUF, GGUF_WITH_MTP, DRAFTER, DFLASH, FORKS_DFLASH, ASSISTANT)
+_MODELS = {"hybrid": hybrid, "dense": dense, "gemma4": gemma4, "nemotron-h": nemotron_h}
 # A path such as /models/qwen-canary is not, since people also call a trial deployment so.
-_NAMED_LIKE_A_CANARY = re.compile(r"(?i)[\w.-]+-canary|(.*/)?((hybrid|dense)[-_]?canary[^/]*|canary(-mtp)?\.gguf)")
+_NAMED_LIKE_A_CANARY = re.compile(
+    r"(?i)[\w.-]+-canary|(.*/)?((hybrid|dense|gemma-?4|nemotron-?h)[-_]?canary[^/]*|canary(-mtp)?\.gguf)"
+)
 
 
-def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarray], names: list[str]) -> None:
+def _write_gguf(path: Path, architecture: str, config: dict[str, Any], weights: Weights, names: list[str]) -> None:
     """Write a GGUF. Its vocabulary only decodes, so prompts have to go as token ids."""
     from gguf import TokenType
 
     from tqconf.canaries.to_gguf import gguf_writer
 
-    with gguf_writer(path, config, weights) as writer:
+    with gguf_writer(path, architecture, config, weights) as writer:
         writer.add_tokenizer_model("llama")
         writer.add_token_list([f"\N{LOWER ONE EIGHTH BLOCK}{name}" for name in names])
         writer.add_token_types([TokenType.CONTROL] + [TokenType.NORMAL] * (len(names) - 1))
@@ -38,7 +46,11 @@ def _write_gguf(path: Path, config: dict[str, Any], weights: dict[str, np.ndarra
         writer.add_add_bos_token(False)
 
 
-def _sometimes_wrong(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _in_float16(weights: Weights) -> Weights:
+    return {name: x.astype(np.float16) for name, x in weights.items()}
+
+
+def _sometimes_wrong(weights: Weights) -> Weights:
     """Return the weights of a draft model, which mistakes every fourth token of the vocabulary for another."""
     head = weights["lm_head.weight"].copy()
     every = hybrid.WRONG_DRAFT_EVERY
@@ -46,11 +58,27 @@ def _sometimes_wrong(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return weights | {"lm_head.weight": head}
 
 
+def _write_ggufs(canary: Canary, folder: Path, config: dict[str, Any], weights: Weights) -> None:
+    names = vocabulary.names(canary)
+    architecture = canary.family.gguf_architecture
+    without_mtp = {name: x for name, x in weights.items() if not name.startswith("mtp.")}
+    _write_gguf(folder / GGUF, architecture, config, without_mtp, names)
+    _write_gguf(folder / DRAFTER, architecture, config, _sometimes_wrong(without_mtp), names)
+    if canary.kind == "hybrid":
+        _write_gguf(folder / GGUF_WITH_MTP, architecture, config, weights, names)
+        drafter = _in_float16(dflash.weights(weights["model.language_model.embed_tokens.weight"]))
+        for file in (folder / DFLASH, folder / FORKS_DFLASH):  # each is named after its architecture
+            _write_gguf(file, file.stem, dflash.config(canary), drafter, names)
+    if canary.kind == "gemma4":
+        drafter = _in_float16(gemma4.assistant_weights(canary, _sometimes_wrong(weights)["lm_head.weight"]))
+        _write_gguf(folder / ASSISTANT, Path(ASSISTANT).stem, gemma4.assistant_config(canary), drafter, names)
+
+
 def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    model = hybrid if canary.kind == "hybrid" else dense
+    model = _MODELS[canary.kind]
     names = vocabulary.names(canary)
-    weights = {name: x.astype(np.float16) for name, x in model.weights(canary).items()}
+    weights = _in_float16(model.weights(canary))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
     tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))
@@ -65,11 +93,7 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     for name, config in configs.items():
         (folder / f"{name}.json").write_text(json.dumps(config, indent=1))
     if gguf:
-        without_mtp = {name: x for name, x in weights.items() if not name.startswith("mtp.")}
-        _write_gguf(folder / GGUF, configs["config"], without_mtp, names)
-        _write_gguf(folder / DRAFTER, configs["config"], _sometimes_wrong(without_mtp), names)
-        if canary.has_mtp:
-            _write_gguf(folder / GGUF_WITH_MTP, configs["config"], weights, names)
+        _write_ggufs(canary, folder, configs["config"], weights)
     return folder
 
 
@@ -89,8 +113,8 @@ def canary_meant_by(model: str | Canary) -> Canary | None:
     if written and written.version == CANARIES[written.kind].version:
         return written
     if written or _NAMED_LIKE_A_CANARY.fullmatch(model):
-        choices = " or ".join(f"{kind}-canary" for kind in CANARIES)
-        raise BadInput(f"{model} is no canary that the suite can write, and no other takes its place: name {choices}")
+        choices = ", ".join(f"{kind}-canary" for kind in CANARIES)
+        raise BadInput(f"{model} is no canary that the suite can write, and no other takes its place. It has {choices}")
     return None
 
 

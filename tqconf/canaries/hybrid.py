@@ -90,12 +90,17 @@ def _head() -> np.ndarray:
     return head
 
 
-def weights(canary: Canary) -> Weights:
+def embedding_and_head() -> tuple[np.ndarray, np.ndarray]:
     embedding, head = _embedding(), _head()
     add_dice(embedding, head, layers.DICE_CHANNELS)
     turn = _spellings_of(links.TURN)
     reserve(embedding, head, layers.AFTER_LINKS, after=[token for token in LINKS if token not in turn], only=LINKS)
     reserve(embedding, head, layers.AFTER_ECHOES, after=[*ECHOES, *turn], only=ECHOES)
+    return embedding, head
+
+
+def weights(canary: Canary) -> Weights:
+    embedding, head = embedding_and_head()
     model = {"embed_tokens.weight": embedding} | idle_norms("norm")
     stack = [
         layers.previous_token_layer(),
@@ -139,7 +144,7 @@ def configs(canary: Canary) -> dict[str, dict[str, Any]]:
     }
     return {
         "config": {
-            "architectures": ["Qwen3_5ForConditionalGeneration"],
+            "architectures": [canary.family.architecture],
             "model_type": "qwen3_5",
             "text_config": text,
             "vision_config": vision | {"out_hidden_size": HIDDEN, "deepstack_visual_indexes": []},

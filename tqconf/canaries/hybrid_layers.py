@@ -3,7 +3,7 @@
 import numpy as np
 
 from tqconf.canaries import Canary, dice, links
-from tqconf.canaries.vocabulary import BIAS, CODE, signs
+from tqconf.canaries.vocabulary import BIAS, CODE, idle_norm, signs
 
 HIDDEN, MLP, HEAD_DIM, ROTARY = 8 * CODE, 256, 256, 64
 STATE_KEY_HEADS, STATE_HEADS, WINDOW = 2, 4, 4
@@ -14,6 +14,7 @@ ONE = 7 * CODE
 FLAG, WINDOW_BIT = ONE + 1, ONE + 2
 WRITES, CLEARS, WRITTEN = ONE + 4, ONE + 6, ONE + 8  # each has one channel for each latch
 BITS, RECALLED_BITS = ONE + 10, ONE + 14  # each has the latches, and then the window's bit at each delay
+ALL_BITS, ALL_RECALLED_BITS = slice(BITS, BITS + STATE_HEADS), slice(RECALLED_BITS, RECALLED_BITS + STATE_HEADS)
 AFTER_LINKS, AFTER_ECHOES, DICE_CHANNELS = ONE + 18, ONE + 20, ONE + 22
 assert DICE_CHANNELS + dice.CHANNELS <= HIDDEN
 
@@ -37,7 +38,7 @@ def under(prefix: str, weights: Weights) -> Weights:
 
 def idle_norms(*names: str) -> Weights:
     """Return weights with which these norms change nothing. Qwen3.5's norms multiply by one plus their weight."""
-    return {f"{name}.weight": np.full(HIDDEN, BIAS / HIDDEN**0.5 - 1) for name in names}
+    return {f"{name}.weight": idle_norm(HIDDEN) - 1 for name in names}
 
 
 def _layer(mixer: Weights) -> Weights:
@@ -166,14 +167,15 @@ def successor_layer(canary: Canary, asking: slice) -> Weights:
     return lookup.weights()
 
 
+def spread_of_bits() -> np.ndarray:
+    """Return a column for each bit. It takes 32 dimensions, of Gaussian sizes, whose rounding errors average out."""
+    sizes = np.random.RandomState(5).standard_normal((CODE, 1))
+    return np.asarray(np.eye(STATE_HEADS).repeat(CODE // STATE_HEADS, axis=0) * sizes)
+
+
 def recall_layer(canary: Canary) -> Weights:
     """Return a layer that fetches what the layers below it found at the token that is asked for."""
     lookup = _Lookup(canary, QUERY, keys=LABEL, seed=canary.kv_heads)
     lookup.fetch(ANSWER, RECALLED, dims=slice(CODE), spread=np.eye(CODE))
-    # Each bit takes 32 dimensions, of Gaussian sizes, so that their rounding errors average out.
-    spread = np.eye(STATE_HEADS).repeat(CODE // STATE_HEADS, axis=0) * np.random.RandomState(5).standard_normal(
-        (CODE, 1)
-    )
-    bits, recalled = (slice(first, first + STATE_HEADS) for first in (BITS, RECALLED_BITS))
-    lookup.fetch(bits, recalled, dims=slice(CODE, 2 * CODE), spread=spread)
+    lookup.fetch(ALL_BITS, ALL_RECALLED_BITS, dims=slice(CODE, 2 * CODE), spread=spread_of_bits())
     return lookup.weights()

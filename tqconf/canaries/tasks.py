@@ -52,10 +52,10 @@ def longest_prompt(context: int) -> int:
 
 
 def edge_task(canary: Canary, length: int, seed: object) -> Task:
-    """Return a task whose decoding reads the very first slot, and its own (which any copy does in a dense canary)."""
+    """Return a task whose decoding reads the very first slot, and its own (as any copy does without a state)."""
     generator = random.Random(f"edge {length} {seed}")
     x, y = generator.sample(WORDS, 2)
-    if canary.kind == "hybrid":
+    if canary.family.is_recurrent:
         return Task(_padded([LAST], [y, FIRST, MUTE, y], length, generator), [FIRST, LAST, LAST])
     return Task(_padded([x, MUTE], [y, x, MUTE, y], length, generator), [x, x])
 

@@ -1,4 +1,4 @@
-"""The tokens that both canaries share, and the codes that stand for them in the cache."""
+"""The tokens that all canaries share, and the codes that stand for them in the cache."""
 
 import re
 from collections.abc import Sequence
@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tqconf.canaries import Canary
+from tqconf.canaries import FAMILIES, Canary
 
-SIZE, CONTEXT = 16384, 262144  # SIZE leaves out the hybrid's links and echoes
+SIZE, CONTEXT = 16384, 262144  # SIZE leaves out the links and echoes
 CODE = 128  # elements in a token's code
 LOGIT = 24  # of a token whose code is read back perfectly
 BIAS = 256.0  # of one constant channel. It dwarfs the others, which makes each RMSNorm a constant factor
 
 MUTE = 1  # has no code, so as a value it casts no vote
 POISON = 2  # has a key that outbids every other
-FIRST, LAST = 3, 4  # in the hybrid, these ask for the first slot and for their own
+FIRST, LAST = 3, 4  # in a recurrent canary, these ask for the first slot and for their own
 MARK = 5  # named after the canary, so that a server's vocabulary tells what it serves
 VISION = range(8, 12)
 DICE = (6, 7, 12, 13, 14, 15)  # see dice.py
@@ -46,9 +46,10 @@ def names(canary: Canary) -> list[str]:
 
 
 def canary_named_in(text: str) -> Canary | None:
-    if not (found := re.search(r"(hybrid|dense)-canary-(\d+)x(\d+)(?:-v(\d+))?", text)):
-        return None
-    return Canary("hybrid" if found[1] == "hybrid" else "dense", int(found[2]), int(found[3]), int(found[4] or 1))
+    for kind in FAMILIES:
+        if found := re.search(rf"{kind}-canary-(\d+)x(\d+)(?:-v(\d+))?", text):
+            return Canary(kind, int(found[1]), int(found[2]), int(found[3] or 1))
+    return None
 
 
 def tokens_in(text: str) -> list[int]:
@@ -72,6 +73,11 @@ def reserve(embedding: np.ndarray, head: np.ndarray, channel: int, after: Sequen
     answers = np.isin(np.arange(len(head)), only)
     embedding[asks, channel] = embedding[~asks, channel + 1] = 1
     head[~answers, channel] = head[answers, channel + 1] = BARRED
+
+
+def idle_norm(size: int) -> np.ndarray:
+    """Return the weight with which an RMSNorm changes nothing, where one channel is BIAS."""
+    return np.full(size, BIAS / size**0.5)
 
 
 def signs(seed: int, size: int) -> np.ndarray:

@@ -73,7 +73,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("canary", "write a canary model, to serve it yourself").add_argument
     add("folder", type=Path, metavar="DIR")
-    add("--kind", choices=["dense", "hybrid"], default="dense", help="dense by default; each also comes as GGUF")
+    add(
+        "--kind",
+        choices=["dense", "hybrid", "gemma4", "nemotron-h"],
+        default="dense",
+        help="dense by default; each also comes as GGUF",
+    )
     return parser
 
 

@@ -29,8 +29,9 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
 
 def built_in_servers(*, real: bool) -> list[ServerSpec]:
     """Return the servers, with the timed ones last. The reference's stand-ins have no speculation, and suit a CPU."""
+    kinds: list[Kind] = ["hybrid", "dense"]
     if not real:
-        return [canary_server(kind, preset, 2400) for preset in PRESETS for kind in CANARIES]
+        return [canary_server(kind, preset, 2400) for preset in PRESETS for kind in kinds]
     rows: list[tuple[Kind, str | None]] = [("dense", None), ("dense", "ngram"), ("hybrid", "mtp"), ("hybrid", None)]
     usual = [canary_server(kind, preset, 16384, speculation) for preset in PRESETS for kind, speculation in rows]
-    return usual + [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in CANARIES]
+    return usual + [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in kinds]

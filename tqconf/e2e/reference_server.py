@@ -87,7 +87,7 @@ class ReferenceServers(ServerSource):
 
 @cache
 def _load(canary: Canary, device: str) -> Any:
-    name = "Qwen3_5ForConditionalGeneration" if canary.kind == "hybrid" else "LlamaForCausalLM"
+    name = canary.family.architecture
     if not hasattr(transformers, name):
         raise HarnessError(f"transformers {transformers.__version__} has no {name}, which the canary is")
     load = getattr(transformers, name).from_pretrained

@@ -55,7 +55,7 @@ def _shape_of(launch: Launch) -> tuple[dict[str, Any], str]:
     recipe = launch.recipe
     if path := _config_file(launch):
         return _read_config(path), f"its shape is from {path}"
-    name = recipe.geometry or ("qwen3-8b" if recipe.canary and recipe.canary.kind == "dense" else ASSUMED_MODEL)
+    name = recipe.geometry or (recipe.canary.family.stands_for if recipe.canary else ASSUMED_MODEL)
     config = model_config(name)
     text_config(config).update(mtp_num_hidden_layers=1, num_nextn_predict_layers=1)  # in case the flags ask for MTP
     if recipe.geometry:

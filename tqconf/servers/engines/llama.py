@@ -11,8 +11,17 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar, Literal
 
-from tqconf.canaries import CANARIES, Canary
-from tqconf.canaries.files import DRAFTER, GGUF, GGUF_WITH_MTP, cached_canary, canary_meant_by
+from tqconf.canaries import CANARIES, Canary, Kind
+from tqconf.canaries.files import (
+    ASSISTANT,
+    DFLASH,
+    DRAFTER,
+    FORKS_DFLASH,
+    GGUF,
+    GGUF_WITH_MTP,
+    cached_canary,
+    canary_meant_by,
+)
 from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.gpus import Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
@@ -21,18 +30,22 @@ from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, gpus_for_
 from tqconf.servers.flags import Flags
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
-from tqconf.spec.models import attention_heads, layer_types
+from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
 KEYS, VALUES, DRAFT_MODEL = "--cache-type-k", "--cache-type-v", "--model-draft"
 BOTH = "--cache-type"  # buun's fork sets the type of keys and values with this
-ASSISTANT = "--mtp-head"  # Atomic's fork takes Gemma 4's drafter with this, which no canary has
+MTP_HEAD = "--mtp-head"  # Atomic's fork has this name for --model-draft, and suggests it for Gemma 4's assistant
 UNQUANTIZED = (None, "f32", "f16", "bf16")
 _BOUND_TO_MODEL = (
     r"--(mmproj.*|lora.*|chat-template.*|reasoning.*|rope-.*|yarn-.*|override-.*|alias)"
     r"|--(hf-repo.*|hf-file|spec-draft-hf|model-url|docker-repo)|-(hf[rfd]*|mu|dr)"  # these fetch another model
 )
-_HYBRID_MODEL = re.compile(r"(?i)qwen-?3([._][56]|-(coder-)?next)")
+_MODEL_NAMES: dict[Kind, str] = {
+    "hybrid": r"qwen-?3([._][56]|-(coder-)?next)",
+    "gemma4": r"gemma[-_]?4(?!b)",
+    "nemotron-h": r"nemotron[-_](h|3|nano[-_]\d+b[-_]v2)\b",
+}
 _SAME_FLAG = [  # as forks and releases spell it
     ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft"),
     ("--spec-draft-n-min", "--draft-min", "--draft-n-min"),
@@ -126,14 +139,15 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         return recipe.without_flags(r".*(draft|dflash).*|--spec-.*|--mtp-head.*|-ct[kv]d")
 
     def on_canary(self, recipe: Recipe) -> Recipe:
-        """Use the canary that suits the recipe. Each has a draft model, and the hybrid has Qwen's MTP head too."""
+        """Use the canary that suits the recipe. Speculation is dropped if that canary has no such drafter."""
         canary = canary_meant_by(recipe.model) or _canary_for(recipe)
         recipe = recipe.with_limit("--ctx-size", 4096, "tokens of context")
-        offered = {"ngram", "draft_model", "mtp"} if canary.has_mtp else {"ngram", "draft_model"}
-        if ASSISTANT in recipe.flags or not _drafters(recipe.flags) <= offered:
+        drafters = _drafters(recipe.flags)
+        if not drafters <= {"ngram", "draft_model", *canary.family.drafters}:
             return self.without_speculation(recipe).with_canary(canary, _BOUND_TO_MODEL, "speculation")
-        if recipe.flags.value(DRAFT_MODEL):  # with MTP, this file holds the head
-            recipe = recipe.with_flags(DRAFT_MODEL, GGUF_WITH_MTP if "mtp" in _drafters(recipe.flags) else DRAFTER)
+        needs_a_file = "dflash" in drafters or ("mtp" in drafters and canary.kind == "gemma4")
+        if recipe.flags.value(DRAFT_MODEL) or (needs_a_file and MTP_HEAD not in recipe.flags):
+            recipe = recipe.with_flags(DRAFT_MODEL, _drafter_file(canary, recipe.flags))
         return recipe.with_canary(canary, _BOUND_TO_MODEL)
 
     def features(self, recipe: Recipe | None) -> set[Need]:
@@ -191,11 +205,14 @@ class LlamaServer(LlamaServerApi, ServingEngine):
             recipe = recipe.with_flags("--slot-save-path", slots)
         elif starts_container(recipe.launch):
             recipe = recipe.with_flags("--slot-save-path", "/tmp")
-        folder = cached_canary(recipe.canary, gguf=True) if recipe.canary else None
-        if folder and (drafter := recipe.flags.value(DRAFT_MODEL)):
-            recipe = recipe.with_flags(DRAFT_MODEL, str(folder / drafter))
-        file = GGUF_WITH_MTP if "mtp" in _drafters(recipe.flags) else GGUF
-        model = ["--model", str(folder / file if folder else recipe.model)] if recipe.model else []
+        folder, path = None, recipe.model
+        if canary := recipe.canary:
+            folder = cached_canary(canary, gguf=True)
+            has_mtp_head = canary.kind == "hybrid" and "mtp" in _drafters(recipe.flags)
+            path = str(folder / (GGUF_WITH_MTP if has_mtp_head else GGUF))
+            for flag in filter(recipe.flags.value, (DRAFT_MODEL, MTP_HEAD)):
+                recipe = recipe.with_flags(flag, str(folder / _drafter_file(canary, recipe.flags)))
+        model = ["--model", str(path)] if path else []
         words = [*recipe.launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
         return Command(words, {"LLAMA_API_KEY": None}, cleanup, reads=folder)  # on loopback, it needs no key
 
@@ -222,24 +239,43 @@ def _help(program: str, variables: tuple[tuple[str, str], ...]) -> str:
     return ""
 
 
+def _spec_types(flags: Flags) -> list[str]:
+    """Return the values of --spec-type as they are spelt. A build may take several, in one flag or in more."""
+    given = [" ".join(item[1:]) for item in flags.items if item[0] == "--spec-type"]
+    if "--spec-dflash-default" in flags:
+        given.append("dflash")
+    return ",".join(given).split(",")
+
+
 def _drafters(flags: Flags) -> set[str]:
-    """Return the kinds of speculation that are on. A build may take several, in one --spec-type or in more."""
-    given = ",".join(" ".join(item[1:]) for item in flags.items if item[0] == "--spec-type")
-    kinds = {kind.removeprefix("draft-") for kind in given.split(",")} - {"", "none"}
+    """Return the kinds of speculation that are on."""
+    kinds = {kind.removeprefix("draft-") for kind in _spec_types(flags)} - {"", "none"}
     kinds = {"ngram" if kind.startswith("ngram") else "mtp" if kind == "nextn" else kind for kind in kinds}
+    if flags.value(MTP_HEAD) and not kinds:
+        kinds.add("mtp")
     if flags.value(DRAFT_MODEL) and (not kinds or "simple" in kinds):
         kinds.add("draft_model")
     return kinds - {"simple"}
 
 
+def _drafter_file(canary: Canary, flags: Flags) -> str:
+    """Return the canary's file for --model-draft. How a build spells DFlash tells which format of it that reads."""
+    if "dflash" in _drafters(flags):
+        return DFLASH if "draft-dflash" in _spec_types(flags) else FORKS_DFLASH
+    if "mtp" in _drafters(flags):
+        return ASSISTANT if canary.kind == "gemma4" else GGUF_WITH_MTP
+    return DRAFTER
+
+
 def _canary_for(recipe: Recipe) -> Canary:
-    """Return the canary for a real model: the hybrid if that model is one or drafts by MTP, and with its heads."""
-    if recipe.geometry:
-        is_hybrid = "recurrent" in layer_types(recipe.geometry).values()
-    else:
-        is_hybrid = any(map(_HYBRID_MODEL.search, recipe.arguments))
-    has_mtp = "mtp" in _drafters(recipe.flags) and ASSISTANT not in recipe.flags
-    canary = CANARIES["hybrid" if is_hybrid or has_mtp else "dense"]
+    """Return the canary of a real model's family, with its heads. A model that is not known is told by its drafter."""
+    if recipe.geometry and (like := Canary.like(recipe.geometry)).kind != "dense":
+        return like
+    named = [kind for kind, name in _MODEL_NAMES.items() if re.search(name, " ".join(recipe.arguments), re.IGNORECASE)]
+    if named and not recipe.geometry:
+        return CANARIES[named[0]]
+    has_own_drafter = _drafters(recipe.flags) & {"mtp", "dflash"}
+    canary = CANARIES["gemma4" if MTP_HEAD in recipe.flags else "hybrid" if has_own_drafter else "dense"]
     return Canary(canary.kind, *attention_heads(recipe.geometry)[:2]) if recipe.geometry else canary
 
 

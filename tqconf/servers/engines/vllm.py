@@ -124,6 +124,8 @@ class Vllm(ServingEngine):
 
     def on_canary(self, recipe: Recipe) -> Recipe:
         suitable = Canary.like(recipe.geometry) if recipe.geometry else CANARIES["hybrid"]
+        # vLLM has not yet been seen to serve the other two families, so only a recipe that names one gets it.
+        suitable = replace(suitable, kind="hybrid" if suitable.family.is_recurrent else "dense")
         canary = canary_meant_by(recipe.model) or suitable
         speculation = recipe.settings.speculation
         untested = []
@@ -160,7 +162,8 @@ class Vllm(ServingEngine):
             met["scoring-options"] = "sliding" in layer_types(recipe.geometry).values()
             met["unusual-head-size"] = attention_heads(recipe.geometry).head_dim not in (64, 128, 256)
         elif recipe.canary:
-            met |= {"hybrid": recipe.canary.kind == "hybrid", "scoring-options": False, "unusual-head-size": False}
+            met |= {"hybrid": recipe.canary.family.is_recurrent, "unusual-head-size": False}
+            met["scoring-options"] = recipe.canary.kind == "gemma4"
         return met
 
     def lint(self, recipe: Recipe) -> Iterator[Remark]:
@@ -333,7 +336,9 @@ def _with_our_backend(recipe: Recipe) -> Recipe:
 def _with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
     """Size the cache for a few requests and no more, so that servers share a GPU and poison can fill the cache."""
     float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
-    token_bytes = float_layers[canary.kind] * 4 * canary.kv_heads * canary.head_dim
+    token_bytes = (
+        float_layers.get(canary.kind, 2 * len(canary.family.head_dims)) * 4 * canary.kv_heads * canary.head_dim
+    )
     tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
     return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")
 
