@@ -1,4 +1,4 @@
-"""The DFlash drafter in the layers of transformers' Qwen3, on the hybrid canary's hidden states: `make test-servers`."""
+"""The DFlash drafter in the layers of transformers' Qwen3, on the hybrid canary: `make test-servers`."""
 
 from functools import cache
 

@@ -21,6 +21,7 @@ def convert(writer: Any, config: dict[str, Any], weights: Weights) -> Iterator[t
     writer.add_sliding_window(config["sliding_window"])
     writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config["layer_types"]])
     writer.add_embedding_length_per_layer_input(config["hidden_size_per_layer_input"])
+    writer.add_final_logit_softcapping(config.get("final_logit_softcapping") or 0)  # llama.cpp's default is 30
     writer.add_rope_freq_base(full["rope_theta"])
     writer.add_float32(f"{writer.arch}.rope.freq_base_swa", sliding["rope_theta"])
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
