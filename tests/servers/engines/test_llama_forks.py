@@ -48,6 +48,13 @@ def test_flags_are_respelled_both_ways(old, new):
     assert words(old, "") == old
 
 
+def test_block_size_becomes_a_number_of_drafts_only_where_the_build_lacks_it():
+    recipe = Recipe("r", LlamaServer(), "m", Flags.parse(["--draft-block-size", "3", "--draft-max", "8"], {}))
+
+    assert list(respelled(recipe, NEW_HELP).flags.words) == ["--spec-draft-n-max", "2"]
+    assert respelled(recipe, f"{OLD_HELP}--draft-block-size N    the block\n") == recipe
+
+
 @pytest.mark.parametrize("name", FORKS)
 def test_shipped_recipe_has_a_floor_and_a_plain_control(name):
     recipe = load_recipe(name)

@@ -46,8 +46,10 @@ _MODEL_NAMES: dict[Kind, str] = {
     "gemma4": r"gemma[-_]?4(?!b)",
     "nemotron-h": r"nemotron[-_](h|3|nano[-_]\d+b[-_]v2)\b",
 }
+_DRAFT_BLOCK = "--draft-block-size"  # only Atomic's earlier builds have this
+_MOST_DRAFTS = ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft")
 _SAME_FLAG = [  # as forks and releases spell it
-    ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft"),
+    _MOST_DRAFTS,
     ("--spec-draft-n-min", "--draft-min", "--draft-n-min"),
     ("--spec-draft-ctx-size", "--ctx-size-draft"),
     ("--spec-draft-p-min", "--draft-p-min"),
@@ -319,6 +321,11 @@ def respelled(recipe: Recipe, help_text: str) -> Recipe:
             values = (next((kind for kind in spellings if kind in spec_types), values[0]), *values[1:])
         return next((one for one in (name, *names) if one in offered), name), *values
 
+    block = recipe.flags.number(_DRAFT_BLOCK)
+    if block and offered and _DRAFT_BLOCK not in offered:  # a block is the last token and its drafts
+        recipe = recipe.without_flags("|".join([_DRAFT_BLOCK, *_MOST_DRAFTS])).with_flags(
+            _MOST_DRAFTS[0], str(block - 1)
+        )
     if recipe.settings.speculation == "draft_model" and offered:  # some builds must be told to use it; others cannot be
         told = "draft-simple" in spec_types
         recipe = recipe.with_flags("--spec-type", "draft-simple") if told else recipe.without_flags("--spec-type")
