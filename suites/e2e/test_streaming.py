@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Inconclusive, Refused, Violation
+from tqconf.core.errors import Inconclusive, NotApplicable, Refused, Violation
 from tqconf.core.output import excerpt
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
@@ -112,8 +112,13 @@ def test_tool_call_has_all_its_arguments(served: ServerUnderTest, stream: bool) 
 @requirement("E2E-17")
 @pytest.mark.parametrize("stream", [False, True])
 def test_answer_fits_its_json_schema(served: ServerUnderTest, stream: bool) -> None:
+    wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA, "strict": True}}
+    if Need.CHAT_ONLY in served.spec.features:  # Lucebox takes a schema without a word, and applies none
+        first = served.http_client().chat("Say hello.", 1, stream=False, response_format=wanted).text
+        if first[:1].isalpha():  # it comes from prefill, so no cache is to blame
+            raise NotApplicable(f"the server ignores response_format: its very first token is {excerpt(first)}")
+
     def check(client: Client) -> None:
-        wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA, "strict": True}}
         assert_fits_schema(finished(client, stream=stream, response_format=wanted).text, "invalid-json", "the answer")
 
     judge(served, check)

@@ -54,6 +54,14 @@ def test_planted_fault_is_caught(url, tmp_path, change, cases, symptom):
     assert [(r["outcome"], r["symptom"]) for r in ran.report["results"]] == [("failed", symptom)], ran.output
 
 
+@pytest.mark.parametrize(("chat_only", "outcome"), [(True, "unsupported"), (False, "failed")])
+def test_only_a_chat_only_server_may_ignore_a_schema(url, tmp_path, chat_only, outcome):
+    with proxy(url, change_request=lambda fields: fields.pop("response_format", None), chat_only=chat_only) as server:
+        ran = Ran(tmp_path, f"--tq-server={server}", "-k", "json_schema and false")
+
+    assert outcomes(ran.report) == {outcome}, ran.output
+
+
 def say_the(choice, request, step):
     if choice.get("delta", {}).get("content"):
         choice["delta"]["content"] = " the cat"

@@ -1,9 +1,10 @@
 """Lucebox's `dflash_server`, which has chat endpoints only."""
 
 import re
+from typing import Any
 
 from tqconf.core.gpus import Gpu
-from tqconf.servers.api import Settings
+from tqconf.servers.api import Counters, Settings
 from tqconf.servers.engines.base import Recipe, ServingEngine, gpus_for_numbers
 from tqconf.servers.engines.llama import KEYS, UNQUANTIZED, VALUES, LlamaServerApi
 from tqconf.servers.process import Command
@@ -32,6 +33,14 @@ class Lucebox(LlamaServerApi, ServingEngine):
 
     def without_speculation(self, recipe: Recipe) -> Recipe:
         return recipe.without_flags(r"--(draft|ddtree).*")
+
+    def request_fields(self, *, cached: bool) -> dict[str, Any]:
+        """Use its own name for the penalty. No field of a request turns its prefix cache off."""
+        return {"repetition_penalty": 1}
+
+    def counters_in(self, event: dict[str, Any]) -> Counters | None:
+        """Return nothing: its `timings` count neither drafts nor cached tokens."""
+        return None
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
         return Command([*recipe.launch, str(recipe.model), *recipe.flags.words, "--host", host, "--port", str(port)])
