@@ -27,7 +27,11 @@ def assert_drafter_has_the_cached_prompt(served: ServerUnderTest, seed: int) -> 
     note("share of drafts accepted", f"{cold.accepted} of {cold.drafted} cold, {warm.accepted} of {warm.drafted} warm")
     if warm.cached < len(task.prompt) // 2:
         raise Inconclusive("the server computed the prompt anew, so its drafter was not tried after a hit")
-    # Greedy drafts are the same in both. Half leaves room for a server that adapts their number.
+    # Greedy drafts are the same in both, but a server may adapt how many it makes. So half of the share will do too.
+    if warm.accepted and warm.accepted / warm.drafted >= cold.accepted / max(cold.drafted, 1) / 2:
+        return
+    if 0 < warm.drafted < len(task.answer) // 2 and warm.accepted < cold.accepted // 2:
+        raise Inconclusive(f"the server chose to draft only {warm.drafted} tokens after the hit, too few to judge")
     assert_at_least("accepted drafts after a prompt-cache hit", warm.accepted, cold.accepted // 2, "drafts-stop")
 
 

@@ -84,6 +84,8 @@ def test_prompt_comes_back_from_the_host(served: ServerUnderTest, seed: int) -> 
 @needs(Need.SLOT_FILES)
 def test_prompt_comes_back_from_a_file(served: ServerUnderTest, seed: int) -> None:
     """The prompt's last token is not saved: the server has to compute one, and cannot take a recurrent state back."""
+    if served.canary.kind == "gemma4" and "--swa-full" not in served.spec.recipe.flags:
+        raise NotApplicable("without --swa-full, llama-server computes a restored prompt anew if a layer has a window")
     task, other = (task_to_save(served, min(served.context_length() // 2, 300), (seed, "file", i)) for i in range(2))
 
     def before(client: Client) -> None:

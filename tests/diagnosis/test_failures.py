@@ -156,6 +156,17 @@ def test_any_way_of_failing_is_found_even_before_a_restart(ending):
             assert (found.cause and found.cause.fault.slug) == ENDINGS[ending]
 
 
+def test_uncaught_exception_outranks_the_backtrace_that_comes_before_it():
+    frames = (
+        "#0  0x00007f01 in __GI___wait4 (pid=4)\n#1  0x00007f02 in ggml_print_backtrace () from libggml-base.so.0\n"
+    )
+    exception = (
+        "terminate called after throwing an instance of 'std::out_of_range'\n  what():  vector::_M_range_check\n"
+    )
+
+    assert "vector::_M_range_check" in of(RUNNING["llama"] + frames + exception).failure.lines[-1]
+
+
 @pytest.mark.parametrize("ending", ["Terminated", "server-1 exited with code 0", "server-1 exited with code 143"])
 def test_being_asked_to_stop_is_no_failure(ending):
     assert of(RUNNING["llama"] + ending).status == "clean"

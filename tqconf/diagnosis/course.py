@@ -141,15 +141,17 @@ class Course:
         if self._phase is Phase.STOPPED and error.kind is Kind.AFTERMATH:
             return  # vLLM's processes take each other's shutdown for a death
         if self._burst is None or error.lines[0].number > self._last_error_line + NEAR_LINES:
-            self._burst = None if error.kind is Kind.AFTERMATH else (error, piece)
+            self._burst = None if error.kind in (Kind.NATIVE_FRAME, Kind.AFTERMATH) else (error, piece)
         self._last_error_line = error.lines[-1].number
+        is_death = error.kind in (Kind.DEATH, Kind.NATIVE_FRAME)
         if error.kind not in self._errors and error.kind not in self._pending:
-            if error.kind is Kind.DEATH:  # whose cause is what was said just before it
-                self.death = FirstError.of(error, piece)
-                self._pending[Kind.DEATH] = FirstError.of(*(self._burst or (error, piece)))
+            if is_death:  # whose cause is what was said just before it
+                if error.kind is Kind.DEATH or not self.death:
+                    self.death = FirstError.of(error, piece)
+                self._pending[error.kind] = FirstError.of(*(self._burst or (error, piece)))
             else:
                 self._pending[error.kind] = FirstError.of(error, piece)
-        is_lasting = error.kind in (Kind.DEATH, Kind.AFTERMATH) or _FAILED_COMPUTATION.search(error.lines[-1].text)
+        is_lasting = is_death or error.kind is Kind.AFTERMATH or _FAILED_COMPUTATION.search(error.lines[-1].text)
         if self._phase is Phase.UP or is_lasting:
             self._confirm()
 

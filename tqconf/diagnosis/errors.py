@@ -17,9 +17,10 @@ class Kind(IntEnum):
 
     ENGINE_TRACEBACK = 1  # through the scheduler, a worker or the model
     DEATH = 2  # a failed assert, an abort, a signal or a kill
-    TRACEBACK = 3
-    MESSAGE = 4  # at an error's level, or with the form of one
-    AFTERMATH = 5  # it says only that something else has failed
+    NATIVE_FRAME = 3  # of a dying process's backtrace, which ggml prints before the exception that ended it
+    TRACEBACK = 4
+    MESSAGE = 5  # at an error's level, or with the form of one
+    AFTERMATH = 6  # it says only that something else has failed
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,12 @@ _DEATH = re.compile(
     r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
     r"|OOMKilled(?!\W+false)|oom-kill|OOM killer|Out of memory: Killed|code=(killed|dumped), status=(?!15|2/)"
     r"|GGML_ASSERT|Assertion .{0,500}failed|terminate called|terminating (due to|with) uncaught|^panic: "
-    r"|\bggml_(abort|print_backtrace)\b|^#\d+ +0x[\da-f]+ in "  # backtraces
     r"|abort\(\) has been called|Faulting application name"  # Windows
     r"|^(free|malloc|munmap_chunk)\(\): |double free or corruption|^corrupted (size|double)|stack smashing"  # glibc
     r"|Memory (access fault|critical error) by|HW Exception by GPU|NVRM: Xid"  # GPU drivers
     r"|\.(c|cc|cpp|cu|cuh|h|m):\d+: fatal error|ggml[\w/\\.-]{0,99}\.(c|cpp|cu|cuh|m):\d+: (?!No such)"  # GGML_ABORT
 )
+_NATIVE_FRAME = re.compile(r"\bggml_(abort|print_backtrace)\b|^#\d+ +0x[\da-f]+ in ")
 _AFTERMATH = re.compile(
     r"EngineDeadError|Engine core initialization failed|Engine process failed to start|WorkerProc initialization failed"
     r"|died unexpectedly|EngineCore (failed to start|encountered)|exiting due to|Application startup failed"
@@ -123,6 +124,8 @@ def _kind_of_line(line: Line) -> Kind | None:
     text = line.text[:1000]
     if line.level in QUIET:
         return Kind.AFTERMATH if line.level == "INFO" and re.search(r'HTTP/1\.1" 50[03]', text) else None
+    if _NATIVE_FRAME.search(text):
+        return Kind.NATIVE_FRAME
     if _DEATH.search(text):
         return Kind.DEATH
     if _AFTERMATH.search(text):
@@ -136,6 +139,8 @@ def _with_its_reason(line: Line, following: Iterator[Line]) -> list[Line]:
     """Return a line, and the next if that gives its reason. ggml's abort overtakes what the logger had to say."""
     if found := _REASON_FOLLOWS.search(line.text):
         return [line, *(reason for reason in islice(following, 1) if reason.text.startswith(f"{found[1]}: "))]
+    if line.text.startswith("terminate called after"):
+        return [line, *(reason for reason in islice(following, 1) if reason.text.lstrip().startswith("what():"))]
     return [line]
 
 
