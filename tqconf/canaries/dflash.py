@@ -42,7 +42,7 @@ def _projection(mask: np.ndarray) -> np.ndarray:
     return np.hstack([first, second])
 
 
-class _Layer:
+class _DrafterLayer:
     """An idle layer of a Qwen3, until its heads and its MLP get their jobs."""
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ class _Layer:
 def weights(embedding: np.ndarray) -> Weights:
     """Return the weights that suit a target with this embedding."""
     mask = embedding[MASK].astype(np.float64)
-    *layers, last = (_Layer() for _ in range(HOPS + 1))
+    *layers, last = (_DrafterLayer() for _ in range(HOPS + 1))
     for index, layer in enumerate(layers):
         layer.copy_from_last_token(HOPS - index, DRAFT_QUERY, FETCHED, mask)
         if index > 0:

@@ -24,7 +24,7 @@ POISON_BID = 10.0  # a query's share for the poison key, against a norm of 8 for
 BALLAST = HIDDEN - 1
 
 
-class _Attention:
+class _GemmaLayer:
     """An idle layer, until its projections are filled."""
 
     def __init__(self, canary: Canary, head_dim: int, hidden: int = HIDDEN) -> None:
@@ -82,7 +82,7 @@ class _Attention:
 
 def weights(canary: Canary) -> Weights:
     embedding, head = dense.embedding_and_head()
-    sliding, full = _Attention(canary, SLIDING_DIM), _Attention(canary, GLOBAL_DIM)
+    sliding, full = _GemmaLayer(canary, SLIDING_DIM), _GemmaLayer(canary, GLOBAL_DIM)
     sliding.fetch_by_position()
     full.look_up_by_content(FETCHED)
     model = {"embed_tokens.weight": embedding / HIDDEN**0.5, "norm.weight": idle_norm(HIDDEN)}  # Gemma scales it up
@@ -92,7 +92,7 @@ def weights(canary: Canary) -> Weights:
 
 def assistant_weights(canary: Canary, head: np.ndarray) -> Weights:
     """Return a drafter with this output head. It reads the token's embedding, and not the target's hidden state."""
-    sliding, full = (_Attention(canary, head_dim, ASSISTANT_HIDDEN) for head_dim in (SLIDING_DIM, GLOBAL_DIM))
+    sliding, full = (_GemmaLayer(canary, head_dim, ASSISTANT_HIDDEN) for head_dim in (SLIDING_DIM, GLOBAL_DIM))
     full.look_up_by_content(slice(CURRENT.start, CURRENT.start + HALF))
     widening = np.eye(ASSISTANT_HIDDEN, HIDDEN)
     model = {"embed_tokens.weight": head @ widening.T, "norm.weight": idle_norm(ASSISTANT_HIDDEN)}
