@@ -67,7 +67,8 @@ def test_older_release_has_its_own_faults(tmp_path):
     done, found = check(tmp_path, "mtp-defaults.sh", release="0.21.0")
 
     assert done.returncode == 1
-    assert found == {G, H, "workspace-locked-prefill"}
+    # With speculation, it captures only verify steps. So nothing is reserved for a step of one token.
+    assert found == {G, H, "workspace-locked-prefill", "workspace-locked-decode"}
 
 
 def test_planted_fault_makes_a_safe_file_unsafe(tmp_path):
