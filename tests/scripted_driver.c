@@ -1,7 +1,8 @@
 /* The few functions of NVML and of CUDA's driver that the suite calls. They answer from the file $SCRIPTED_GPUS.
  *
  * Its first line has the statuses of nvmlInit and cuInit. Each other line is a GPU, in the order of the bus:
- * the byte that fills its UUID, the status of its handle, its architecture, its total and free MiB, and its name.
+ * the byte that fills its UUID, the status of its handle, its architecture, its total and free MiB, how busy it is
+ * in percent (below 0 if it does not tell), and its name.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 
 enum { NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 typedef unsigned long long bytes;
-typedef struct { int id, status, arch; bytes total, free; char name[64]; } Gpu;
+typedef struct { int id, status, arch, busy; bytes total, free; char name[64]; } Gpu;
 typedef struct { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; } Process;
 
 static Gpu gpus[8];
@@ -20,7 +21,8 @@ static void load(void) {
     fscanf(file, "%d %d", &nvml_status, &cuda_status);
     for (count = 0;; count++) {
         Gpu *g = &gpus[count];
-        if (fscanf(file, "%x %d %d %llu %llu %63[^\n]", &g->id, &g->status, &g->arch, &g->total, &g->free, g->name) < 6)
+        const char *row = "%x %d %d %llu %llu %d %63[^\n]";
+        if (fscanf(file, row, &g->id, &g->status, &g->arch, &g->total, &g->free, &g->busy, g->name) < 7)
             break;
     }
     fclose(file);
@@ -49,6 +51,11 @@ int nvmlDeviceGetMemoryInfo(Gpu *gpu, bytes *memory) {
     memory[0] = gpu->total << 20;
     memory[1] = gpu->free << 20;
     return gpu->total ? 0 : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned *percents) {
+    percents[0] = gpu->busy;
+    return gpu->busy < 0 ? NOT_SUPPORTED : 0;
 }
 
 /* Process 7 holds all that is not free. */

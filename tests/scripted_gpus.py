@@ -20,6 +20,7 @@ class ScriptedGpu(NamedTuple):
     total_mib: int  # 0 with unified memory
     free_mib: int
     status: int = pynvml.NVML_SUCCESS
+    busy_percent: int = 0  # below 0 if it does not tell
 
 
 RTX_3090 = ScriptedGpu("NVIDIA GeForce RTX 3090", 86, 24576, 24000)
@@ -47,7 +48,10 @@ def _scratch():
 def variables(listed, *, nvml_status=0, cuda_status=None):
     """Return what shows a new process these GPUs. Only with a `cuda_status` does it get the scripted CUDA too."""
     folder = _scratch().name
-    rows = [f"{FIRST_ID + i:x} {g.status} {g.arch} {g.total_mib} {g.free_mib} {g.name}" for i, g in enumerate(listed)]
+    rows = [
+        f"{FIRST_ID + index:x} {gpu.status} {gpu.arch} {gpu.total_mib} {gpu.free_mib} {gpu.busy_percent} {gpu.name}"
+        for index, gpu in enumerate(listed)
+    ]
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         print(nvml_status, cuda_status or 0, "\n" + "\n".join(rows), file=file)
     return {"SCRIPTED_GPUS": file.name, "LD_LIBRARY_PATH": folder if cuda_status is None else f"{folder}:{folder}/cuda"}

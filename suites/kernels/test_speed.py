@@ -42,6 +42,8 @@ def test_bandwidth(drivers: Drivers, run: Run, preset: str) -> None:
     }
 
     copy = copy_rate(drivers.device)
+    if run.target.gpu:
+        run.target.gpu.require_idle()
     for name, rate in rates.items():
         note(name, f"{rate / 1e9:.0f} GB/s, {rate / copy:.2%} of the copy rate of {copy / 1e9:.0f} GB/s")
         note_speed(f"{name} GB/s", rate / 1e9)

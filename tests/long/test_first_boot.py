@@ -56,6 +56,29 @@ def test_vllm_recipes_own_cases_reach_a_verdict_in_three_boots(tmp_path, flags, 
     assert {len(series) for result in speeds for series in result["series"].values()} == {runs}
 
 
+@pytest.mark.parametrize(("flags", "symptom"), [("", None), ("--slow-when-quantized", "too-slow")])
+def test_giving_up_full_graphs_is_a_cost_and_hides_no_other_slowness(tmp_path, flags, symptom):
+    file = shipped_recipe_on_a_stand_in(tmp_path, f"--gives-up-graphs {flags}")
+
+    ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", "decode_speed and shallow and 1]")
+
+    assert [result["symptom"] for result in ran.report["results"]] == [symptom], ran.output
+    assert "the server chose -cc.cudagraph_mode=PIECEWISE, and has 0." in ran.output
+
+
+def test_speed_on_a_gpu_that_another_process_loads_is_not_judged(tmp_path):
+    file = shipped_recipe_on_a_stand_in(tmp_path, "--slow-when-quantized")
+    variables = scripted_gpus.variables([scripted_gpus.RTX_5090._replace(busy_percent=97)]) | {
+        "CUDA_VISIBLE_DEVICES": "0"
+    }
+
+    ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", "decode_speed and shallow and 1]", **variables)
+
+    (result,) = ran.report["results"]
+    assert (ran.status, result["outcome"], result["speeds"]) == (3, "error", {}), ran.output
+    assert "another process keeps NVIDIA GeForce RTX 5090 97% busy" in result["message"]
+
+
 def test_trained_model_reaches_a_verdict_in_at_most_four_boots(tmp_path):
     """The model is not there when the run starts, so its size is unknown, and the two servers take turns."""
     model = tmp_path / "model.gguf"

@@ -39,6 +39,18 @@ def test_slowdown_of_a_fifth_fails_a_calibrated_floor_and_a_baseline(url, tmp_pa
     assert "WORSE  slower" in by_baseline.output
 
 
+def test_speed_that_lies_on_both_sides_of_its_floor_is_not_judged(url, tmp_path):
+    floors = tmp_path / "floors.toml"
+    with proxy(url, paced(lambda request: TOKEN_SECONDS)) as healthy:
+        tqconf("calibrate", "-o", floors, "--", f"--tq-server={healthy}")
+
+    with proxy(url, paced(lambda request: TOKEN_SECONDS * (1.5 if request % 2 else 1))) as uneven:
+        ran = Ran(tmp_path, f"--tq-server={uneven}", f"--tq-floors={floors}", "-k", "decode_speed")
+
+    assert (ran.status, symptoms(ran)) == (3, ["not-judged"]), ran.output
+    assert "after 100 runs" in ran.output
+
+
 def test_server_far_slower_than_its_control_fails(url, tmp_path):
     with proxy(url, paced(lambda request: 3 * TOKEN_SECONDS)) as slow:
         assert symptoms(Ran(tmp_path, f"--tq-server={slow}", f"--tq-control={url}", "-k", "decode_speed")) == [

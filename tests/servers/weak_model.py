@@ -1,6 +1,7 @@
 """A stand-in for `vllm serve` with a real model that can only count, so that every other case asks the control.
 
 With --slow-when-quantized, the server with a quantized cache also sets off each alarm for speed.
+With --gives-up-graphs, it does as the cured vLLM does under speculation: it says that it has, and is slower for it.
 """
 
 import json
@@ -8,11 +9,19 @@ import re
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 given = " ".join(sys.argv)
 context = int(re.search(r"--max-model-len[ =](\d+)", given)[1])
 quantized = "--kv-cache-dtype" in given
-seconds = 0.3 if quantized and "--slow-when-quantized" in given else 0.05  # for decoding a count
+gives_up_graphs = quantized and "--gives-up-graphs" in given
+seconds = 0.05  # for decoding a count
+if gives_up_graphs:
+    print(Path(__file__).with_name("gives-up-graphs.txt").read_text(), flush=True)
+if gives_up_graphs or re.search(r"cudagraph_mode\W+PIECEWISE", given):
+    seconds *= 4
+if quantized and "--slow-when-quantized" in given:
+    seconds *= 6
 
 
 def answer_to(prompt, count):

@@ -120,7 +120,7 @@ def canary_meant_by(model: str | Canary) -> Canary | None:
 
 def cached_canary(canary: Canary, *, gguf: bool = False) -> Path:
     """Return the canary's folder, written if needed. It is stable, since vLLM keys its compiled graphs by it."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     name = f"{canary.name}-gguf" if gguf else canary.name
     folder = CACHE / "canaries" / f"{name}-{hashlib.sha256(source).hexdigest()[:8]}"
     if not folder.exists():

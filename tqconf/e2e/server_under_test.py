@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tqconf.canaries import Canary
 from tqconf.core.errors import HarnessError, Inconclusive, Refused, Violation
 from tqconf.core.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
+from tqconf.servers.engines.base import Fallback
 from tqconf.servers.pool import DoesNotBoot
-from tqconf.servers.server_spec import ServerSource, ServerSpec
+from tqconf.servers.server_spec import CONTROL, ServerSource, ServerSpec
 
 ASSUMED_CONTEXT = 2048  # of a server that does not tell
 
@@ -85,6 +86,17 @@ class ServerUnderTest:
         if (control := self.boot_control()) is None:
             raise NoControl("the unquantized control does not boot, so there is nothing to compare with")
         return control
+
+    def own_fallback(self) -> Fallback | None:
+        """Return the setting that the server turned down by itself, where its control did not. Both have booted."""
+        own = self.source.fallback_taken(self.spec)
+        return own if self.spec.control and own != self.source.fallback_taken(self.spec.control) else None
+
+    def with_control_changed(self, fallback: Fallback) -> "ServerUnderTest":
+        assert self.spec.control
+        recipe = fallback.apply(self.spec.control.recipe)
+        control = ServerSpec.of(replace(recipe, name=f"{recipe.name}-{fallback.key}"), CONTROL)
+        return replace(self, spec=replace(self.spec, control=control))
 
     def ask_control(self, passes: Callable[["ServerUnderTest"], bool | None]) -> bool | None:
         """Tell whether the control passes a check. Return None if there is no control, or it cannot answer."""

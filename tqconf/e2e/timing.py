@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
+from tqconf.core.gpus import Gpu
 from tqconf.core.measurements import assert_at_least
 from tqconf.core.output import excerpt
 from tqconf.e2e.copying import assert_copies
@@ -37,6 +38,10 @@ class Workload:
 class Series:
     rates: list[float] = field(default_factory=list)  # decoded tokens each second, of all requests together
     first_seconds: list[float] = field(default_factory=list)
+
+    def extend(self, other: "Series") -> None:
+        self.rates += other.rates
+        self.first_seconds += other.first_seconds
 
 
 def _together(server: Server, prompts: Sequence[Prompt], count: int) -> list[Reply]:
@@ -89,27 +94,46 @@ class Timing:
     served: ServerUnderTest
     workload: Workload
     seed: int
+    gpu: Gpu | None  # the one that they run on, if that is known
     tested: Series = field(default_factory=Series)
     control: Series = field(default_factory=Series)
 
+    def speeds(self) -> list[float]:
+        return self.tested.rates
+
+    def shares(self) -> list[float]:
+        """Return each run's speed over that of the control's run on the same prompts."""
+        return [tested / control for tested, control in zip(self.tested.rates, self.control.rates, strict=False)]
+
     def add_series(self) -> None:
-        """Time more runs, on new prompts. Servers that are up together take turns, so that drift hits both."""
+        """Time more runs, on new prompts. They are kept only if nothing else is using the GPU."""
         done = len(self.tested.rates)
-        if self.served.source.together:
-            control = self.served.boot_control()
-            self.served.connect()
-            self.served.source.wait_for_boots()
-            for run in range(done or -WARM_UPS, done + RUNS):
-                if control:
-                    self._add_run(control, self.control, run)
-                self._add_run(self.served, self.tested, run)
-            return
-        runs = [*range(-WARM_UPS, 0), *range(done, done + RUNS)]
-        turns = [self.tested, self.control]
-        for series in reversed(turns) if done // RUNS % 2 else turns:  # the one that is still up goes first
-            if served := self.served if series is self.tested else self.served.boot_control():
-                for run in runs:
+        tested, control = self._side_by_side(done) if self.served.source.together else self._in_turns(done)
+        if self.gpu and self.served.settings.gpus == 1:  # a rank that waits for another can keep its GPU busy
+            self.gpu.require_idle()
+        self.tested.extend(tested)
+        self.control.extend(control)
+
+    def _side_by_side(self, done: int) -> tuple[Series, Series]:
+        """Time the server and its control, one run of each at a time, so that drift hits both."""
+        tested, control = Series(), Series()
+        control_server = self.served.boot_control()
+        self.served.connect()
+        self.served.source.wait_for_boots()
+        for run in range(done or -WARM_UPS, done + RUNS):
+            if control_server:
+                self._add_run(control_server, control, run)
+            self._add_run(self.served, tested, run)
+        return tested, control
+
+    def _in_turns(self, done: int) -> tuple[Series, Series]:
+        """Time a whole series of each. The one that is still up goes first."""
+        tested, control = Series(), Series()
+        for series in (control, tested) if done // RUNS % 2 else (tested, control):
+            if served := self.served if series is tested else self.served.boot_control():
+                for run in [*range(-WARM_UPS, 0), *range(done, done + RUNS)]:
                     self._add_run(served, series, run)
+        return tested, control
 
     def _add_run(self, served: ServerUnderTest, series: Series, run: int) -> None:
         """Time one run. A warm-up has a negative number, and is not kept."""

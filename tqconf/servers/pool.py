@@ -11,7 +11,7 @@ from tqconf.core.errors import HarnessError, Violation
 from tqconf.servers.api import ServerInfo
 from tqconf.servers.booting import BootWatch, TimeLimits
 from tqconf.servers.client import Client
-from tqconf.servers.engines.base import Recipe
+from tqconf.servers.engines.base import Fallback, Recipe
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.placement import gpus_of
 from tqconf.servers.process import HOST, ServerProcess, free_port
@@ -63,6 +63,7 @@ class ServerPool(ServerSource):
         self._say = say
         self._started: dict[Recipe, _Started] = {}  # the least recently used first
         self._clients: dict[Recipe, Client] = {}  # of each server that has been ready, even if it was stopped since
+        self._fallbacks_taken: dict[Recipe, Fallback | None] = {}
         self._failures: dict[Recipe, Violation | DoesNotBoot] = {}
         self._retried: set[Recipe] = set()
         self._blamed: dict[ServerSpec, Exception] = {}  # what a case gets in place of that server
@@ -103,6 +104,9 @@ class ServerPool(ServerSource):
 
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         return self._clients[spec.recipe].describe() if spec.recipe in self._clients else {}
+
+    def fallback_taken(self, spec: ServerSpec) -> Fallback | None:
+        return self._fallbacks_taken.get(spec.recipe)
 
     def memory(self, spec: ServerSpec) -> int | None:
         return self._started[spec.recipe].process.memory()
@@ -208,6 +212,7 @@ class ServerPool(ServerSource):
             time.sleep(0.2)
         server.ready = True
         self._clients[recipe] = server.client
+        self._fallbacks_taken[recipe] = recipe.engine.fallback_taken(process.log.read_text("utf-8", "replace"))
         self._say(f"{recipe.name} is ready after {process.age:.0f} s")
 
     def _give_up(self, recipe: Recipe, overdue: str | None) -> None:

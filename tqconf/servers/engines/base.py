@@ -186,6 +186,10 @@ class ServingEngine(ABC):
         """Return the changes that bring other kernels: another cache type, or another backend."""
         return []
 
+    def fallback_taken(self, log: str) -> Fallback | None:
+        """Return the setting that a server turned down by itself, by the log of its boot, if that costs speed."""
+        return None
+
     # Launching
 
     def spreads_over_all_gpus(self, recipe: Recipe) -> bool:

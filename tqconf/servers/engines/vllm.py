@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -42,6 +43,11 @@ _BOUND_TO_MODEL = (
 )
 _SPECULATION_FIELDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _GRAPHS_BY_LEVEL = {"0": "NONE", "1": "PIECEWISE"}  # of -O, and of cudagraph_mode as a number
+_LOWERS_GRAPH_MODE = re.compile(r"(?:[Ss]etting|Overriding) (?:cudagraph_mode ?)?(?:=|to )(PIECEWISE|NONE)\b")
+_COST_OF_GRAPH_MODE = {
+    "PIECEWISE": "some decode speed, since attention runs outside the graph",
+    "NONE": "much decode speed, since nothing is captured",
+}
 _WITHOUT_OPPOSITE = re.compile(
     r"no-.*|disable-log-stats|aggregate-engine-logging|headless|grpc|.*multi-port-.*|hf-token"
 )
@@ -182,8 +188,7 @@ class Vllm(ServingEngine):
 
         found = []
         if graph_mode(recipe).startswith("FULL"):
-            flag, cost = "-cc.cudagraph_mode=PIECEWISE", "some decode speed, since attention runs outside the graph"
-            found.append(Fallback("graphs", flag, cost, _with_piecewise_graphs, leaves="piecewise graphs"))
+            found.append(replace(_lower_graph_mode("PIECEWISE"), leaves="piecewise graphs"))
         if graph_mode(recipe) != "NONE":
             found.append(
                 adding("graphs", "--enforce-eager", "much decode speed, since nothing is compiled or captured")
@@ -207,6 +212,10 @@ class Vllm(ServingEngine):
             Fallback("preset", flag, cost, lambda r: r.with_flags(*flag.split())),
             Fallback("backend", "TQCONF_BACKEND=1", backend, _with_our_backend),
         ]
+
+    def fallback_taken(self, log: str) -> Fallback | None:
+        modes = _LOWERS_GRAPH_MODE.findall(log)
+        return _lower_graph_mode(modes[-1]) if modes else None
 
     def on_gpu(self, recipe: Recipe, gpu: Gpu | None) -> Recipe:
         """Leave Gated DeltaNet's prefill kernel to the flags and to vLLM, unless vLLM's choice could not be compiled.
@@ -322,11 +331,15 @@ def _flashinfer_can_compile() -> bool:
     return bool(find_spec("flashinfer") and any(map(shutil.which, compilers)) and shutil.which("ninja"))
 
 
-def _with_piecewise_graphs(recipe: Recipe) -> Recipe:
+def _lower_graph_mode(mode: str) -> Fallback:
+    return Fallback("graphs", f"-cc.cudagraph_mode={mode}", _COST_OF_GRAPH_MODE[mode], partial(_with_graph_mode, mode))
+
+
+def _with_graph_mode(mode: str, recipe: Recipe) -> Recipe:
     is_dotted = any(name.startswith(f"{COMPILATION}.") for name in recipe.flags.names)
     if (whole := recipe.flags.value(COMPILATION)) and not is_dotted:
-        return recipe.with_flags(COMPILATION, json.dumps(json.loads(whole) | {"cudagraph_mode": "PIECEWISE"}))
-    return recipe.with_flags(f"{COMPILATION}.cudagraph_mode=PIECEWISE")
+        return recipe.with_flags(COMPILATION, json.dumps(json.loads(whole) | {"cudagraph_mode": mode}))
+    return recipe.with_flags(f"{COMPILATION}.cudagraph_mode={mode}")
 
 
 def _with_our_backend(recipe: Recipe) -> Recipe:
