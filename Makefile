@@ -1,4 +1,5 @@
-# Each target builds the environment that it needs. Only Python 3.10 or later and make are assumed.
+# Each target builds the environment that it needs. Python 3.10 or later and make are assumed, and micromamba for
+# llama-server and the Pythons of test-versions.
 #
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
@@ -132,12 +133,16 @@ $(LLAMA):
 	$(UV) pip install --python $(@D) --editable . vllm==$*
 	touch $@
 
-.venvs/python-%/ready: pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python $* $(@D)
+.PRECIOUS: .venvs/cpython-%/bin/python
+.venvs/cpython-%/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath .venvs/cpython-$*) --channel conda-forge python=$*
+
+.venvs/python-%/ready: pyproject.toml | $(UV) .venvs/cpython-%/bin/python
+	$(UV) venv --quiet --allow-existing --python .venvs/cpython-$*/bin/python $(@D)
 	$(UV) pip install --python $(@D) --editable '.[dev]'
 	touch $@
 
-.venvs/oldest/ready: pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python 3.10 $(@D)
+.venvs/oldest/ready: pyproject.toml | $(UV) .venvs/cpython-3.10/bin/python
+	$(UV) venv --quiet --allow-existing --python .venvs/cpython-3.10/bin/python $(@D)
 	$(UV) pip install --python $(@D) --editable '.[dev]' $$(sed -n 's/^    "\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	touch $@
