@@ -5,11 +5,11 @@ from tests.support import ROOT, Ran, outcomes, tqconf
 FLAWED = ["--tq-subject=own_kernels:Flawed", "--tq-device=cpu", "-k", "not unusual", "suites/kernels/test_options.py"]
 
 
-def test_reference_passes_the_kernel_and_engine_layers(tmp_path):
+def test_reference_passes_all_three_layers(tmp_path):
     ran = Ran(tmp_path, "--tq-subject=reference", "-m", "sm120", "--tq-device=cpu", "-n", "2")
 
     assert (ran.status, ran.report["verdict"]) == (0, "pass"), ran.output
-    assert {result["id"].split("/")[1] for result in ran.report["results"]} == {"kernels", "engine"}
+    assert {result["id"].split("/")[1] for result in ran.report["results"]} == {"kernels", "engine", "e2e"}
     assert (ran.folder / "report.html").exists()
 
 
