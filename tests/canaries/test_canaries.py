@@ -5,11 +5,12 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file
 
 from reference_kernels import oracle
 from reference_kernels.formats import PRESETS, SlotFormat
-from tqconf.canaries import CANARIES, Canary
-from tqconf.canaries.files import cached_canary
+from tqconf.canaries import CANARIES, Canary, dflash
+from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
 from tqconf.canaries.tasks import (
     BLOCK,
     TOKENS,
@@ -110,3 +111,15 @@ def test_one_stale_slot_is_seen(canary):
 @EVERY
 def test_swapped_kv_heads_are_seen(canary):
     assert margin(canary, hop_task(100, 0), swapped=True) < 0
+
+
+def test_saved_drafter_has_the_weights_of_its_formula():
+    """Some of them lie transposed in memory, which safetensors does not notice."""
+    folder = cached_canary(CANARIES["hybrid"])
+    embedding = load_file(folder / "model.safetensors")["model.language_model.embed_tokens.weight"]
+
+    saved = load_file(folder / DRAFTER_FOLDER / "model.safetensors")
+
+    expected = dflash.weights(embedding)
+    assert saved.keys() == expected.keys()
+    assert [name for name in saved if (saved[name] != expected[name].astype("float16")).any()] == []

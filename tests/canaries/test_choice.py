@@ -1,12 +1,13 @@
 """Which canary a recipe is served, and with which of its files."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from tqconf.canaries import CANARIES, Canary
 from tqconf.core.errors import BadInput
-from tqconf.servers.engines import llama
+from tqconf.servers.engines import llama, vllm
 from tqconf.servers.recipe_files import load_recipe
 
 HYBRID, DENSE, GEMMA = CANARIES["hybrid"], CANARIES["dense"], CANARIES["gemma4"]
@@ -75,6 +76,35 @@ def test_drafter_that_the_canary_lacks_is_listed_as_untested(on_canary, flags, c
     recipe = on_canary(f"llama-server {flags}")
 
     assert (recipe.canary, recipe.settings.speculation, recipe.untested[-1]) == (canary, None, "speculation")
+
+
+@pytest.mark.parametrize(
+    ("words", "method", "canary", "drafter"),
+    [
+        ("google/gemma-4-31B-it", "mtp", Canary("gemma4", 32, 4), "/canary/drafter"),
+        ("gemma4-canary", "mtp", GEMMA, "/canary/drafter"),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B", "mtp", CANARIES["nemotron-h"], "untested"),
+        ("Qwen/Qwen3.6-27B", "dflash", Canary("hybrid", 24, 4), "/canary/drafter"),
+        ("Qwen/Qwen3.6-27B -tp 4", "dflash", Canary("hybrid", 24, 4), "untested"),
+        ("Qwen/Qwen3.6-27B", "mtp", Canary("hybrid", 24, 4), "its own head"),
+        ("Qwen/Qwen3-8B", "dflash", Canary("dense", 32, 8), "untested"),
+    ],
+)
+def test_vllm_gets_the_canary_and_the_drafter_that_suit_it(on_canary, monkeypatch, words, method, canary, drafter):
+    monkeypatch.setattr(vllm, "cached_canary", lambda canary: Path("/canary"))
+    given = {"method": method, "model": "someone/drafter", "quantization": "fp8", "num_speculative_tokens": 5}
+
+    recipe = on_canary(f"vllm serve {words} --speculative-config '{json.dumps(given)}'")
+
+    command = recipe.engine.command(recipe, "127.0.0.1", 1, None).words
+    assert recipe.canary == canary
+    if drafter == "untested":
+        assert vllm.SPECULATION in recipe.untested
+        assert vllm.SPECULATION not in command
+    else:
+        served = json.loads(command[command.index(vllm.SPECULATION) + 1])
+        assert served.pop("model", "its own head") == drafter
+        assert served == {"method": method, "num_speculative_tokens": 5}
 
 
 @pytest.mark.parametrize("launch", ["vllm serve", "llama-server"])

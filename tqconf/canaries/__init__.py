@@ -3,6 +3,7 @@
 After token x, greedy decoding gives the token that followed x earlier. docs/serving.md says what that can show.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -29,6 +30,18 @@ FAMILIES: dict[Kind, Family] = {
     "gemma4": Family("gemma-4", "Gemma4ForCausalLM", "gemma4", (256, 512), ("mtp",)),
     "nemotron-h": Family("nemotron-h", "NemotronHForCausalLM", "nemotron_h", (128,) * 3),
 }
+
+
+_MODEL_NAMES: dict[Kind, str] = {
+    "hybrid": r"qwen-?3([._][56]|-(coder-)?next)",
+    "gemma4": r"gemma[-_]?4(?!b)",
+    "nemotron-h": r"nemotron[-_](h|3|nano[-_]\d+b[-_]v2)\b",
+}
+
+
+def family_named_in(text: str) -> Kind | None:
+    """Return the family of the real model that the text names, unless that is a plain one, or is not known."""
+    return next((kind for kind, name in _MODEL_NAMES.items() if re.search(name, text, re.IGNORECASE)), None)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ KEY, FOUND_CODE, FOUND_QUERY = target.PREVIOUS, target.RECALLED, target.LABEL
 ASKED, FETCHED = target.QUERY, target.VALUE
 FLAGS = slice(ONE, HIDDEN)  # tell the output head which kind of token may come next
 
-START, HOP = range(2)  # the two heads
+HEADS = 2
+START, HOP = range(HEADS)
+CACHE_BYTES_PER_TOKEN = (HOPS + 1) * HEADS * HEAD_DIM * 4  # a key and a value, in 16 bits
 MLP = 4 * CODE
 SCORE = 200  # nats, for a key that equals the query
 NO_MATCH = 0.5  # a label that matches less than this loses to the block's own keys
@@ -46,8 +48,8 @@ class _DrafterLayer:
     """An idle layer of a Qwen3, until its heads and its MLP get their jobs."""
 
     def __init__(self) -> None:
-        self._q, self._k, self._v = np.zeros((3, 2, HEAD_DIM, HIDDEN))
-        self._o = np.zeros((HIDDEN, 2, HEAD_DIM))
+        self._q, self._k, self._v = np.zeros((3, HEADS, HEAD_DIM, HIDDEN))
+        self._o = np.zeros((HIDDEN, HEADS, HEAD_DIM))
         self._added = np.zeros((HIDDEN, HIDDEN))  # the MLP adds this map of its input
 
     def copy_from_last_token(self, distance: int, source: slice, into: slice, mask: np.ndarray) -> None:
@@ -118,8 +120,8 @@ def config(canary: Canary) -> dict[str, Any]:
         "hidden_size": HIDDEN,
         "intermediate_size": MLP,
         "num_hidden_layers": HOPS + 1,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": HEADS,
         "head_dim": HEAD_DIM,
         "rope_theta": rope.THETA,
         "block_size": BLOCK,

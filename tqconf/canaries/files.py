@@ -17,6 +17,7 @@ from tqconf.canaries.hybrid_layers import Weights
 from tqconf.core.errors import BadInput
 from tqconf.core.paths import CACHE
 
+DRAFTER_FOLDER = "drafter"  # within a canary's folder: the hybrid's DFlash drafter, or Gemma 4's assistant
 GGUF = "canary.gguf"  # has no MTP head, since builds that know none refuse a file with one
 GGUF_WITH_MTP = "canary-mtp.gguf"  # only the hybrid has this
 DRAFTER = "drafter.gguf"
@@ -47,7 +48,7 @@ def _write_gguf(path: Path, architecture: str, config: dict[str, Any], weights: 
 
 
 def _in_float16(weights: Weights) -> Weights:
-    return {name: x.astype(np.float16) for name, x in weights.items()}
+    return {name: x.astype(np.float16, order="C") for name, x in weights.items()}  # safetensors saves memory as it lies
 
 
 def _sometimes_wrong(weights: Weights) -> Weights:
@@ -58,6 +59,17 @@ def _sometimes_wrong(weights: Weights) -> Weights:
     return weights | {"lm_head.weight": head}
 
 
+def _own_drafter(canary: Canary, weights: Weights) -> tuple[dict[str, Any], Weights] | None:
+    """Return the config and the weights of the canary's drafter, if it has one that is a model of its own."""
+    if canary.kind == "hybrid":
+        embedding = weights["model.language_model.embed_tokens.weight"]
+        return dflash.config(canary), _in_float16(dflash.weights(embedding))
+    if canary.kind == "gemma4":
+        head = _sometimes_wrong(weights)["lm_head.weight"]
+        return gemma4.assistant_config(canary), _in_float16(gemma4.assistant_weights(canary, head))
+    return None
+
+
 def _write_ggufs(canary: Canary, folder: Path, config: dict[str, Any], weights: Weights) -> None:
     names = vocabulary.names(canary)
     architecture = canary.family.gguf_architecture
@@ -66,32 +78,35 @@ def _write_ggufs(canary: Canary, folder: Path, config: dict[str, Any], weights: 
     _write_gguf(folder / DRAFTER, architecture, config, _sometimes_wrong(without_mtp), names)
     if canary.kind == "hybrid":
         _write_gguf(folder / GGUF_WITH_MTP, architecture, config, weights, names)
-        drafter = _in_float16(dflash.weights(weights["model.language_model.embed_tokens.weight"]))
-        for file in (folder / DFLASH, folder / FORKS_DFLASH):  # each is named after its architecture
-            _write_gguf(file, file.stem, dflash.config(canary), drafter, names)
-    if canary.kind == "gemma4":
-        drafter = _in_float16(gemma4.assistant_weights(canary, _sometimes_wrong(weights)["lm_head.weight"]))
-        _write_gguf(folder / ASSISTANT, Path(ASSISTANT).stem, gemma4.assistant_config(canary), drafter, names)
+    if drafter := _own_drafter(canary, weights):
+        for name in (DFLASH, FORKS_DFLASH) if canary.kind == "hybrid" else (ASSISTANT,):
+            _write_gguf(folder / name, Path(name).stem, *drafter, names)  # each is named after its architecture
+
+
+def _write_model(folder: Path, configs: dict[str, dict[str, Any]], weights: Weights) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    for name, config in configs.items():
+        (folder / f"{name}.json").write_text(json.dumps(config, indent=1))
 
 
 def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
     model = _MODELS[canary.kind]
     names = vocabulary.names(canary)
     weights = _in_float16(model.weights(canary))
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-
-    tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
     configs = model.configs(canary)
     configs["tokenizer_config"] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": names[0],
         "chat_template": "{% for message in messages %}{{ message.content }} {% endfor %}",
     }
-    for name, config in configs.items():
-        (folder / f"{name}.json").write_text(json.dumps(config, indent=1))
+    _write_model(folder, configs, weights)
+    tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if drafter := _own_drafter(canary, weights):
+        drafter_config, drafter_weights = drafter
+        _write_model(folder / DRAFTER_FOLDER, {"config": drafter_config}, drafter_weights)
     if gguf:
         _write_ggufs(canary, folder, configs["config"], weights)
     return folder

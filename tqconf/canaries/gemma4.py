@@ -126,5 +126,15 @@ def configs(canary: Canary) -> dict[str, dict[str, Any]]:
 
 
 def assistant_config(canary: Canary) -> dict[str, Any]:
-    own = {"hidden_size": ASSISTANT_HIDDEN, "num_kv_shared_layers": 2, "tie_word_embeddings": True}
-    return {"backbone_hidden_size": HIDDEN, "text_config": configs(canary)["config"] | own}
+    own = {
+        "hidden_size": ASSISTANT_HIDDEN,
+        "vocab_size_per_layer_input": 0,
+        "num_kv_shared_layers": 2,
+        "tie_word_embeddings": True,
+    }
+    return {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": HIDDEN,
+        "text_config": configs(canary)["config"] | own,
+    }

@@ -4,13 +4,18 @@ import json
 from dataclasses import replace
 
 from reference_kernels.formats import DEFAULT_PRESET, PRESETS
-from tqconf.canaries import CANARIES, Kind
+from tqconf.canaries import CANARIES, Kind, dflash
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import CANARY_REQUESTS, VLLM
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
 DRAFTS = 3
+_DRAFTER_FIELDS: dict[str, dict[str, object]] = {
+    "ngram": {"prompt_lookup_max": 3, "prompt_lookup_min": 1},
+    # Its attention is not causal, which TurboQuant's backend does not offer.
+    "dflash": {"num_speculative_tokens": dflash.BLOCK - 1, "kv_cache_dtype": "auto"},
+}
 
 
 def canary_server(kind: Kind, preset: str, context: int, speculation: str | None = None, label: str = "") -> ServerSpec:
@@ -19,12 +24,12 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
     flags = [f"--kv-cache-dtype=turboquant_{preset}", f"--max-model-len={context}", "--max-num-batched-tokens=8192"]
     flags.append(f"--max-num-seqs={CANARY_REQUESTS}")
     if speculation:
-        lookup = {"prompt_lookup_max": 3, "prompt_lookup_min": 1} if speculation == "ngram" else {}
-        config = {"method": speculation, "num_speculative_tokens": DRAFTS, **lookup}
+        config = {"method": speculation, "num_speculative_tokens": DRAFTS, **_DRAFTER_FIELDS.get(speculation, {})}
         flags += ["--speculative-config", json.dumps(config)]
     spec = ServerSpec.of(VLLM.on_canary(Recipe(name, VLLM, CANARIES[kind]).with_flags(*flags)), name)
-    features = spec.features if kind == "hybrid" else spec.features - {Need.TIMING}
-    return replace(spec, features=features, slow=preset != DEFAULT_PRESET or bool(label))
+    is_usual = kind in ("hybrid", "dense") and speculation != "dflash"
+    features = spec.features if is_usual and kind == "hybrid" else spec.features - {Need.TIMING}
+    return replace(spec, features=features, slow=not is_usual or preset != DEFAULT_PRESET or bool(label))
 
 
 def built_in_servers(*, real: bool) -> list[ServerSpec]:
@@ -34,4 +39,6 @@ def built_in_servers(*, real: bool) -> list[ServerSpec]:
         return [canary_server(kind, preset, 2400) for preset in PRESETS for kind in kinds]
     rows: list[tuple[Kind, str | None]] = [("dense", None), ("dense", "ngram"), ("hybrid", "mtp"), ("hybrid", None)]
     usual = [canary_server(kind, preset, 16384, speculation) for preset in PRESETS for kind, speculation in rows]
-    return usual + [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in kinds]
+    long = [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in kinds]
+    rows = [("nemotron-h", None), ("gemma4", "mtp"), ("hybrid", "dflash")]
+    return usual + long + [canary_server(kind, DEFAULT_PRESET, 16384, speculation) for kind, speculation in rows]

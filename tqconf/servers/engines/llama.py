@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar, Literal
 
-from tqconf.canaries import CANARIES, Canary, Kind
+from tqconf.canaries import CANARIES, Canary, family_named_in
 from tqconf.canaries.files import (
     ASSISTANT,
     DFLASH,
@@ -41,11 +41,6 @@ _BOUND_TO_MODEL = (
     r"--(mmproj.*|lora.*|chat-template.*|reasoning.*|rope-.*|yarn-.*|override-.*|alias)"
     r"|--(hf-repo.*|hf-file|spec-draft-hf|model-url|docker-repo)|-(hf[rfd]*|mu|dr)"  # these fetch another model
 )
-_MODEL_NAMES: dict[Kind, str] = {
-    "hybrid": r"qwen-?3([._][56]|-(coder-)?next)",
-    "gemma4": r"gemma[-_]?4(?!b)",
-    "nemotron-h": r"nemotron[-_](h|3|nano[-_]\d+b[-_]v2)\b",
-}
 _DRAFT_BLOCK = "--draft-block-size"  # only Atomic's earlier builds have this
 _MOST_DRAFTS = ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft")
 _SAME_FLAG = [  # as forks and releases spell it
@@ -273,9 +268,8 @@ def _canary_for(recipe: Recipe) -> Canary:
     """Return the canary of a real model's family, with its heads. A model that is not known is told by its drafter."""
     if recipe.geometry and (like := Canary.like(recipe.geometry)).kind != "dense":
         return like
-    named = [kind for kind, name in _MODEL_NAMES.items() if re.search(name, " ".join(recipe.arguments), re.IGNORECASE)]
-    if named and not recipe.geometry:
-        return CANARIES[named[0]]
+    if not recipe.geometry and (named := family_named_in(" ".join(recipe.arguments))):
+        return CANARIES[named]
     has_own_drafter = _drafters(recipe.flags) & {"mtp", "dflash"}
     canary = CANARIES["gemma4" if MTP_HEAD in recipe.flags else "hybrid" if has_own_drafter else "dense"]
     return Canary(canary.kind, *attention_heads(recipe.geometry)[:2]) if recipe.geometry else canary

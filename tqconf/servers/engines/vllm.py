@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from reference_kernels.formats import PRESETS, SlotFormat
-from tqconf.canaries import CANARIES, Canary
-from tqconf.canaries.files import cached_canary, canary_meant_by
+from tqconf.canaries import CANARIES, Canary, dflash, family_named_in
+from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary, canary_meant_by
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.core.user_files import parse_json
@@ -42,6 +42,8 @@ _BOUND_TO_MODEL = (
     r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids)|-ep"
 )
 _SPECULATION_FIELDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
+_BOUND_TO_DRAFT_MODEL = ("model", "quantization", "revision", "code_revision")  # fields of --speculative-config
+_USUAL_HEAD_DIMS = (64, 128, 256)
 _GRAPHS_BY_LEVEL = {"0": "NONE", "1": "PIECEWISE"}  # of -O, and of cudagraph_mode as a number
 _LOWERS_GRAPH_MODE = re.compile(r"(?:[Ss]etting|Overriding) (?:cudagraph_mode ?)?(?:=|to )(PIECEWISE|NONE)\b")
 _COST_OF_GRAPH_MODE = {
@@ -129,19 +131,16 @@ class Vllm(ServingEngine):
         return recipe.without_flags("|".join([SPECULATION, *_SPECULATION_FIELDS]))
 
     def on_canary(self, recipe: Recipe) -> Recipe:
-        suitable = Canary.like(recipe.geometry) if recipe.geometry else CANARIES["hybrid"]
-        # vLLM has not yet been seen to serve the other two families, so only a recipe that names one gets it.
-        suitable = replace(suitable, kind="hybrid" if suitable.family.is_recurrent else "dense")
-        canary = canary_meant_by(recipe.model) or suitable
-        speculation = recipe.settings.speculation
+        canary = canary_meant_by(recipe.model) or _canary_for(recipe)
+        drafter = _drafter(recipe)
         untested = []
-        if speculation not in (None, "ngram", "mtp" if canary.kind == "hybrid" else None):
+        if not _can_draft(canary, recipe):
             recipe = self.without_speculation(recipe)
             untested.append(SPECULATION)
-        elif "model" in (drafter := _drafter(recipe)):
-            own_head = {"method": speculation} | {key: value for key, value in drafter.items() if key != "model"}
-            recipe = self.without_speculation(recipe).with_flags(SPECULATION, json.dumps(own_head))
-            untested.append("the recipe's own draft model")
+        elif "model" in drafter or _needs_drafter_folder(canary, recipe):
+            own = {key: value for key, value in drafter.items() if key not in _BOUND_TO_DRAFT_MODEL}
+            recipe = _with_drafter(recipe, {"method": recipe.settings.speculation} | own)
+            untested += ["the recipe's own draft model"] if "model" in drafter else []
         if canary.kind == "hybrid" and not recipe.flags.switch("--language-model-only"):
             recipe = recipe.without_flags("--no-language-model-only").with_flags("--language-model-only")
             untested += [] if recipe.canary else ["any vision encoder"]
@@ -166,9 +165,10 @@ class Vllm(ServingEngine):
         if recipe.geometry:
             met["hybrid"] = "recurrent" in layer_types(recipe.geometry).values()
             met["scoring-options"] = "sliding" in layer_types(recipe.geometry).values()
-            met["unusual-head-size"] = attention_heads(recipe.geometry).head_dim not in (64, 128, 256)
+            met["unusual-head-size"] = attention_heads(recipe.geometry).head_dim not in _USUAL_HEAD_DIMS
         elif recipe.canary:
-            met |= {"hybrid": recipe.canary.family.is_recurrent, "unusual-head-size": False}
+            met["hybrid"] = recipe.canary.family.is_recurrent
+            met["unusual-head-size"] = recipe.canary.head_dim not in _USUAL_HEAD_DIMS
             met["scoring-options"] = recipe.canary.kind == "gemma4"
         return met
 
@@ -235,6 +235,8 @@ class Vllm(ServingEngine):
         recipe = recipe.without_flags("--disable-log-stats")  # cases read the counters, and no answer depends on them
         recipe = recipe.without_flags("--device-ids")  # the server sees only the GPUs that it is to use
         folder = cached_canary(recipe.canary) if recipe.canary else None
+        if folder and recipe.canary and _needs_drafter_folder(recipe.canary, recipe):
+            recipe = _with_drafter(recipe, _drafter(recipe) | {"model": str(folder / DRAFTER_FOLDER)})
         if folder and gpu:  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
         # On loopback, the server needs no key.
@@ -310,6 +312,30 @@ def _drafter(recipe: Recipe) -> dict[str, Any]:
     return _json_flag(recipe, SPECULATION) | own
 
 
+def _with_drafter(recipe: Recipe, fields: dict[str, Any]) -> Recipe:
+    return VLLM.without_speculation(recipe).with_flags(SPECULATION, json.dumps(fields))
+
+
+def _canary_for(recipe: Recipe) -> Canary:
+    """Return the canary of a real model's family, with its heads. A model that is not known gets the hybrid."""
+    if recipe.geometry:
+        return Canary.like(recipe.geometry)
+    return CANARIES[family_named_in(str(recipe.model)) or "hybrid"]
+
+
+def _can_draft(canary: Canary, recipe: Recipe) -> bool:
+    """Tell whether the canary has the recipe's kind of drafter, if the recipe has one."""
+    speculation = recipe.settings.speculation
+    if speculation == "dflash" and dflash.HEADS % (recipe.flags.number("--tensor-parallel-size") or 1):
+        return False
+    return speculation in (None, "ngram", *canary.family.drafters)
+
+
+def _needs_drafter_folder(canary: Canary, recipe: Recipe) -> bool:
+    """Tell whether the drafter is a model of its own. The hybrid's MTP head is part of the canary."""
+    return (canary.kind, recipe.settings.speculation) in (("hybrid", "dflash"), ("gemma4", "mtp"))
+
+
 def _optimization_level(recipe: Recipe) -> str:
     spellings = (re.fullmatch(r"(?:-O ?|--optimization-level )(\d)", " ".join(item)) for item in recipe.flags.items)
     return ["2", *(found[1] for found in spellings if found)][-1]
@@ -352,6 +378,8 @@ def _with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
     token_bytes = (
         float_layers.get(canary.kind, 2 * len(canary.family.head_dims)) * 4 * canary.kv_heads * canary.head_dim
     )
+    if recipe.settings.speculation == "dflash":
+        token_bytes += dflash.CACHE_BYTES_PER_TOKEN
     tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
     return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")
 
