@@ -18,15 +18,18 @@ def _case_of(result: Result) -> str:
     return result.id.partition("[")[0]
 
 
+def _mended_cases(judgement: VariantResults) -> set[str]:
+    """Return the cases that ran, and that passed or were out of reach with all of their parameters."""
+    unmended = {_case_of(result) for result in judgement.results if result.outcome not in ("passed", "unsupported")}
+    return set(map(_case_of, judgement.results)) - unmended
+
+
 def _left_failing(fallbacks: list[Fallback], failing: set[str], arguments: list[str]) -> dict[Fallback, set[str]]:
     """Run only the cases that failed, with each fallback alone, and return those that it does not mend."""
     if not failing:
         return {fallback: set() for fallback in fallbacks}
     singles = judge("trying each setting", [*arguments, *sorted(failing)], [(fallback,) for fallback in fallbacks])
-    return {
-        fallback: {_case_of(result) for result in judgement.results if result.outcome not in ("passed", "unsupported")}
-        for (fallback,), judgement in singles.items()
-    }
+    return {fallback: failing - _mended_cases(judgement) for (fallback,), judgement in singles.items()}
 
 
 def _verify(recipe: Recipe, variants: list[Variant], arguments: list[str], *, other_kernels: bool) -> Remedies:
@@ -69,10 +72,16 @@ def find_remedies(recipe: Recipe, verdict: VariantResults, arguments: list[str])
     offered += [fallback for fallback in recipe.engine.replacements(recipe) if fallback.apply(recipe) != recipe]
     of_flags = [fallback for fallback in offered if fallback.apply(recipe).environment == recipe.environment]
     of_variables = [(fallback,) for fallback in offered if fallback not in of_flags]
-    with ThreadPoolExecutor(1 if any(result.is_served for result in verdict.results) else 2) as pool:
-        searches = [pool.submit(_search_flags, recipe, of_flags, verdict, arguments)]
-        searches += [pool.submit(_verify, recipe, [variant], arguments, other_kernels=True) for variant in of_variables]
-        found = {variant: judgement for one in searches for variant, judgement in one.result().items()}
+
+    def verify_variables() -> Remedies:
+        verified = [_verify(recipe, [variant], arguments, other_kernels=True) for variant in of_variables]
+        return {variant: judgement for one in verified for variant, judgement in one.items()}
+
+    serves = any(result.is_served for result in verdict.results)
+    with ThreadPoolExecutor(1) as pool:  # the search stays in the main thread, which is the one that sees an interrupt
+        beside = None if serves else pool.submit(verify_variables)
+        found = _search_flags(recipe, of_flags, verdict, arguments)
+        found |= beside.result() if beside else verify_variables()
 
     def size(variant: Variant) -> tuple[bool, int, bool]:
         changed = applied(recipe, variant)
