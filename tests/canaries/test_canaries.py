@@ -21,7 +21,7 @@ from tqconf.canaries.tasks import (
     poison_prompt,
     short_task,
 )
-from tqconf.canaries.vocabulary import POISON
+from tqconf.canaries.vocabulary import POISON, size_of, tokens_in
 
 EVERY = pytest.mark.parametrize("canary", CANARIES.values(), ids=CANARIES)
 
@@ -123,3 +123,15 @@ def test_saved_drafter_has_the_weights_of_its_formula():
     expected = dflash.weights(embedding)
     assert saved.keys() == expected.keys()
     assert [name for name in saved if (saved[name] != expected[name].astype("float16")).any()] == []
+
+
+@EVERY
+def test_tokenizer_that_transformers_chooses_can_serve_it(canary):
+    """For the hybrid, that is Qwen's own, whatever the files say. vLLM encodes a chat prompt as it starts."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cached_canary(canary))
+    tokens = list(range(size_of(canary)))
+
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "x"}], tokenize=True, return_dict=False)
+
+    assert set(chat) - set(tokenizer.get_added_vocab().values())
+    assert tokens_in(tokenizer.decode(tokens[6:] + tokens[:5])) == tokens[6:] + tokens[:5]  # the fifth names the canary

@@ -98,7 +98,7 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     configs["tokenizer_config"] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": names[0],
-        "chat_template": "{% for message in messages %}{{ message.content }} {% endfor %}",
+        "chat_template": vocabulary.CHAT_TEMPLATE,
     }
     _write_model(folder, configs, weights)
     tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))

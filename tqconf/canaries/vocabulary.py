@@ -24,9 +24,14 @@ FILLERS, WORDS = range(16, 1024), range(1024, SIZE)
 LINKS, ECHOES = range(SIZE, SIZE + 4096), range(SIZE + 4096, SIZE + 8192)  # see links.py
 BARRED = -400  # the logit of a token that must not come next
 
-_SPECIAL = {0: "<|endoftext|>", MUTE: "<mute>", POISON: "<poison>", FIRST: "<first>", LAST: "<last>"}
+# transformers may put the family's own tokenizer over this vocabulary, and that one finds only names of one character.
+# vLLM does not start if a chat prompt has no token at all, so each ends in this one.
+MUTE_NAME = "_"
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}" + MUTE_NAME
+
+_SPECIAL = {0: "<|endoftext|>", MUTE: MUTE_NAME, POISON: "<poison>", FIRST: "<first>", LAST: "<last>"}
 _SPECIAL.update(zip(VISION, ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"], strict=True))
-_IDS = {name: token for token, name in _SPECIAL.items()}
+_IDS = {name: token for token, name in _SPECIAL.items()} | {"<mute>": MUTE}  # a running server may have that name
 
 
 def size_of(canary: Canary) -> int:
@@ -54,7 +59,7 @@ def canary_named_in(text: str) -> Canary | None:
 
 def tokens_in(text: str) -> list[int]:
     """Return the token ids that a server's text stands for. A word that no canary has is -1."""
-    words = re.findall(r"t\d+|<[^\s<>]+>|\S+", text)
+    words = re.findall(rf"t\d+|<[^\s<>]+>|{MUTE_NAME}|\S+", text)  # some tokenizers put no spaces between
     return [int(word[1:]) if re.fullmatch(r"t\d+", word) else _IDS.get(word, -1) for word in words]
 
 
