@@ -1,15 +1,25 @@
 """Whatever the engine keeps between steps decides some token. docs/serving.md has the list."""
 
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import pairwise, product
 
 import pytest
 
 from tqconf.canaries.link_tasks import chain_task, idle_task, recall_task, scattered_links
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive
-from tqconf.e2e.copying import assert_copies, assert_copies_together, assert_copies_with_prefix_hits, one_by_one
+from tqconf.e2e.copying import (
+    assert_copies,
+    assert_copies_together,
+    assert_copies_with_prefix_hits,
+    joining,
+    one_by_one,
+    require_batches,
+    shared_a_batch,
+)
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
+from tqconf.servers.api import Reply, Server
 from tqconf.spec.needs import MinContext, Need
 
 pytestmark = needs(Need.CANARY, Need.LINKS, MinContext(1024))
@@ -83,6 +93,30 @@ def test_new_request_starts_with_no_state(served: ServerUnderTest) -> None:
 
     if not 0 < blocks <= MOST_BLOCKS:
         raise Inconclusive("the cache's size is unknown or too large, so the states that were used may have been fresh")
+
+
+@requirement("E2E-22")
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_side_by_side_each_request_starts_with_no_state(served: ServerUnderTest, seed: int) -> None:
+    """One after another, a request's state may always get the block that held the last one's keys, and never a latch.
+
+    Here a request leaves from one to four blocks of keys on top of its state. Another takes the topmost and goes on
+    decoding, so that a short prompt beside it reaches the state.
+    """
+    require_batches(served)
+    block = served.connect().info().block_tokens or 0
+
+    def alone_and_then_joining(server: Server, tasks: Sequence[Task]) -> list[Reply]:
+        return [*one_by_one()(server, tasks[:1]), *joining(server, tasks[1:])]
+
+    overlaps = []
+    for blocks, length in product(range(4), {1, served.settings.drafts + 1}):
+        raising = idle_task(min(blocks * block + 8, served.context_length() - 8), raising=True)
+        tasks = [raising, chain_task(64, (seed, blocks)), *[idle_task(length)] * 3]
+        _, *together = assert_copies(served, *tasks, send=alone_and_then_joining)
+        overlaps.append(shared_a_batch(together))
+    if not any(overlaps):
+        raise Inconclusive("the requests never ran at the same time: does the server, or a proxy, take one at a time?")
 
 
 @requirement("E2E-22")

@@ -15,7 +15,7 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import MinContext, Need
 
-# They are for a hybrid with an n-gram drafter, which no built-in server is.
+# Steps without drafts and padded tails come more often with an n-gram drafter, which no built-in hybrid has.
 pytestmark = [pytest.mark.slow, needs(Need.CANARY, Need.LINKS, Need.HTTP_SERVER, Need.SPECULATION, MinContext(1024))]
 QUOTE = 8  # tokens; an n-gram drafter that needs a match of five still finds three to draft
 
@@ -30,26 +30,55 @@ def quoted_chain(count: int, seed: int) -> Task:
     return Task([*words, *quotes, *opening], answer)
 
 
+def assert_copies_with_drafts_missing(served: ServerUnderTest, *tasks: Task) -> None:
+    """Check the tasks, that drafts were accepted, and that at least one step's worth of them was never made."""
+    before = served.http_client().counters()
+    assert_copies(served, *tasks)
+    counted = served.http_client().counted_since(before)
+    if not counted.accepted:
+        raise Inconclusive("no draft was accepted")
+    steps = sum(len(task.answer) - 1 for task in tasks) - counted.accepted
+    if counted.drafted > served.settings.drafts * (steps - 1):
+        raise NotApplicable("the server gives every step its drafts")
+
+
 @requirement("E2E-22")
 def test_state_in_a_step_without_drafts(served: ServerUnderTest, seed: int) -> None:
     """The step before accepted drafts, so the state to go on from is not the one that a plain decode step reads."""
-    before = served.http_client().counters()
+    assert_copies_with_drafts_missing(served, quoted_chain(200, seed))
 
-    assert_copies(served, quoted_chain(200, seed))
 
-    if not served.http_client().counted_since(before).accepted:
-        raise Inconclusive("no draft was accepted")
+@requirement("E2E-22")
+@needs(Need.MAY_CRASH, Need.KNOWN_CONTEXT)
+def test_state_where_the_context_has_no_room_for_drafts(served: ServerUnderTest, seed: int) -> None:
+    """Each answer ends where the context does. Most then have a last step without drafts, whatever the drafter."""
+    if Need.SLOTS in served.spec.meets:
+        raise NotApplicable("llama-server cuts an answer short where its drafts would not fit the context")
+    generator = random.Random(seed)
+    tasks = []
+    for index in range(32):
+        chain = chain_task(8 + index % 4, (seed, "end", index))
+        fillers = generator.choices(FILLERS, k=served.context_length() - len(chain.prompt) - len(chain.answer))
+        tasks.append(Task([*fillers, *chain.prompt], chain.answer))
+
+    assert_copies_with_drafts_missing(served, *tasks)
 
 
 @requirement("E2E-22")
 @needs(Need.MAY_CRASH, MinContext(16384))
 def test_state_after_a_prompt_tail_of_one_token(served: ServerUnderTest, seed: int) -> None:
-    """A prefix hit may leave one token, which vLLM pads to a verify step. The state must not keep the padding."""
-    chain = chain_task(32, (seed, "tail"))
-    block = served.connect().info().block_tokens or 0
-    if not len(chain.prompt) <= 2 * block < served.context_length() - len(chain.answer):
-        raise NotApplicable("the server's block size is unknown, or two blocks do not suit this prompt")
-    fillers = random.Random(seed).choices(FILLERS, k=2 * block + 1 - len(chain.prompt))
-    task = Task([*fillers, *chain.prompt], chain.answer)
+    """A prefix hit may leave one token, which vLLM pads to a verify step. The state must not keep the padding.
 
-    assert_copies_with_prefix_hits(served, task, task, least_hits=1)
+    The padding leaves the convolution's window within three tokens, and not every answer needs it there.
+    """
+    block = served.connect().info().block_tokens or 0
+    generator = random.Random(seed)
+    tasks = []
+    for index in range(16):
+        chain = chain_task(8, (seed, "tail", index))
+        if not len(chain.prompt) <= 2 * block < served.context_length() - len(chain.answer):
+            raise NotApplicable("the server's block size is unknown, or two blocks do not suit this prompt")
+        fillers = generator.choices(FILLERS, k=2 * block + 1 - len(chain.prompt))
+        tasks += 2 * [Task([*fillers, *chain.prompt], chain.answer)]
+
+    assert_copies_with_prefix_hits(served, *tasks, least_hits=1)

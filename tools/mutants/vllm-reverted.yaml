@@ -48,11 +48,11 @@
       new: "if False:"
       suspect: prompt_tail
     step-without-drafts-reads-old-state:
-      shows: An n-gram drafter finds no match after a step that accepted drafts.
+      shows: An answer ends where the context does, so its last step has no drafts.
       file: v1/attention/backends/gdn_attn.py
       old: "if num_spec_decodes == 0:\n                num_spec_decodes = 0"
       new: "if num_decode_draft_tokens_cpu.clamp(min=0).sum() == 0:\n                num_spec_decodes = 0"
-      suspect: without_drafts
+      suspect: no_room_for_drafts
     short-prompt-replays-a-decode-graph:
       file: v1/worker/utils.py
       old: "if decode_graph_eligible and is_uniform_query_len("

@@ -128,17 +128,21 @@ def assert_copies_with_prefix_hits(served: ServerUnderTest, *tasks: Task, least_
         raise Inconclusive("the server's prefix cache had no hit, so nothing about it was shown")
 
 
-def _shared_a_batch(replies: Sequence[Reply]) -> bool:
+def shared_a_batch(replies: Sequence[Reply]) -> bool:
     """Tell whether another request got a token while the first still had several steps to go."""
     first, *others = replies
     return any(sum(arrival > other.arrivals[0] for arrival in first.arrivals) >= LEAST_SHARED_STEPS for other in others)
 
 
+def require_batches(served: ServerUnderTest) -> None:
+    if not (served.settings.batches and served.connect().info().batches):
+        raise NotApplicable("the server takes one request at a time")
+
+
 def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
     """Check the tasks in a batch. A failure has no measurement, since its size depends on when the requests meet."""
     assert_copies(served, *tasks[:2])
-    if not (served.settings.batches and served.connect().info().batches):
-        raise NotApplicable("the server takes one request at a time")
+    require_batches(served)
     for _ in range(BATCH_TRIES):
         try:
             replies = assert_copies(served, *tasks, send=joining)
@@ -146,6 +150,6 @@ def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
             if violation.symptom in ("crash", "hang", "endless-answer", NOT_TURBOQUANT):
                 raise
             raise Violation("wrong-in-a-batch", f"{violation.message}; it is right alone") from None
-        if _shared_a_batch(replies):
+        if shared_a_batch(replies):
             return
     raise Inconclusive("the requests never ran at the same time: does the server, or a proxy, take one at a time?")
