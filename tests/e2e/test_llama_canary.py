@@ -133,7 +133,9 @@ def test_nothing_is_left_behind_and_the_report_is_written(tmp_path, whom, how, s
         "-k",
         "200 or first_and_last",
     ]
-    with psutil.Popen([sys.executable, "-m", "tqconf", "run", *arguments], stdout=subprocess.DEVNULL) as suite:
+    # A shell starts a job in the background with SIGINT ignored, and the suite would inherit that.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "tqconf", "run", *arguments]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as suite:
         while not any("processing task" in log.read_text() for log in tmp_path.glob("logs/*")):
             assert suite.poll() is None
             time.sleep(0.02)
