@@ -21,7 +21,7 @@ def test_canary_passes(tmp_path, kind, requirements):
 
 
 def test_mamba_state_that_the_last_request_left_is_named(tmp_path):
-    assert_fault_in_the_state_is_named(tmp_path, "KEEPS_THE_LAST_REQUEST", "with_no_state", FLAGS, "nemotron-h-canary")
+    assert_fault_in_the_state_is_named(tmp_path, "KEEPS_THE_LAST_REQUEST", "new_request", FLAGS, "nemotron-h-canary")
 
 
 @pytest.mark.parametrize("kind", ["gemma4", "nemotron-h"])

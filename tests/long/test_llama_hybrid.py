@@ -39,7 +39,7 @@ def test_real_hybrid_model_gets_the_canary_with_any_drafter(tmp_path, drafter):
 
 
 @pytest.mark.parametrize(
-    ("fault", "case"), [("KEEPS_REJECTED_DRAFTS", "state_through"), ("KEEPS_THE_LAST_REQUEST", "with_no_state")]
+    ("fault", "case"), [("KEEPS_REJECTED_DRAFTS", "state_through"), ("KEEPS_THE_LAST_REQUEST", "new_request")]
 )
 def test_fault_in_the_state_is_named(tmp_path, fault, case):
     assert_fault_in_the_state_is_named(tmp_path, fault, case, f"{FLAGS} {llama.MTP}", "hybrid-canary")
