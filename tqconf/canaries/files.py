@@ -6,7 +6,7 @@ import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -30,6 +30,11 @@ _MODELS = {"hybrid": hybrid, "dense": dense, "gemma4": gemma4, "nemotron-h": nem
 _NAMED_LIKE_A_CANARY = re.compile(
     r"(?i)[\w.-]+-canary|(.*/)?((hybrid|dense|gemma-?4|nemotron-?h)[-_]?canary[^/]*|canary(-mtp)?\.gguf)"
 )
+
+
+class _Drafter(NamedTuple):
+    config: dict[str, Any]
+    weights: Weights
 
 
 def _write_gguf(path: Path, architecture: str, config: dict[str, Any], weights: Weights, names: list[str]) -> None:
@@ -59,18 +64,20 @@ def _sometimes_wrong(weights: Weights) -> Weights:
     return weights | {"lm_head.weight": head}
 
 
-def _own_drafter(canary: Canary, weights: Weights) -> tuple[dict[str, Any], Weights] | None:
-    """Return the config and the weights of the canary's drafter, if it has one that is a model of its own."""
+def _own_drafter(canary: Canary, weights: Weights) -> _Drafter | None:
+    """Return the canary's drafter, if it has one that is a model of its own."""
     if canary.kind == "hybrid":
         embedding = weights["model.language_model.embed_tokens.weight"]
-        return dflash.config(canary), _in_float16(dflash.weights(embedding))
+        return _Drafter(dflash.config(canary), _in_float16(dflash.weights(embedding)))
     if canary.kind == "gemma4":
         head = _sometimes_wrong(weights)["lm_head.weight"]
-        return gemma4.assistant_config(canary), _in_float16(gemma4.assistant_weights(canary, head))
+        return _Drafter(gemma4.assistant_config(canary), _in_float16(gemma4.assistant_weights(canary, head)))
     return None
 
 
-def _write_ggufs(canary: Canary, folder: Path, config: dict[str, Any], weights: Weights) -> None:
+def _write_ggufs(
+    canary: Canary, folder: Path, config: dict[str, Any], weights: Weights, drafter: _Drafter | None
+) -> None:
     names = vocabulary.names(canary)
     architecture = canary.family.gguf_architecture
     without_mtp = {name: x for name, x in weights.items() if not name.startswith("mtp.")}
@@ -78,7 +85,7 @@ def _write_ggufs(canary: Canary, folder: Path, config: dict[str, Any], weights: 
     _write_gguf(folder / DRAFTER, architecture, config, _sometimes_wrong(without_mtp), names)
     if canary.kind == "hybrid":
         _write_gguf(folder / GGUF_WITH_MTP, architecture, config, weights, names)
-    if drafter := _own_drafter(canary, weights):
+    if drafter:
         for name in (DFLASH, FORKS_DFLASH) if canary.kind == "hybrid" else (ASSISTANT,):
             _write_gguf(folder / name, Path(name).stem, *drafter, names)  # each is named after its architecture
 
@@ -105,10 +112,9 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     if drafter := _own_drafter(canary, weights):
-        drafter_config, drafter_weights = drafter
-        _write_model(folder / DRAFTER_FOLDER, {"config": drafter_config}, drafter_weights)
+        _write_model(folder / DRAFTER_FOLDER, {"config": drafter.config}, drafter.weights)
     if gguf:
-        _write_ggufs(canary, folder, configs["config"], weights)
+        _write_ggufs(canary, folder, configs["config"], weights, drafter)
     return folder
 
 
