@@ -9,6 +9,7 @@ from tqconf.canaries.link_tasks import chain_task, idle_task, recall_task, scatt
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive
 from tqconf.e2e.copying import (
+    NEVER_TOGETHER,
     assert_copies,
     assert_copies_together,
     assert_copies_with_prefix_hits,
@@ -116,7 +117,7 @@ def test_side_by_side_each_request_starts_with_no_state(served: ServerUnderTest,
         _, *together = assert_copies(served, *tasks, send=alone_and_then_joining)
         overlaps.append(shared_a_batch(together))
     if not any(overlaps):
-        raise Inconclusive("the requests never ran at the same time: does the server, or a proxy, take one at a time?")
+        raise Inconclusive(NEVER_TOGETHER)
 
 
 @requirement("E2E-22")

@@ -30,6 +30,11 @@ def quoted_chain(count: int, seed: int) -> Task:
     return Task([*words, *quotes, *opening], answer)
 
 
+def padded(task: Task, length: int, generator: random.Random) -> Task:
+    """Return the task with fillers before its prompt, which is then of this length."""
+    return Task([*generator.choices(FILLERS, k=length - len(task.prompt)), *task.prompt], task.answer)
+
+
 def assert_copies_with_drafts_missing(served: ServerUnderTest, *tasks: Task) -> None:
     """Check the tasks, that drafts were accepted, and that at least one step's worth of them was never made."""
     before = served.http_client().counters()
@@ -58,8 +63,7 @@ def test_state_where_the_context_has_no_room_for_drafts(served: ServerUnderTest,
     tasks = []
     for index in range(32):
         chain = chain_task(8 + index % 4, (seed, "end", index))
-        fillers = generator.choices(FILLERS, k=served.context_length() - len(chain.prompt) - len(chain.answer))
-        tasks.append(Task([*fillers, *chain.prompt], chain.answer))
+        tasks.append(padded(chain, served.context_length() - len(chain.answer), generator))
 
     assert_copies_with_drafts_missing(served, *tasks)
 
@@ -78,7 +82,6 @@ def test_state_after_a_prompt_tail_of_one_token(served: ServerUnderTest, seed: i
         chain = chain_task(8, (seed, "tail", index))
         if not len(chain.prompt) <= 2 * block < served.context_length() - len(chain.answer):
             raise NotApplicable("the server's block size is unknown, or two blocks do not suit this prompt")
-        fillers = generator.choices(FILLERS, k=2 * block + 1 - len(chain.prompt))
-        tasks += 2 * [Task([*fillers, *chain.prompt], chain.answer)]
+        tasks += 2 * [padded(chain, 2 * block + 1, generator)]
 
     assert_copies_with_prefix_hits(served, *tasks, least_hits=1)

@@ -20,6 +20,7 @@ from tqconf.servers.server_spec import ServerSpec
 
 BATCH_TRIES = 3
 LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read late
+NEVER_TOGETHER = "the requests never ran at the same time: does the server, or a proxy, take one at a time?"
 STUCK_TOKENS = 64  # of an answer: enough to tell whether another server gets stuck too
 Send = Callable[[Server, Sequence[Task]], Iterable[Reply]]  # sends tasks to a server, in some way
 
@@ -152,4 +153,4 @@ def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
             raise Violation("wrong-in-a-batch", f"{violation.message}; it is right alone") from None
         if shared_a_batch(replies):
             return
-    raise Inconclusive("the requests never ran at the same time: does the server, or a proxy, take one at a time?")
+    raise Inconclusive(NEVER_TOGETHER)
