@@ -9,7 +9,7 @@ from tqconf.canaries import Canary
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.servers.api import Settings
-from tqconf.servers.engines.vllm import graph_mode
+from tqconf.servers.engines.vllm_flags import graph_mode
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.recipe_files import SHIPPED, load_recipe
 from tqconf.servers.variants import applied, fallbacks_of, search, smallest_failing

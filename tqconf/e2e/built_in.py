@@ -6,7 +6,8 @@ from dataclasses import replace
 from reference_kernels.formats import DEFAULT_PRESET, PRESETS
 from tqconf.canaries import CANARIES, Kind, dflash
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.engines.vllm import CANARY_REQUESTS, VLLM
+from tqconf.servers.engines.vllm import VLLM
+from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 

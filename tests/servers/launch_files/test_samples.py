@@ -9,7 +9,7 @@ from tests.servers.launch_files.files import SAMPLES
 from tests.servers.test_recipes import GPU
 from tqconf.cli import doctor
 from tqconf.cli.run import exit_code_of
-from tqconf.servers.engines.vllm import graph_mode
+from tqconf.servers.engines.vllm_flags import graph_mode
 from tqconf.servers.recipe_files import read_launch
 
 G, H, P = "verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"

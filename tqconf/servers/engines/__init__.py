@@ -1,4 +1,4 @@
-"""One module for each serving engine. Every subclass of `ServingEngine` in this folder is found by itself."""
+"""All that differs between serving engines. Every subclass of `ServingEngine` in this folder is found by itself."""
 
 import pkgutil
 from collections.abc import Sequence

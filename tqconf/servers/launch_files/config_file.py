@@ -12,7 +12,7 @@ import yaml
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import parse_yaml
-from tqconf.servers.engines.vllm import switch_off
+from tqconf.servers.engines.vllm_flags import switch_off
 from tqconf.servers.launch_files.places import Excerpt, UserFile, Word
 from tqconf.servers.launch_files.reading import FoundServer, Reading, known_part, refusal
 from tqconf.servers.launch_files.yaml_tree import Entry, documents, without_entry, yaml_string

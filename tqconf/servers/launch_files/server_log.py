@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from tqconf.core.user_files import MIB, check_command_length, check_entries, encoding_of
-from tqconf.servers.engines.vllm import switch_off
+from tqconf.servers.engines.vllm_flags import switch_off
 from tqconf.servers.launch_files.places import Word
 from tqconf.servers.launch_files.reading import FoundServer, refusal
 

@@ -1,0 +1,67 @@
+"""Turn a vLLM recipe into one that serves a canary: which canary, with which drafter, in how much memory."""
+
+from tqconf.canaries import CANARIES, Canary, dflash, family_named_in
+from tqconf.canaries.files import canary_meant_by
+from tqconf.servers.engines.base import Recipe
+from tqconf.servers.engines.vllm_flags import SPECULATION, drafter_fields, with_drafter, without_drafter
+
+CANARY_CONTEXT = 16384
+CANARY_REQUESTS = 4
+_BOUND_TO_MODEL = (
+    r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
+    r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*|kv-cache-dtype-skip-layers"
+    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids)|-ep"
+)
+_BOUND_TO_DRAFT_MODEL = ("model", "quantization", "revision", "code_revision")  # fields of --speculative-config
+
+
+def served_on_canary(recipe: Recipe) -> Recipe:
+    canary = canary_meant_by(recipe.model) or _canary_for(recipe)
+    drafter = drafter_fields(recipe)
+    untested = []
+    if not _can_draft(canary, recipe):
+        recipe = without_drafter(recipe)
+        untested.append(SPECULATION)
+    elif "model" in drafter or needs_drafter_folder(canary, recipe):
+        own = {key: value for key, value in drafter.items() if key not in _BOUND_TO_DRAFT_MODEL}
+        recipe = with_drafter(recipe, {"method": recipe.settings.speculation} | own)
+        untested += ["the recipe's own draft model"] if "model" in drafter else []
+    if canary.kind == "hybrid" and not recipe.flags.switch("--language-model-only"):
+        recipe = recipe.without_flags("--no-language-model-only").with_flags("--language-model-only")
+        untested += [] if recipe.canary else ["any vision encoder"]
+    recipe = recipe.with_canary(canary, _BOUND_TO_MODEL, *untested)
+    recipe = recipe.with_limit("--max-model-len", CANARY_CONTEXT, "tokens of context")
+    recipe = recipe.with_limit("--max-num-seqs", CANARY_REQUESTS, "requests at once")
+    return with_canary_memory(recipe, canary)
+
+
+def _canary_for(recipe: Recipe) -> Canary:
+    """Return the canary of a real model's family, with its heads. A model that is not known gets the hybrid."""
+    if recipe.geometry:
+        return Canary.like(recipe.geometry)
+    return CANARIES[family_named_in(str(recipe.model)) or "hybrid"]
+
+
+def _can_draft(canary: Canary, recipe: Recipe) -> bool:
+    """Tell whether the canary has the recipe's kind of drafter, if the recipe has one."""
+    speculation = recipe.settings.speculation
+    if speculation == "dflash" and dflash.HEADS % (recipe.flags.number("--tensor-parallel-size") or 1):
+        return False
+    return speculation in (None, "ngram", *canary.family.drafters)
+
+
+def needs_drafter_folder(canary: Canary, recipe: Recipe) -> bool:
+    """Tell whether the drafter is a model of its own. The hybrid's MTP head is part of the canary."""
+    return (canary.kind, recipe.settings.speculation) in (("hybrid", "dflash"), ("gemma4", "mtp"))
+
+
+def with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
+    """Size the cache for a few requests and no more, so that servers share a GPU and poison can fill the cache."""
+    float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
+    token_bytes = (
+        float_layers.get(canary.kind, 2 * len(canary.family.head_dims)) * 4 * canary.kv_heads * canary.head_dim
+    )
+    if recipe.settings.speculation == "dflash":
+        token_bytes += dflash.CACHE_BYTES_PER_TOKEN
+    tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
+    return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")
