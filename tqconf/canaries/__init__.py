@@ -50,6 +50,7 @@ class Canary:
     heads: int
     kv_heads: int
     version: int = 2  # the suite only writes this one. A running server may have version 1, without links and dice.
+    width: int = 0  # the hidden size of a hybrid with ballast: see ballast.py
 
     @property
     def family(self) -> Family:
@@ -62,7 +63,9 @@ class Canary:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-canary-{self.heads}x{self.kv_heads}" + (f"-v{self.version}" if self.version > 1 else "")
+        version = f"-v{self.version}" if self.version > 1 else ""
+        ballast = f"-w{self.width}" if self.width else ""
+        return f"{self.kind}-canary-{self.heads}x{self.kv_heads}{version}{ballast}"
 
     @property
     def has_dice(self) -> bool:

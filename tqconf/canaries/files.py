@@ -12,11 +12,13 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tqconf.canaries import CANARIES, Canary, dense, dflash, gemma4, hybrid, nemotron_h, vocabulary
+from tqconf.canaries import CANARIES, Canary, ballast, dense, dflash, gemma4, hybrid, nemotron_h, vocabulary
 from tqconf.canaries.hybrid_layers import Weights
+from tqconf.canaries.sparse_file import save_sparse
 from tqconf.core.errors import BadInput
 from tqconf.core.paths import CACHE
 
+WEIGHTS = "model.safetensors"
 DRAFTER_FOLDER = "drafter"  # within a canary's folder: the hybrid's DFlash drafter, or Gemma 4's assistant
 GGUF = "canary.gguf"  # has no MTP head, since builds that know none refuse a file with one
 GGUF_WITH_MTP = "canary-mtp.gguf"  # only the hybrid has this
@@ -90,27 +92,42 @@ def _write_ggufs(
             _write_gguf(folder / name, Path(name).stem, *drafter, names)  # each is named after its architecture
 
 
-def _write_model(folder: Path, configs: dict[str, dict[str, Any]], weights: Weights) -> None:
+def _write_configs(folder: Path, configs: dict[str, dict[str, Any]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     for name, config in configs.items():
         (folder / f"{name}.json").write_text(json.dumps(config, indent=1))
 
 
-def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
-    model = _MODELS[canary.kind]
+def _write_model(folder: Path, configs: dict[str, dict[str, Any]], weights: Weights) -> None:
+    _write_configs(folder, configs)
+    save_file(weights, folder / WEIGHTS, {"format": "pt"})
+
+
+def _write_tokenizer(canary: Canary, folder: Path) -> None:
     names = vocabulary.names(canary)
-    weights = _in_float16(model.weights(canary))
-    configs = model.configs(canary)
-    configs["tokenizer_config"] = {
+    config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": names[0],
         "chat_template": vocabulary.CHAT_TEMPLATE,
     }
-    _write_model(folder, configs, weights)
+    _write_configs(folder, {"tokenizer_config": config})
     tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
+    if canary.width and gguf:
+        raise BadInput("the canary with ballast cannot be written as GGUF")
+    _write_tokenizer(canary, folder)
+    if canary.width:
+        _write_configs(folder, ballast.configs(canary))
+        save_sparse(ballast.weights(canary), folder / WEIGHTS)
+        return folder
+    model = _MODELS[canary.kind]
+    weights = _in_float16(model.weights(canary))
+    configs = model.configs(canary)
+    _write_model(folder, configs, weights)
     if drafter := _own_drafter(canary, weights):
         _write_model(folder / DRAFTER_FOLDER, {"config": drafter.config}, drafter.weights)
     if gguf:

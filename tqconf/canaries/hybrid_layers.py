@@ -1,5 +1,7 @@
 """The hybrid canary's layers, and the channels of the residual stream by which they talk."""
 
+from typing import TypeVar
+
 import numpy as np
 
 from tqconf.canaries import Canary, dice, links
@@ -30,9 +32,10 @@ SHUT = 30  # an input that opens or shuts a gate beyond what float32 can tell
 FORGET = 10  # the state then decays to e^-10 in one token
 
 Weights = dict[str, np.ndarray]
+T = TypeVar("T")
 
 
-def under(prefix: str, weights: Weights) -> Weights:
+def under(prefix: str, weights: dict[str, T]) -> dict[str, T]:
     return {f"{prefix}.{name}": tensor for name, tensor in weights.items()}
 
 

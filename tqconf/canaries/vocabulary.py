@@ -52,8 +52,8 @@ def names(canary: Canary) -> list[str]:
 
 def canary_named_in(text: str) -> Canary | None:
     for kind in FAMILIES:
-        if found := re.search(rf"{kind}-canary-(\d+)x(\d+)(?:-v(\d+))?", text):
-            return Canary(kind, int(found[1]), int(found[2]), int(found[3] or 1))
+        if found := re.search(rf"{kind}-canary-(\d+)x(\d+)(?:-v(\d+))?(?:-w(\d+))?", text):
+            return Canary(kind, int(found[1]), int(found[2]), int(found[3] or 1), int(found[4] or 0))
     return None
 
 
