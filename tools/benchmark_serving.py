@@ -1,8 +1,12 @@
-"""Serve the hybrid canary with the reference backend and with stock vLLM's correct settings, and time them in turn."""
+"""Serve the canary with ballast on stock vLLM, unquantized and with the reference backend, and time them in turn.
 
-import json
+The three servers need 75 GiB of the GPU's memory to be up at once. Every timed token is checked.
+"""
+
+import argparse
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,51 +14,70 @@ from pathlib import Path
 from statistics import median
 
 from reference_backend import SWITCH
+from tqconf.canaries.tasks import copy_task
 from tqconf.core.errors import HarnessError, Violation
 from tqconf.core.gpus import choose_gpus, lock_gpu
-from tqconf.e2e.built_in import canary_server
+from tqconf.e2e.ballast_workloads import DEPTHS, DecodingAtDepth
+from tqconf.e2e.built_in import BALLAST_CONTEXT, ballast_server, ballast_width
+from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.timing import WARM_UPS, checked_run, decode_rate
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.pool import DEFAULT_SECONDS, ServerPool
 from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSpec
 
-PROMPT, ANSWER, RUNS = 32768, 256, 7
-WORKAROUND = "--compilation-config", json.dumps({"cudagraph_mode": "PIECEWISE"}), "--no-async-scheduling"
+
+def server_specs(width: int) -> list[ServerSpec]:
+    stock = ballast_server(width)
+    assert stock.control
+    rows = [("stock", stock, "0"), ("unquantized", stock.control, "0"), ("backend", stock, "1")]
+    return [
+        replace(ServerSpec.of(replace(spec.recipe, name=name, environment=((SWITCH, switch),)), name), control=None)
+        for name, spec, switch in rows
+    ]
 
 
-def server(name: str, *flags: str, backend: bool, speculation: str | None = None) -> ServerSpec:
-    recipe = canary_server("hybrid", "4bit_nc", 34000, speculation).recipe.with_flags(*flags)
-    return ServerSpec.of(replace(recipe, name=name, environment=((SWITCH, "1" if backend else "0"),)), name)
+def decode_speed(served: ServerUnderTest, depth: str, run: int) -> float:
+    return DecodingAtDepth(depth, 1).run(served, BALLAST_CONTEXT, [run]).rate
 
 
-def benchmark(logs: Path) -> None:
+def first_token_seconds(served: ServerUnderTest, depth: str, run: int) -> float:
+    (reply,) = assert_copies(served, copy_task(DEPTHS[depth], 1, run))
+    return reply.first_seconds
+
+
+def print_row(cells: Iterable[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def benchmark(logs: Path, runs: int) -> None:
     if not (gpus := choose_gpus("auto", None)):
         raise HarnessError("serving with vLLM needs a GPU")
-    specs = [
-        server("stock", backend=False),
-        server("stock+mtp+piecewise+no-async", *WORKAROUND, backend=False, speculation="mtp"),
-        server("backend", backend=True),
-        server("backend+mtp", backend=True, speculation="mtp"),
-    ]
+    specs = server_specs(ballast_width(gpus[0]))
     say = partial(print, file=sys.stderr)
     pool = ServerPool(Launcher(gpus[0]), Room.now(gpus[0]), specs, logs, TimeLimits(DEFAULT_SECONDS), say)
+    servers = [ServerUnderTest(pool, spec) for spec in specs]
+    figures = [(f"Tokens/s, {depth}", decode_speed, depth) for depth in DEPTHS]
+    figures += [(f"Seconds to the first token, {depth}", first_token_seconds, depth) for depth in ("100K", "32K")]
     with closing(pool), lock_gpu(gpus[0], exclusive=True):
-        rounds = [
-            [checked_run(ServerUnderTest(pool, spec), PROMPT, ANSWER, [run])[0] for spec in specs]
-            for run in range(WARM_UPS + RUNS)
-        ]
-    print(f"{gpus[0].name}, a prompt of {PROMPT} tokens\n\n| Server | Tokens/s | First token, ms |\n|---|---|---|")
-    for spec, replies in zip(specs, zip(*rounds[WARM_UPS:], strict=True), strict=True):
-        speed = median(decode_rate([reply]) for reply in replies)
-        first = median(reply.first_seconds for reply in replies)
-        print(f"| {spec.name} | {speed:.0f} | {1e3 * first:.0f} |")
+        for served in servers:
+            decode_speed(served, "shallow", -1)
+        print_row([gpus[0].name, *(spec.name for spec in specs)])
+        print_row(["---"] * (1 + len(specs)))
+        for title, measure, depth in figures:
+            rounds = [[measure(served, depth, run) for served in servers] for run in range(runs)]
+            print_row([title, *(f"{median(column):.3g}" for column in zip(*rounds, strict=True))])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
+    try:
+        benchmark(Path(tempfile.mkdtemp(prefix="tqconf-logs-")), parser.parse_args().runs)
+    except (HarnessError, Violation) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
-    try:
-        benchmark(Path(tempfile.mkdtemp(prefix="tqconf-logs-")))
-    except (HarnessError, Violation) as error:
-        sys.exit(f"error: {error}")
+    main()

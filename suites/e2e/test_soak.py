@@ -8,7 +8,7 @@ from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_most, note_series
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.steadiness import decay
-from tqconf.e2e.timing import Workload, checked_run, decode_rate
+from tqconf.e2e.timing import Decoding, checked_run, decode_rate
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import Need
 
@@ -23,7 +23,7 @@ MOST_GROWTH_MIB = 200  # over the second half, once kernels are compiled and poo
 def test_output_speed_and_memory_hold(served: ServerUnderTest, seed: int) -> None:
     """Each round has turns of random length and company, then the same request as every other round."""
     generator = random.Random(seed)
-    shortest, count = Workload("shallow", 1).sizes(served.context_length())
+    shortest, count = Decoding("shallow", 1).sizes(served.context_length())
     longest = max(min(served.context_length() // 2, 4000) - count, shortest)
     rates, memory = [], []
     for round in range(ROUNDS):

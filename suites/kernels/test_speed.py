@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from reference_kernels.formats import PRESETS
-from tqconf.attention.device import best_seconds, copy_rate
+from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
+from tqconf.attention.device import best_seconds
 from tqconf.attention.drivers import Drivers
-from tqconf.core.measurements import assert_at_least, note, note_speed
 from tqconf.plugin.markers import by_preset, needs, requirement
 from tqconf.plugin.state import Run
 from tqconf.spec.attention import Layer
@@ -21,6 +21,7 @@ REQUESTS, LENGTH = 8, 4096
 @by_preset("preset", PRESETS)
 def test_bandwidth(drivers: Drivers, run: Run, preset: str) -> None:
     """At Qwen3.6-27B's shape. Results are checked before they are timed."""
+    assert run.target.gpu
     driver = drivers.kernels(Layer(preset, 256, query_heads=24, kv_heads=4, dtype=torch.bfloat16, splits=32))
     keys, values, queries = (
         driver.inputs.vectors(LENGTH),
@@ -35,19 +36,11 @@ def test_bandwidth(drivers: Drivers, run: Run, preset: str) -> None:
     slots = torch.arange(len(keys), device=drivers.device)
     table = torch.arange(len(cache), dtype=torch.int32, device=drivers.device).view(REQUESTS, -1)
     lengths, out = table.new_full((REQUESTS,), LENGTH), torch.empty_like(queries)
-    store_bytes = keys.nbytes + values.nbytes + cache.nbytes
-    rates = {
-        "store": store_bytes / best_seconds(lambda: driver.kernels.store(keys, values, cache, slots)),
-        "decode": cache.nbytes / best_seconds(lambda: driver.kernels.decode(queries, cache, table, lengths, out)),
-    }
+    store_seconds = best_seconds(lambda: driver.kernels.store(keys, values, cache, slots))
+    decode_seconds = best_seconds(lambda: driver.kernels.decode(queries, cache, table, lengths, out))
 
-    copy = copy_rate(drivers.device)
-    if run.target.gpu:
-        run.target.gpu.require_idle()
-    for name, rate in rates.items():
-        note(name, f"{rate / 1e9:.0f} GB/s, {rate / copy:.2%} of the copy rate of {copy / 1e9:.0f} GB/s")
-        note_speed(f"{name} GB/s", rate / 1e9)
-    for name, rate in rates.items():
-        assert_at_least(
-            f"{name}'s share of the copy rate", rate / copy, run.floors.ratio(f"{name}_over_copy"), "too-slow"
-        )
+    paths = [
+        TimedPath("store", store_seconds, len(keys), "copy", work=keys.nbytes + values.nbytes + cache.nbytes),
+        TimedPath("decode", decode_seconds, REQUESTS, "copy", work=cache.nbytes),
+    ]
+    assert_paths_fast_enough(paths, preset, run.floors, run.target.gpu)

@@ -9,7 +9,7 @@ import pytest
 from tqconf.core.errors import Inconclusive
 from tqconf.e2e.intervals import MISS, Interval
 from tqconf.e2e.speed_verdict import Floor, time_until_decided
-from tqconf.e2e.timing import RUNS, Timing
+from tqconf.e2e.timing import RUNS, Decoding, TimedRun, Timing
 
 FLOOR = Floor("tokens/s", 100, Timing.speeds)
 
@@ -18,13 +18,14 @@ class DrawnTiming(Timing):
     """Each series has the next of these median speeds, and the last one stays."""
 
     def __init__(self, *speeds, noise=0.03, seed=0, together=True):
-        super().__init__(SimpleNamespace(source=SimpleNamespace(together=together)), None, seed, None)
+        source = SimpleNamespace(fits_with_control=lambda spec: together)
+        super().__init__(SimpleNamespace(source=source, spec=None), Decoding("shallow", 1), seed, None)
         self._speeds, self._noise, self._random = list(speeds), noise, random.Random(seed)
         self.add_series()
 
     def add_series(self):
         speed = self._speeds.pop(0) if len(self._speeds) > 1 else self._speeds[0]
-        self.tested.rates += [speed * self._random.lognormvariate(0, self._noise) for _ in range(RUNS)]
+        self.tested.runs += [TimedRun(speed * self._random.lognormvariate(0, self._noise), 0, 0) for _ in range(RUNS)]
 
 
 def verdict(timing):

@@ -146,6 +146,12 @@ PAIRS = {
     "ENG-21": Pair("cache_flag and skip_layers", build("vllm", SKIPS_ONLY_BY_INDEX), STOCK),
     "ENG-22": Pair("each_layer_keeps", STOCK, mutant("vllm-engine/each-layer-keeps-its-scratch")),
     "ENG-23": Pair("fills_the_context and qwen3-8b", STOCK, mutant("vllm-reverted/null-block-counted-as-usable")),
+    "ENG-24": Pair(
+        "prefill_and_verify_speed and 4bit_nc",
+        passes=build("vllm", device="cuda:0"),
+        fails=mutant("vllm-slow/long-prefill-three-times", device="cuda:0"),
+        needs_gpu=True,
+    ),
     "E2E-1": Pair("control_copies", CANARY, served(WRONG_TOKEN, control="faulty")),
     "E2E-2": Pair("test_copies and 200", CANARY, served(WRONG_TOKEN)),
     "E2E-3": Pair("accepted_and_rejected", CANARY, recipe(f"-c 150 {llama.NGRAM}", "--spec-ngram-simple-size-n 64")),

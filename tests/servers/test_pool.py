@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,7 +31,12 @@ CONTROL = TESTED.control
 
 
 def room_for(count):
-    return SimpleNamespace(gpu=None, capacity=lambda recipe: count, describe=lambda recipe: "no more")
+    return SimpleNamespace(
+        gpu=None,
+        share=lambda recipe: Fraction(1, count) if count else 2,
+        capacity=lambda recipe: count,
+        describe=lambda recipe: "no more",
+    )
 
 
 def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None, **options):
@@ -74,6 +80,16 @@ def test_servers_boot_together_are_shared_and_leave_nothing_behind(tmp_path, mon
         assert running.get(CONTROL).info().model == "scripted"
     assert len(started(tmp_path)) == 4
     assert survivors(tmp_path) == []
+
+
+def test_first_servers_can_boot_before_a_case_waits_for_them(tmp_path):
+    lines = []
+    with servers(tmp_path, wanted=[TESTED, CONTROL], progress=lines.append) as running:
+        running.begin_with(TESTED)
+        running.begin_with(CONTROL)
+        assert [line.split()[0] for line in lines] == ["starting", "starting"]
+        assert running.get(TESTED).generate([7], 1).tokens == [7]
+    assert len(started(tmp_path)) == 4
 
 
 def test_among_other_processes_a_case_waits_only_for_its_own_server(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from tests import scripted_gpus
 from tqconf.core import host_memory
 from tqconf.core.gpus import GIB, Gpu, all_gpus
-from tqconf.e2e.built_in import built_in_servers
+from tqconf.e2e.built_in import ballast_server, ballast_width, built_in_servers
 from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
@@ -95,3 +95,13 @@ def test_server_on_two_gpus_has_the_room_of_the_fuller_one(monkeypatch):
     recipe = TESTED[0].recipe.with_flags("--tensor-parallel-size=2")
 
     assert Room.now(all_gpus()[0], recipes=[recipe]).capacity(recipe) == 1
+
+
+def test_large_server_later_in_the_run_does_not_keep_small_ones_from_their_controls(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
+    large = ballast_server(ballast_width(replace(H100, total_bytes=24 * GIB)))
+    wanted = [*GATE, large, large.control]
+
+    pool = ServerPool(Launcher(SHARED), Room(SHARED, 24 * GIB, 64 * GIB), wanted, tmp_path, TimeLimits(1), print)
+
+    assert [pool.fits_with_control(server) for server in (*TESTED, large)] == [True] * len(TESTED) + [False]

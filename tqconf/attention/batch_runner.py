@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tqconf.attention.cache import NULL_BLOCK, PagedCache
-from tqconf.attention.device import calling_subject
+from tqconf.attention.device import best_seconds, calling_subject
 from tqconf.attention.graphs import new_graph
 from tqconf.spec.attention import Backend, Batch, EngineConfig
 
@@ -74,17 +74,7 @@ class BatchRunner:
         counts = [work.count for work in works]
         captured = None if eager else self._smallest_graph(works)
         requests, tokens = (captured.requests, captured.tokens) if captured else (len(works), sum(counts))
-        self._clear()
-        self._qkv[:, : sum(counts)] = torch.cat([work.qkv for work in works], dim=1)
-        self._slots[: sum(counts)] = self.new_slots(works)
-        for row, work in enumerate(works):
-            self._table[row, : len(work.blocks)] = torch.tensor(work.blocks)
-        padding = [0] * (requests - len(works))
-        lengths = [work.length for work in works] + padding
-        prefilling = [work.prefilling for work in works] + [False] * len(padding)
-        # Only a request that decodes can have had drafts rejected without the host knowing yet.
-        bounds = [work.length + (0 if work.prefilling else host_slack) for work in works] + padding
-        batch = self._batch(counts + padding, lengths, bounds, prefilling, tokens)
+        batch = self._load(works, requests, tokens, host_slack)
 
         with calling_subject(self._device):
             plan = self._backend.plan(batch, capturing=False)
@@ -93,6 +83,14 @@ class BatchRunner:
             captured.output.fill_(torch.nan)
             captured.replay()
         return captured.output[:, : sum(counts)].clone(), True
+
+    def seconds(self, works: Sequence[Work]) -> float:
+        """Time a batch on the GPU, without a graph. Each run writes the same slots again."""
+        tokens = sum(work.count for work in works)
+        batch = self._load(works, len(works), tokens, host_slack=0)
+        with calling_subject(self._device):
+            plan = self._backend.plan(batch, capturing=False)
+        return best_seconds(lambda: self._forward(plan, tokens))
 
     def new_slots(self, works: Sequence[Work]) -> Tensor:
         return torch.cat([self._caches[0].slots(work.blocks, work.cached, work.length) for work in works])
@@ -109,6 +107,21 @@ class BatchRunner:
         with calling_subject(self._device):
             for layer, qkv in enumerate(self._qkv):
                 self._backend.profile(layer, *qkv.split(self.head_counts, dim=1))
+
+    def _load(self, works: Sequence[Work], requests: int, tokens: int, host_slack: int) -> Batch:
+        """Fill the buffers with a batch, padded to so many requests and tokens."""
+        counts = [work.count for work in works]
+        self._clear()
+        self._qkv[:, : sum(counts)] = torch.cat([work.qkv for work in works], dim=1)
+        self._slots[: sum(counts)] = self.new_slots(works)
+        for row, work in enumerate(works):
+            self._table[row, : len(work.blocks)] = torch.tensor(work.blocks)
+        padding = [0] * (requests - len(works))
+        lengths = [work.length for work in works] + padding
+        prefilling = [work.prefilling for work in works] + [False] * len(padding)
+        # Only a request that decodes can have had drafts rejected without the host knowing yet.
+        bounds = [work.length + (0 if work.prefilling else host_slack) for work in works] + padding
+        return self._batch(counts + padding, lengths, bounds, prefilling, tokens)
 
     def _smallest_graph(self, works: Sequence[Work]) -> _Captured | None:
         uniform = all(not work.prefilling and work.count == self._config.decode_len for work in works)

@@ -25,7 +25,7 @@ def best_seconds(work: Callable[[], object]) -> float:
     from triton.testing import do_bench
 
     with subject_code():
-        return float(do_bench(work, warmup=20, rep=500, return_mode="min")) / 1e3
+        return float(do_bench(work, warmup=10, rep=150, return_mode="min")) / 1e3
 
 
 def copy_rate(device: torch.device) -> float:
@@ -33,3 +33,10 @@ def copy_rate(device: torch.device) -> float:
     source = torch.randn(2**26, device=device)
     copy = torch.empty_like(source)
     return 2 * source.nbytes / best_seconds(lambda: copy.copy_(source))
+
+
+def matmul_rate(device: torch.device) -> float:
+    """Measure how many floating-point operations the GPU does each second in a large product of bfloat16 matrices."""
+    size = 4096
+    left, right, product = torch.randn(3, size, size, dtype=torch.bfloat16, device=device)
+    return 2 * size**3 / best_seconds(lambda: torch.mm(left, right, out=product))

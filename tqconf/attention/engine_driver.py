@@ -143,6 +143,11 @@ class EngineDriver:
         batch = list(self._schedule(new_tokens).values())
         return memory_use(lambda: self._run(batch, host_slack=0, eager=True))
 
+    def timed_step(self, new_tokens: Sequence[int]) -> tuple[Step, float]:
+        """Run a step without a graph, and return it with the seconds that it takes on the GPU."""
+        works = self._schedule(new_tokens)
+        return self._execute(works, host_slack=0, eager=True), self._runner.seconds(list(works.values()))
+
     def profiled_memory(self) -> int:
         """Return the most bytes that the subject holds in the run by which it sizes its cache."""
         return memory_use(self._runner.profile).peak

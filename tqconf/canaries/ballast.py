@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from reference_kernels.formats import SlotFormat
 from tqconf.canaries import Canary, hybrid, vocabulary
 from tqconf.canaries import hybrid_layers as small
 from tqconf.canaries.hybrid_layers import Weights, under
-from tqconf.canaries.sparse_file import Part, Sparse
+from tqconf.canaries.sparse_file import Filled, Sparse
 from tqconf.canaries.vocabulary import CODE
 
 # Hidden sizes. With the first, the weights have 15 GiB in bfloat16, as the real model's have at 4 bits.
@@ -99,7 +100,7 @@ def _widened(tensor: np.ndarray | None, axes: tuple[_Axis, ...]) -> Sparse:
     if tensor is None:
         return Sparse(shape)
     places = [np.arange(n) if axis.places is None else axis.places for axis, n in zip(axes, tensor.shape, strict=True)]
-    return Sparse(shape, Part(tensor, tuple(places)))
+    return Sparse(shape, Filled(tensor, tuple(places)))
 
 
 def _widened_layer(layer: Weights, axes: dict[str, tuple[_Axis, ...]]) -> dict[str, Sparse]:
@@ -156,3 +157,9 @@ def weight_bytes(canary: Canary) -> int:
     axes = _layer_axes(canary)
     in_group = sum(math.prod(axis.size for axis in tensor) for layer in GROUP for tensor in axes[layer].values())
     return 2 * (GROUPS * in_group + vocabulary.size_of(canary) * canary.width)
+
+
+def cache_bytes_per_token(canary: Canary, preset: str | None) -> int:
+    """Return the bytes of a token's keys and values in all layers. Without a preset, they have 16 bits."""
+    slot = SlotFormat.of(preset, canary.head_dim).size if preset else 2 * 2 * canary.head_dim
+    return GROUPS * canary.kv_heads * slot

@@ -11,7 +11,7 @@ ELEMENT_BYTES = 2
 
 
 @dataclass(frozen=True)
-class Part:
+class Filled:
     values: np.ndarray
     places: tuple[np.ndarray, ...]  # on each axis of the whole
 
@@ -21,10 +21,10 @@ class Sparse:
     """A tensor that is zero outside of one part."""
 
     shape: tuple[int, ...]
-    part: Part | None = None
+    part: Filled | None = None
 
 
-def _write_part(whole: np.ndarray, part: Part) -> None:
+def _write_part(whole: np.ndarray, part: Filled) -> None:
     """Write only the elements that are not zero, so that no other page of the file is touched."""
     indices = np.nonzero(part.values)
     whole[tuple(places[index] for places, index in zip(part.places, indices, strict=True))] = part.values[indices]

@@ -12,14 +12,14 @@ from tqconf.cli.run import run_cases
 from tqconf.core.errors import BadInput, HarnessError
 from tqconf.core.output import redacted
 from tqconf.report.model import EXIT_CODES, Report, Result
-from tqconf.spec.floors import SLOWER, record_floors
+from tqconf.spec.floors import record_floors
 
 SHIPPED_SHARE = 0.5  # a shipped floor has to hold on other people's machines too
 
 
 def _ratio_entry(target: str | None, timed: list[Result]) -> str | None:
     """Return the lines of fixtures/architectures.yaml for the lowest speed over a control's, if any was measured."""
-    compared = [result for result in timed if result.series.get("control")]
+    compared = [result for result in timed if result.series.get("control") and "ballast" not in result.facts]
     if not compared:
         return None
     lowest = min(median(result.series["tested"]) / median(result.series["control"]) for result in compared)
@@ -30,7 +30,7 @@ def _ratio_entry(target: str | None, timed: list[Result]) -> str | None:
 def _write_floors(report: Report, folder: Path) -> int:
     """Write the owner's floors and the maintainers', and return how many speeds they are from."""
     trusted = [result for result in report.results if result.has_trusted_speed]
-    if own := floors_of(trusted, SLOWER):
+    if own := floors_of(trusted):
         record_floors(folder / "floors.toml", own)
     # The output of a case that is only too slow was right, and on a new GPU it may be the floor that is wrong.
     timed = trusted + [result for result in report.results if result.symptom == "too-slow"]

@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 
 from reference_kernels.formats import DEFAULT_PRESET, PRESETS
-from tqconf.canaries import CANARIES, Kind, dflash
+from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
+from tqconf.core.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS
@@ -12,6 +13,8 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
 DRAFTS = 3
+BALLAST_CONTEXT = 110_000
+USABLE = 0.9  # of a GPU's memory
 _DRAFTER_FIELDS: dict[str, dict[str, object]] = {
     "ngram": {"prompt_lookup_max": 3, "prompt_lookup_min": 1},
     # Its attention is not causal, which TurboQuant's backend does not offer.
@@ -19,21 +22,44 @@ _DRAFTER_FIELDS: dict[str, dict[str, object]] = {
 }
 
 
+def _server(name: str, canary: Canary, preset: str, context: int, speculation: str | None, *flags: str) -> ServerSpec:
+    flags += f"--kv-cache-dtype=turboquant_{preset}", f"--max-model-len={context}", "--max-num-batched-tokens=8192"
+    flags += (f"--max-num-seqs={CANARY_REQUESTS}",)
+    if speculation:
+        config = {"method": speculation, "num_speculative_tokens": DRAFTS, **_DRAFTER_FIELDS.get(speculation, {})}
+        flags += "--speculative-config", json.dumps(config)
+    return ServerSpec.of(VLLM.on_canary(Recipe(name, VLLM, canary).with_flags(*flags)), name)
+
+
 def canary_server(kind: Kind, preset: str, context: int, speculation: str | None = None, label: str = "") -> ServerSpec:
     """Return a server with the build's own graph mode, scheduling and prefix caching, which is what users get."""
     name = "+".join(filter(None, [kind, preset, speculation, label]))
-    flags = [f"--kv-cache-dtype=turboquant_{preset}", f"--max-model-len={context}", "--max-num-batched-tokens=8192"]
-    flags.append(f"--max-num-seqs={CANARY_REQUESTS}")
-    if speculation:
-        config = {"method": speculation, "num_speculative_tokens": DRAFTS, **_DRAFTER_FIELDS.get(speculation, {})}
-        flags += ["--speculative-config", json.dumps(config)]
-    spec = ServerSpec.of(VLLM.on_canary(Recipe(name, VLLM, CANARIES[kind]).with_flags(*flags)), name)
+    spec = _server(name, CANARIES[kind], preset, context, speculation)
     is_usual = kind in ("hybrid", "dense") and speculation != "dflash"
     features = spec.features if is_usual and kind == "hybrid" else spec.features - {Need.TIMING}
     return replace(spec, features=features, slow=not is_usual or preset != DEFAULT_PRESET or bool(label))
 
 
-def built_in_servers(*, real: bool) -> list[ServerSpec]:
+def ballast_server(width: int, speculation: str | None = None) -> ServerSpec:
+    """Return a server of the canary with Qwen3.6-27B's proportions. It reaches a long context again by a prefix hit."""
+    name = "+".join(filter(None, ["ballast", DEFAULT_PRESET, speculation]))
+    canary = replace(Canary.like("qwen3.6-27b"), width=width)
+    spec = _server(name, canary, DEFAULT_PRESET, BALLAST_CONTEXT, speculation, "--enable-prefix-caching")
+    return replace(spec, slow=True)
+
+
+def ballast_width(gpu: Gpu | None) -> int:
+    """Return the largest width with which the hungriest server, the control of the one that speculates, fits."""
+    for width in ballast.WIDTHS:
+        control = ballast_server(width, "mtp").control
+        assert control
+        needed = VLLM.canary_bytes(control.recipe)
+        if gpu is None or needed <= USABLE * gpu.total_bytes:
+            break
+    return width
+
+
+def built_in_servers(*, real: bool, gpu: Gpu | None = None) -> list[ServerSpec]:
     """Return the servers, with the timed ones last. The reference's stand-ins have no speculation, and suit a CPU."""
     kinds: list[Kind] = ["hybrid", "dense"]
     if not real:
@@ -42,4 +68,5 @@ def built_in_servers(*, real: bool) -> list[ServerSpec]:
     usual = [canary_server(kind, preset, 16384, speculation) for preset in PRESETS for kind, speculation in rows]
     long = [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in kinds]
     rows = [("nemotron-h", None), ("gemma4", "mtp"), ("hybrid", "dflash")]
-    return usual + long + [canary_server(kind, DEFAULT_PRESET, 16384, speculation) for kind, speculation in rows]
+    families = [canary_server(kind, DEFAULT_PRESET, 16384, speculation) for kind, speculation in rows]
+    return usual + long + families + [ballast_server(ballast_width(gpu), speculation) for speculation in (None, "mtp")]

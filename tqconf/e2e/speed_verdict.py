@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from tqconf.core.errors import Inconclusive
 from tqconf.e2e.intervals import Interval
-from tqconf.e2e.timing import RUNS, Timing
+from tqconf.e2e.timing import Timing
 
-RUNS_FOR_AN_ALARM = 2 * RUNS  # a busy moment on the machine can slow a whole series
-MOST_RUNS = 5 * RUNS
-MOST_RUNS_IN_TURNS = 2 * RUNS  # where the server and its control take turns, each series costs a boot
+SERIES_FOR_AN_ALARM = 2  # a busy moment on the machine can slow a whole series
+MOST_SERIES = 5
+MOST_SERIES_IN_TURNS = 2  # where the server and its control take turns, each series costs a boot
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Floor:
 
 def time_until_decided(timing: Timing, floors: Sequence[Floor]) -> list[Floor]:
     """Add runs until the floors can be judged, and return those that are missed. Raise Inconclusive at the limit."""
-    most_runs = MOST_RUNS if timing.served.source.together else MOST_RUNS_IN_TURNS
+    most_runs = timing.workload.runs * (MOST_SERIES if timing.is_side_by_side else MOST_SERIES_IN_TURNS)
     while in_doubt := [floor for floor in floors if floor.interval(timing).low < floor.least]:
         runs = len(timing.tested.rates)
         missed = [floor for floor in in_doubt if floor.interval(timing).high < floor.least]
-        if missed and runs >= RUNS_FOR_AN_ALARM:
+        if missed and runs >= timing.workload.runs * SERIES_FOR_AN_ALARM:
             return missed
         if runs >= most_runs:
             floor = in_doubt[0]

@@ -1,8 +1,9 @@
 """Time a server's decoding apart from its prefill. A run counts only if its output is right."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
@@ -21,9 +22,33 @@ ANSWER_TOKENS, DEEP_PROMPT_TOKENS = 64, 8000
 
 
 @dataclass(frozen=True)
-class Workload:
+class TimedRun:
+    rate: float  # tokens each second, of all requests together
+    first_seconds: float
+    prompt_tokens: int
+
+
+class Workload(Hashable, Protocol):
+    """What is timed. Its name, as `str` gives it, is what its floors are kept under."""
+
+    @property
+    def concurrency(self) -> int: ...
+
+    @property
+    def runs(self) -> int:
+        """The number of runs in a series."""
+
+    def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
+        """Send one request for each seed, all at once and within this context, and check their answers."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Decoding after prompts that never repeat. It suits any model and any server."""
+
     depth: str  # shallow or deep
     concurrency: int
+    runs: int = RUNS
 
     def __str__(self) -> str:
         return f"{self.depth} x{self.concurrency}"
@@ -33,33 +58,37 @@ class Workload:
         count = min(ANSWER_TOKENS, context // 12)
         return min(DEEP_PROMPT_TOKENS, context // 2) if self.depth == "deep" else count + 32, count
 
+    def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
+        length, count = self.sizes(context)
+        replies = checked_run(served, length, count, seeds)
+        return TimedRun(decode_rate(replies), max(reply.first_seconds for reply in replies), length)
+
 
 @dataclass
 class Series:
-    rates: list[float] = field(default_factory=list)  # decoded tokens each second, of all requests together
-    first_seconds: list[float] = field(default_factory=list)
+    runs: list[TimedRun] = field(default_factory=list)
 
-    def extend(self, other: "Series") -> None:
-        self.rates += other.rates
-        self.first_seconds += other.first_seconds
+    @property
+    def rates(self) -> list[float]:
+        return [run.rate for run in self.runs]
 
 
-def _together(server: Server, prompts: Sequence[Prompt], count: int) -> list[Reply]:
+def _together(server: Server, prompts: Sequence[Prompt], count: int, *, cached: bool = False) -> list[Reply]:
     pool = ThreadPoolExecutor(len(prompts))
-    futures = [pool.submit(server.generate, prompt, count) for prompt in prompts]
+    futures = [pool.submit(server.generate, prompt, count, cached=cached) for prompt in prompts]
     pool.shutdown(wait=False)
     return [future.result() for future in futures]
 
 
-def _tasks_together(server: Server, tasks: Sequence[Task]) -> list[Reply]:
-    return _together(server, [task.prompt for task in tasks], len(tasks[0].answer))
+def tasks_together(server: Server, tasks: Sequence[Task], *, cached: bool = False) -> list[Reply]:
+    return _together(server, [task.prompt for task in tasks], len(tasks[0].answer), cached=cached)
 
 
 def checked_run(served: ServerUnderTest, length: int, count: int, seeds: Sequence[object]) -> Sequence[Reply]:
     """Send one request for each seed, all at once, check their answers, and return the replies."""
     if served.spec.canary:
         tasks = [copy_task(length, count, seed) for seed in seeds]
-        return assert_copies(served, *tasks, send=_tasks_together)
+        return assert_copies(served, *tasks, send=tasks_together)
     in_chat = Need.CHAT_ONLY in served.spec.meets
     clozes = [counting_in_chat(length, count, seed) if in_chat else counting(length, seed) for seed in seeds]
     replies = _together(served.connect(), [cloze.prompt for cloze in clozes], count)
@@ -98,6 +127,10 @@ class Timing:
     tested: Series = field(default_factory=Series)
     control: Series = field(default_factory=Series)
 
+    @property
+    def is_side_by_side(self) -> bool:
+        return self.served.source.fits_with_control(self.served.spec)
+
     def speeds(self) -> list[float]:
         return self.tested.rates
 
@@ -108,11 +141,11 @@ class Timing:
     def add_series(self) -> None:
         """Time more runs, on new prompts. They are kept only if nothing else is using the GPU."""
         done = len(self.tested.rates)
-        tested, control = self._side_by_side(done) if self.served.source.together else self._in_turns(done)
+        tested, control = self._side_by_side(done) if self.is_side_by_side else self._in_turns(done)
         if self.gpu and self.served.settings.gpus == 1:  # a rank that waits for another can keep its GPU busy
             self.gpu.require_idle()
-        self.tested.extend(tested)
-        self.control.extend(control)
+        self.tested.runs += tested.runs
+        self.control.runs += control.runs
 
     def _side_by_side(self, done: int) -> tuple[Series, Series]:
         """Time the server and its control, one run of each at a time, so that drift hits both."""
@@ -120,7 +153,7 @@ class Timing:
         control_server = self.served.boot_control()
         self.served.connect()
         self.served.source.wait_for_boots()
-        for run in range(done or -WARM_UPS, done + RUNS):
+        for run in range(done or -WARM_UPS, done + self.workload.runs):
             if control_server:
                 self._add_run(control_server, control, run)
             self._add_run(self.served, tested, run)
@@ -129,9 +162,9 @@ class Timing:
     def _in_turns(self, done: int) -> tuple[Series, Series]:
         """Time a whole series of each. The one that is still up goes first."""
         tested, control = Series(), Series()
-        for series in (control, tested) if done // RUNS % 2 else (tested, control):
+        for series in (control, tested) if done // self.workload.runs % 2 else (tested, control):
             if served := self.served if series is tested else self.served.boot_control():
-                for run in [*range(-WARM_UPS, 0), *range(done, done + RUNS)]:
+                for run in [*range(-WARM_UPS, 0), *range(done, done + self.workload.runs)]:
                     self._add_run(served, series, run)
         return tested, control
 
@@ -141,7 +174,6 @@ class Timing:
         seeds = [(self.seed, run, request) for request in range(self.workload.concurrency)]
         if run == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
             del seeds[1:]
-        replies = checked_run(served, *self.workload.sizes(context), seeds)
+        timed = self.workload.run(served, context, seeds)
         if run >= 0:
-            series.rates.append(decode_rate(replies))
-            series.first_seconds.append(max(reply.first_seconds for reply in replies))
+            series.runs.append(timed)

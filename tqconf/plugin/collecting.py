@@ -63,11 +63,12 @@ class Collector:
         elif table:
             metafunc.parametrize(*table.args)
         if "served" in metafunc.fixturenames:
-            servers = self._run.servers
+            # A canary with ballast takes minutes for what another does in seconds, so it is only for its own cases.
+            servers = [s for s in self._run.servers if Need.BALLAST in needs or Need.BALLAST not in s.meets]
             suited = [s for s in servers if not unmet(needs, {*OF_THE_SUBJECT, *s.meets}, s.settings.context)]
             params = [
                 pytest.param(spec, id=f"server={spec.name}", marks=pytest.mark.slow if spec.slow else ())
-                for spec in suited or servers[:1]  # if none suits, one stands in, to be listed as left out
+                for spec in suited or self._run.servers[:1]  # if none suits, one stands in, to be listed as left out
             ]
             metafunc.parametrize("served", params, indirect=True)
 

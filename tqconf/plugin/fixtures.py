@@ -17,6 +17,7 @@ from tqconf.plugin.serving import Serving
 from tqconf.plugin.state import RUN, Run
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.placement import gpus_of
+from tqconf.servers.pool import ServerPool
 from tqconf.servers.remote import RemoteServers
 from tqconf.servers.server_spec import ServerSource
 from tqconf.spec.needs import Need
@@ -87,9 +88,6 @@ def servers(
     elif config.option.tq_server:
         yield RemoteServers(config.option.tq_timeout)
     else:
-        if run.target.kind.adapter and not run.subject:
-            with closing(SubjectProcess(run.target)) as process, deadline():  # which makes no CUDA context
-                run.subject = process.call(methodcaller("describe"))
         logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
         serving = Serving(request.session, run, logs)
         config.pluginmanager.register(serving, Serving.NAME)
@@ -97,10 +95,22 @@ def servers(
             yield serving.pool
 
 
+@pytest.fixture(scope="session")
+def _subject_described(run: Run) -> None:
+    with closing(SubjectProcess(run.target)) as process, deadline():  # which makes no CUDA context
+        run.subject = process.call(methodcaller("describe"))
+
+
 @pytest.fixture
 def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> Iterator[ServerUnderTest]:
     if request.param.name in (run.wrong_servers or ()):
         pytest.skip("an earlier case has shown this server to be wrong")
+    if isinstance(servers, ServerPool) and run.target.kind.adapter and not run.subject:
+        from tqconf.subjects.vllm.plugins import has_foreign_plugins
+
+        if not has_foreign_plugins():  # which may rewrite the build's files while the subject is loaded
+            servers.begin_with(request.param)
+        request.getfixturevalue("_subject_described")
     yield ServerUnderTest(servers, request.param)
     run.subject = run.subject or servers.describe(request.param)
 

@@ -178,7 +178,7 @@ class RunOptions:
             return [remote.probe(option.tq_server, option.tq_control, option.tq_timeout, may_crash=option.tq_may_crash)]
         if self.recipe:
             return [self._server_of(name, recipe, gpus) for name, recipe in self._variants.items()]
-        return built_in_servers(real=Need.HTTP_SERVER in self.kind.meets_with_gpu)
+        return built_in_servers(real=Need.HTTP_SERVER in self.kind.meets_with_gpu, gpu=gpus[0] if gpus else None)
 
     def prepare(self) -> Run:
         """Find the GPU or the server. Raise a HarnessError for what would make every case an error."""

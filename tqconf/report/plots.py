@@ -64,7 +64,7 @@ def _speeds(title: str, lines: dict[str, dict[float, float]]) -> Plot:
 
 def plots(report: Report) -> list[Plot]:
     by_run = []
-    by_depth: dict[str, dict[float, float]] = defaultdict(dict)
+    by_depth: dict[str, dict[str, dict[float, float]]] = defaultdict(lambda: defaultdict(dict))
     for result in report.results:
         facts = result.facts
         if result.series:
@@ -73,6 +73,10 @@ def plots(report: Report) -> list[Plot]:
             by_run.append(_speeds(f"Tokens/s by run: {label}", runs))
         if facts.get("workload", "").endswith(" x1"):
             for name, rates in result.series.items():
-                by_depth[f"{facts['recipe']}, {name}"][float(facts["prompt tokens"])] = median(rates)
-    depth = _speeds("Tokens/s by prompt tokens", by_depth) if any(len(line) > 1 for line in by_depth.values()) else None
-    return [plot for plot in (_errors(report), depth, *by_run) if plot]
+                by_depth[facts["recipe"]][name][float(facts["prompt tokens"])] = median(rates)
+    depths = [
+        _speeds(f"Tokens/s by prompt tokens: {recipe}", lines)
+        for recipe, lines in by_depth.items()
+        if any(len(line) > 1 for line in lines.values())
+    ]
+    return [plot for plot in (_errors(report), *depths, *by_run) if plot]

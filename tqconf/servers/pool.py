@@ -1,9 +1,9 @@
 """Servers are slow to boot, so cases share them, and as many as fit boot side by side."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from tqconf.core.blame import blame_by_control
@@ -69,10 +69,15 @@ class ServerPool(ServerSource):
         self._blamed: dict[ServerSpec, Exception] = {}  # what a case gets in place of that server
         self._boots = 0
         recipes = list(dict.fromkeys(spec.recipe for spec in wanted))
-        self._upcoming = [recipe for recipe in recipes if room.capacity(recipe)]
-        self.capacity = min(map(room.capacity, self._upcoming), default=1)
-        self.together = self.capacity > 1
+        self._share = cache(room.share)  # so that the plan stays as it is when a model's file arrives
+        self._upcoming = [recipe for recipe in recipes if self._share(recipe) <= 1]
+        self.capacity = min(map(room.capacity, self._upcoming), default=1)  # for the largest of them
         self._say_what_fits(recipes)
+
+    def begin_with(self, spec: ServerSpec) -> None:
+        """Start this server and the next ones, if none has been started yet. Do not wait for them."""
+        if self._boots == 0 and spec.recipe in self._upcoming:
+            self._start_with_later_ones(spec.recipe)
 
     def get(self, spec: ServerSpec) -> Client:
         self.assert_alive(spec)
@@ -82,6 +87,9 @@ class ServerPool(ServerSource):
         self._started[spec.recipe] = server = self._started.pop(spec.recipe)
         server.client.transport.is_control = spec.is_control
         return server.client
+
+    def fits_with_control(self, spec: ServerSpec) -> bool:
+        return self._fit(one.recipe for one in (spec, spec.control) if one)
 
     def info(self, spec: ServerSpec) -> ServerInfo:
         client = self._clients.get(spec.recipe)
@@ -117,6 +125,11 @@ class ServerPool(ServerSource):
         for recipe in list(self._started):
             self._stop(recipe)
 
+    def _fit(self, recipes: Iterable[Recipe]) -> bool:
+        """Tell whether these servers can all be up. Whether a single one fits is found when it is to boot."""
+        shares = [self._share(recipe) for recipe in set(recipes)]
+        return len(shares) == 1 or sum(shares) <= 1
+
     def _say_what_fits(self, recipes: Sequence[Recipe]) -> None:
         room = self._room
         for recipe in recipes:
@@ -125,7 +138,7 @@ class ServerPool(ServerSource):
             elif room.gpu and not recipe.canary:  # whether it fits is for the engine to say
                 for _, remark in recipe.engine.lint_on(recipe, gpus_of(recipe, room.gpu)):
                     self._say(f"warning about {recipe.name}: {remark}")
-        if self.capacity < len(self._upcoming) and not self._among_others:
+        if not self._fit(self._upcoming) and not self._among_others:
             largest = min(self._upcoming, key=room.capacity)
             why = room.describe(largest) if largest.canary else "a real model runs alone"
             self._say(f"room for {self.capacity} of {len(self._upcoming)} servers at once, so they take turns: {why}")
@@ -172,18 +185,21 @@ class ServerPool(ServerSource):
         if not self._room.capacity(recipe):
             self._failures[recipe] = DoesNotBoot(f"there is no room for the server: {self._room.describe(recipe)}")
         if recipe not in self._started and recipe not in self._failures:
-            if len(self._started) >= self.capacity:
-                self._stop(next(iter(self._started)))
-            self._start(recipe)
-            ahead = [other for other in self._upcoming if other.canary == recipe.canary or not self._among_others]
-            if self._launcher.boots_side_by_side:
-                for other in ahead[: self.capacity - len(self._started)]:
-                    self._start(other)
+            self._start_with_later_ones(recipe)
         if not self._among_others:
             self.wait_for_boots()
         elif recipe in self._started and not self._started[recipe].ready:
             self._wait(recipe)
         return recipe in self._started
+
+    def _start_with_later_ones(self, recipe: Recipe) -> None:
+        """Make room for a server and start it, and beside it as many of the next ones as fit."""
+        while not self._fit([*self._started, recipe]):
+            self._stop(next(iter(self._started)))
+        self._start(recipe)
+        ahead = [other for other in self._upcoming if other.canary == recipe.canary or not self._among_others]
+        while self._launcher.boots_side_by_side and ahead and self._fit([*self._started, ahead[0]]):
+            self._start(ahead.pop(0))
 
     def _start(self, recipe: Recipe) -> None:
         self._upcoming = [other for other in self._upcoming if other != recipe]

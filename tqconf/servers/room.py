@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 from tqconf.core import host_memory
@@ -44,15 +45,22 @@ class Room:
             gpu_bytes -= SPARE_BYTES + kept_on_host if gpu.unified else 0
         return cls(gpu, max(gpu_bytes, 0), max(host_memory.available_bytes() - kept_on_host, 0), other_processes)
 
+    def share(self, recipe: Recipe) -> Fraction:
+        """Return how much of the room a server takes, by what is scarcest. Above 1, it does not fit at all."""
+        of_memory = max(Fraction(needed, max(left, 1)) for needed, left in self._needed_and_left(recipe).values())
+        return max(of_memory, Fraction(1, self._most_at_once(recipe)))
+
     def capacity(self, recipe: Recipe) -> int:
         """Return how many such servers can be up at once, which may be none."""
-        fitting = min(left // needed for needed, left in self._needed_and_left(recipe).values())
+        return 1 // self.share(recipe)
+
+    def _most_at_once(self, recipe: Recipe) -> int:
         if self.gpu and recipe.canary:
-            return min(fitting, max(len(os.sched_getaffinity(0)) // CORES_PER_SERVER, 2))
+            return max(len(os.sched_getaffinity(0)) // CORES_PER_SERVER, 2)
         if self.gpu is None and (recipe.canary or _file_bytes(recipe)):
             with_model = host_bytes_of(recipe) + _file_bytes(recipe)
-            return min(fitting, 2 if 2 * with_model <= self.host_bytes else 1)
-        return min(fitting, 1)  # a real model takes the GPU for itself, and one that is yet to come has any size
+            return 2 if 2 * with_model <= self.host_bytes else 1
+        return 1  # a real model takes the GPU for itself, and one that is yet to come has any size
 
     def describe(self, recipe: Recipe) -> str:
         """Say how much the server takes of the scarcest kind of memory, and how much of that is left."""

@@ -51,6 +51,8 @@ class ServerSpec:
             needs.add(Need.LINKS)
         if self.canary and self.canary.has_dice:
             needs.add(Need.DICE)
+        if self.canary and self.canary.width:
+            needs.add(Need.BALLAST)
         if self.settings.speculation:
             needs.add(Need.SPECULATION)
         if self.control:
@@ -66,11 +68,13 @@ class ServerSpec:
 
 
 class ServerSource(ABC):
-    together = True  # whether a server and its control can be up at once
-
     @abstractmethod
     def get(self, spec: ServerSpec) -> Server:
         """Return the server, ready for requests. That may boot it, and stop another to make room."""
+
+    def fits_with_control(self, spec: ServerSpec) -> bool:
+        """Tell whether the server and its control can be up at once."""
+        return True
 
     def info(self, spec: ServerSpec) -> ServerInfo:
         """Return what the server says of itself. One that has said so before is not booted again for that."""

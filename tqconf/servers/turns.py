@@ -57,7 +57,7 @@ class TurnTakingPool(ServerPool):
     def takes_turns(self, spec: ServerSpec) -> bool:
         """Tell whether the servers that a case on this one may ask are more than can be up at once."""
         asked = [spec, spec.control, spec.without_speculation() if spec.canary else None]
-        return len(list(filter(None, asked))) > self.capacity
+        return not self._fit(one.recipe for one in asked if one)
 
     def get(self, spec: ServerSpec) -> Client:
         while self._running and not self._is_settled(spec):
@@ -71,7 +71,7 @@ class TurnTakingPool(ServerPool):
         """Run a case to its end, and raise what it raised. The later cases use a server before it makes room."""
         while not self._advance(case):
             assert case.waits_for
-            if case.waits_for.recipe not in self._started and len(self._started) >= self.capacity:
+            if not self._fit([*self._started, case.waits_for.recipe]):
                 self._advance_all(later, case.waits_for)
             self._boot(case.waits_for)
         resume_notes(case.notes)

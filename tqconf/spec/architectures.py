@@ -16,6 +16,7 @@ class Architecture:
     shared_kb: int = 99
     native_fp8: bool = True
     over_control: float | None = None
+    measured: bool = False
 
 
 _ARCHITECTURES = load_entries("architectures", Architecture, key="name")

@@ -9,6 +9,7 @@ from typing import Annotated
 import pydantic
 import tomlkit
 
+from reference_kernels.formats import PRESETS
 from tqconf.core.errors import HarnessError
 from tqconf.core.paths import FIXTURES
 from tqconf.core.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
@@ -17,15 +18,39 @@ from tqconf.spec.architectures import TARGETS, architecture
 # Below this share of an earlier speed, a server counts as slower. A GPU that warms up loses about 4%, and a loss of
 # a fifth has to be seen through noise.
 SLOWER = 0.85
+SLOWER_WITH_BALLAST = 0.95  # the GPU sets that speed, and it varies little enough to see a loss of a tenth
+TOKENS_PER_SECOND = "tokens/s"  # how the name of each speed ends that can have a floor
 UNKNOWN_GPU = "unknown"  # what floors are kept under where nothing tells the GPU, as for a running server
-WORKLOADS = ("shallow x1", "deep x1", "shallow x2", "shallow x4")
+WORKLOADS = (
+    *("shallow x1", "deep x1", "shallow x2", "shallow x4"),
+    *("32K x1", "32K x4", "100K x1", "100K x4", "prompt of 32K", "continuation at 100K"),
+    *("store", "decode", "verify", "prefill"),
+)
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
-class _Ratios(Section):
+class _PathRatios(Section):
     store_over_copy: Positive | None = None
     decode_over_copy: Positive | None = None
+    verify_over_copy: Positive | None = None
+    prefill_over_matmul: Positive | None = None
+
+
+class _Ratios(_PathRatios):
     over_control: Positive | None = None
+    presets: dict[str, _PathRatios] = {}  # noqa: RUF012
+
+    @pydantic.field_validator("presets")
+    @classmethod
+    def _known_presets(cls, presets: dict[str, _PathRatios]) -> dict[str, _PathRatios]:
+        if unknown := [name for name in presets if name.lower() not in PRESETS]:
+            raise ValueError(f"unknown preset {unknown[0]!r}; choose {', '.join(PRESETS)}")
+        return {name.lower(): value for name, value in presets.items()}
+
+
+def kernels_name(preset: str) -> str:
+    """Return what stands for a recipe in the floors of a preset's kernels."""
+    return f"kernels+{preset}"
 
 
 class SpeedFloor(Section):
@@ -54,7 +79,8 @@ class FloorsFile(Section):
     def check_applies(self, arch: int, gpu: str, recipes: list[str]) -> None:
         """Raise a HarnessError if no entry is for this run, since its speed would then be held to nothing."""
         ratios = [self.ratios.get(name, _Ratios()) for name in (f"sm{arch}", "default")]
-        keys = {_key(gpu, recipe, workload) for recipe in recipes for workload in WORKLOADS}
+        names = [*recipes, *map(kernels_name, PRESETS)]
+        keys = {_key(gpu, name, workload) for name in names for workload in WORKLOADS}
         if not any(ratio != _Ratios() for ratio in ratios) and not any(floor.key in keys for floor in self.speeds):
             has = [*self.ratios, *(f"{floor.recipe} on {floor.card}, {floor.workload}" for floor in self.speeds)]
             raise HarnessError(
@@ -84,9 +110,16 @@ class Floors:
         shipped.ratios[f"sm{arch}"] = _Ratios(over_control=architecture(arch).over_control)
         return cls((own, shipped) if own else (shipped,), arch)
 
-    def ratio(self, name: str) -> float:
-        tables = [file.ratios.get(key) for file in self.files for key in (f"sm{self.arch}", "default")]
-        return float(next(ratio for table in tables if (ratio := getattr(table, name, None))))
+    def ratio(self, name: str, preset: str = "") -> float:
+        """Return a floor that needs no calibration. Within a table, an entry for the preset comes first."""
+        tables = [file.ratios.get(key, _Ratios()) for file in self.files for key in (f"sm{self.arch}", "default")]
+        entries = [entry for table in tables for entry in (table.presets.get(preset), table)]
+        return float(next(ratio for entry in entries if (ratio := getattr(entry, name, None))))
+
+    @property
+    def origin(self) -> str:
+        """Where the suite's own ratios for this architecture come from."""
+        return "measured" if architecture(self.arch).measured else "derived from measurements on sm90"
 
     def speed(self, gpu: str, recipe: str, workload: str) -> SpeedFloor | None:
         key = _key(gpu, recipe, workload)

@@ -24,6 +24,7 @@ class Need(Enum):
     CANARY = "the model is a canary", "the server has a real model, not a canary"
     LINKS = "the canary depends on its recurrent state", "only the hybrid canary of version 2 has a lasting state"
     DICE = "the canary has tokens with known odds", "only a canary of version 2 has tokens with known odds"
+    BALLAST = "the canary has a real model's proportions", "only built-in servers have the canary with ballast"
     REAL_MODEL = "the model is trained", "a canary has no language: give a real model with --tq-server or --tq-recipe"
     SPECULATION = "the server drafts tokens", "the server does not speculate"
     CONTROL = "there is a control", "there is no unquantized server to compare with: see --tq-control"
@@ -46,7 +47,7 @@ class Need(Enum):
         return str(self.value[1])
 
 
-SINCE_THE_FIRST_RELEASE = (Need.LINKS, Need.DICE)  # whose files cannot list these as reasons
+SINCE_THE_FIRST_RELEASE = (Need.LINKS, Need.DICE, Need.BALLAST)  # whose files cannot list these as reasons
 OF_THE_SUBJECT = list(Need)[: list(Need).index(Need.GPU) + 1]  # the others are for a server to meet
 
 

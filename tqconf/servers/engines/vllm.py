@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from tqconf.canaries import ballast
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
@@ -204,7 +205,8 @@ class Vllm(ServingEngine):
         return recipe.with_flags(GDN_PREFILL, "triton").with_untested("FlashInfer's Gated DeltaNet prefill")
 
     def canary_bytes(self, recipe: Recipe) -> int:
-        return super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
+        weights = ballast.weight_bytes(recipe.canary) if recipe.canary and recipe.canary.width else 0
+        return super().canary_bytes(recipe) + weights + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
         recipe = recipe.without_flags("--disable-log-stats")  # cases read the counters, and no answer depends on them

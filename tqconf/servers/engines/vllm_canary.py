@@ -1,6 +1,6 @@
 """Turn a vLLM recipe into one that serves a canary: which canary, with which drafter, in how much memory."""
 
-from tqconf.canaries import CANARIES, Canary, dflash, family_named_in
+from tqconf.canaries import CANARIES, Canary, ballast, dflash, family_named_in
 from tqconf.canaries.files import canary_meant_by
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm_flags import SPECULATION, drafter_fields, with_drafter, without_drafter
@@ -57,6 +57,8 @@ def needs_drafter_folder(canary: Canary, recipe: Recipe) -> bool:
 
 def with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
     """Size the cache for a few requests and no more, so that servers share a GPU and poison can fill the cache."""
+    if canary.width:
+        return recipe.with_flags(f"--kv-cache-memory-bytes={_ballast_cache_bytes(recipe, canary)}")
     float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
     token_bytes = (
         float_layers.get(canary.kind, 2 * len(canary.family.head_dims)) * 4 * canary.kv_heads * canary.head_dim
@@ -65,3 +67,12 @@ def with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
         token_bytes += dflash.CACHE_BYTES_PER_TOKEN
     tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
     return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")
+
+
+def _ballast_cache_bytes(recipe: Recipe, canary: Canary) -> int:
+    """Return the room for one whole context, which all requests share, and for the states and tail of each."""
+    drafts = recipe.settings.drafts
+    blocks = CANARY_REQUESTS * (4 + drafts)  # each counted as large as a request's whole state
+    context = recipe.settings.context or CANARY_CONTEXT
+    wanted = context * ballast.cache_bytes_per_token(canary, recipe.settings.cache) + blocks * ballast.STATE_BYTES
+    return int(wanted * (1.2 if drafts else 1.05))  # the drafter's layer, and the padding of vLLM's groups of layers

@@ -1,0 +1,91 @@
+"""Hold a server's speed to a floor that is derived from its control, to this card's own, and to the baseline."""
+
+from functools import cache
+from statistics import median
+
+from tqconf.core.errors import Inconclusive
+from tqconf.core.gpus import Gpu
+from tqconf.core.measurements import assert_at_least, note, note_series, note_speed
+from tqconf.e2e.intervals import Interval
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.speed_verdict import Floor, time_until_decided
+from tqconf.e2e.timing import Timing, Workload
+from tqconf.plugin.state import Run
+from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND, UNKNOWN_GPU
+
+
+@cache
+def timed(served: ServerUnderTest, workload: Workload, seed: int, gpu: Gpu | None) -> Timing:
+    timing = Timing(served, workload, seed, gpu)
+    timing.add_series()
+    return timing
+
+
+def share_of_the_control(run: Run) -> Floor:
+    return Floor("speed over the control's", run.floors.ratio("over_control"), Timing.shares)
+
+
+def _beside_a_fair_control(timing: Timing, floor: Floor) -> Timing:
+    """Return a timing whose control has the setting that the server turned down by itself, if that could decide.
+
+    A build that gives up full CUDA graphs in order to be right is slower, and that is a cost and no failure.
+    """
+    if not timing.control.rates or not (fallback := timing.served.own_fallback()):
+        return timing
+    share = median(timing.shares())
+    note("fallback", f"the server chose {fallback.name}, and has {share:.2f} of a control's speed without that")
+    if floor.interval(timing).low >= floor.least:
+        return timing
+    return timed(timing.served.with_control_changed(fallback), timing.workload, timing.seed, timing.gpu)
+
+
+def _earlier_speed(run: Run, case_id: str, card: str) -> float | None:
+    """Return the baseline's speed for this case, if it was taken on the same kind of GPU."""
+    if not run.baseline or (run.baseline.gpu or UNKNOWN_GPU).lower() != card.lower():
+        return None
+    return run.baseline.speeds.get(case_id, {}).get(TOKENS_PER_SECOND)
+
+
+def _note_timing(timing: Timing) -> None:
+    note("prompt tokens", timing.tested.runs[0].prompt_tokens)
+    note("first token", f"{1000 * median(run.first_seconds for run in timing.tested.runs):.0f} ms")
+    note("speed", Interval.of(timing.speeds()))
+    note_series("tested", timing.tested.rates)
+    if timing.control.rates:
+        note("speed over the control's", Interval.of(timing.shares()))
+        note_series("control", timing.control.rates)
+
+
+def assert_fast_enough(
+    served: ServerUnderTest, run: Run, case_id: str, seed: int, workload: Workload, by_control: Floor
+) -> None:
+    recipe = served.spec.floor_name
+    card = run.target.gpu.name if run.target.gpu else UNKNOWN_GPU
+    for name, value in {"card": card, "recipe": recipe, "workload": workload}.items():
+        note(name, value)
+    timing = _beside_a_fair_control(timed(served, workload, seed, run.target.gpu), by_control)
+
+    floors: dict[str, Floor] = {}
+    if timing.control.rates:
+        floors["compared with the control"] = by_control
+    if own := run.floors.speed(card, recipe, str(workload)):
+        least = own.tokens_per_second
+        floors[f"its floor is {least:g}"] = Floor(TOKENS_PER_SECOND, least, Timing.speeds, own.source)
+    failing = list(floors.values())  # whether it is slower than the baseline is for the report to say
+    if earlier := _earlier_speed(run, case_id, card):
+        floors["compared with the baseline"] = Floor(TOKENS_PER_SECOND, SLOWER * earlier, Timing.speeds)
+    note("judged", ", and ".join(floors) or "not judged")
+
+    try:
+        missed = time_until_decided(timing, list(floors.values()))
+    finally:
+        _note_timing(timing)
+    note_speed(TOKENS_PER_SECOND, median(timing.speeds()))
+    for floor in failing:
+        if floor in missed or not missed:
+            assert_at_least(floor.figure, floor.interval(timing).median, floor.least, "too-slow", floor.source)
+    if not floors:
+        raise Inconclusive(
+            f"the speed was measured, but there is no control, and no floor for this GPU ({card}). "
+            'Give --tq-control, or floors from `tqconf calibrate`, or leave speed out with -m "not throughput"'
+        )
