@@ -38,7 +38,7 @@ def prepare_kernel(
 
 
 @triton.jit
-def _slots(
+def slot_offsets(
     pages: tl.tensor, start: int, end: int, page_stride: int, TOKEN: tl.constexpr, PAGE: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
     """The offsets of N tokens. Runs beyond the end repeat the last one, so that codes need no mask."""
@@ -125,7 +125,7 @@ def attend_kernel(
     common = tl.zeros((TILE, ROWS), tl.float32)
     for start in range(split * span, end, TILE):
         # The order of the loads is tuned: see docs/backend.md.
-        at = cache + _slots(pages, start, end, page_stride, TOKEN_STRIDE, PAGE, TILE)
+        at = cache + slot_offsets(pages, start, end, page_stride, TOKEN_STRIDE, PAGE, TILE)
         index = start + tl.arange(0, TILE)
         live = index < end
         norm = unpack.scalars(at + NORM_AT, live)
@@ -133,7 +133,9 @@ def attend_kernel(
         key = unpack.keys(at, LEVELS, KEY_BITS, D, WIDTH)
         codes = unpack.values(at + VALUES_AT, VALUE_BITS, D, WIDTH)
         scores = _key_scores(key, norm, query, KEY_BITS, D) * size[None, :]
-        unpack.prefetch(cache + _slots(pages, start + TILE, end, page_stride, TOKEN_STRIDE, PAGE, TILE), STEP_AT + 1)
+        unpack.prefetch(
+            cache + slot_offsets(pages, start + TILE, end, page_stride, TOKEN_STRIDE, PAGE, TILE), STEP_AT + 1
+        )
 
         age = (cached + token)[None, :] - index[:, None]
         visible = index[:, None] <= (cached + token)[None, :]

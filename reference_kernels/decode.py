@@ -1,7 +1,7 @@
 """Attention straight from the packed cache. The plain version is `oracle.attention` over `oracle.decode`.
 
-The same kernels serve decode, verify and prefill rows. They take every length from the device, so a
-captured launch stays right when lengths and block tables change.
+The kernels serve any number of new tokens, though `prefill` is faster for prompts. They take every length from the
+device, so a captured launch stays right when lengths and block tables change.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 from reference_kernels.attend import RUN, attend_kernel, merge_kernel, prepare_kernel
 from reference_kernels.formats import SlotFormat
 from reference_kernels.oracle import Scoring
-from reference_kernels.rotate import for_kernel
+from reference_kernels.rotate import MIN_WIDTH, for_kernel
 from reference_kernels.tables import level_bytes
 
 # A warp that keeps this many outputs, and unpacks this many codes at a time, just fits its 255 registers.
@@ -33,6 +33,11 @@ class Requests:
     max_query_len: int  # an upper bound; it only sizes the grid
 
 
+def padded_width(head_size: int) -> int:
+    """Return the number of columns in which the kernels hold a head."""
+    return int(max(triton.next_power_of_2(head_size), MIN_WIDTH))
+
+
 def workspace_floats(tokens: int, heads: int, head_size: int, splits: int) -> int:
     return tokens * heads * splits * (head_size + 1)
 
@@ -44,7 +49,7 @@ class PagedAttention:
         if fmt.head_size % 16 or fmt.head_size > 512:
             raise ValueError(f"head size {fmt.head_size} is not a multiple of 16 up to 512")
         self.fmt, self.scoring, self.max_splits = fmt, scoring, max_splits
-        self.levels, self.width = level_bytes(fmt), max(triton.next_power_of_2(fmt.head_size), 64)
+        self.levels, self.width = level_bytes(fmt), padded_width(fmt.head_size)
         self.slopes, self.sinks = (
             torch.tensor(per_head, dtype=torch.float32, device=device) if per_head else None
             for per_head in (scoring.alibi_slopes, scoring.sinks)
@@ -73,7 +78,7 @@ class PagedAttention:
         log_sums = workspace[tokens * heads * splits * fmt.head_size :]
 
         attend_kernel[(programs, splits, len(requests.lengths))](
-            *self._prepare(queries),
+            *self.prepare(queries),
             halves,
             requests.block_table,
             requests.query_starts,
@@ -118,7 +123,8 @@ class PagedAttention:
             COLUMNS=columns,
         )
 
-    def _prepare(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+    def prepare(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the queries' directions, rotated like the keys, and their sizes, which include the scale."""
         queries, rotate = for_kernel(queries, self.fmt)
         directions = queries.new_empty((*queries.shape[:2], self.width), dtype=torch.float16)
         sizes = queries.new_empty(queries.shape[:2], dtype=torch.float32)

@@ -7,6 +7,8 @@ from torch import Tensor
 from reference_kernels.formats import SlotFormat
 from reference_kernels.tables import tables
 
+MIN_WIDTH = 64
+
 
 @triton.jit
 def hadamard(x: tl.tensor) -> tl.tensor:
@@ -21,9 +23,12 @@ def hadamard(x: tl.tensor) -> tl.tensor:
 
 
 def for_kernel(x: Tensor, fmt: SlotFormat) -> tuple[Tensor, bool]:
-    """Keys or queries, and whether the kernel has yet to rotate them. Only a power of two has the fast transform."""
+    """Keys or queries, and whether the kernel has yet to rotate them. Only a power of two has the fast transform.
+
+    Attention pads a head to at least MIN_WIDTH columns, and the transform would mix the padding in.
+    """
     if fmt.fp8_keys:
         return x, False
-    if fmt.head_size.bit_count() == 1:
+    if fmt.head_size.bit_count() == 1 and fmt.head_size >= MIN_WIDTH:
         return x, True
     return x.float() @ tables(fmt, x.device).rotation, False
