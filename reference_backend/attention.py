@@ -1,6 +1,6 @@
 """vLLM's TurboQuant backend with other kernels. The cache's size, layout and planning stay vLLM's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,12 +22,14 @@ from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_man
 from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
 from reference_kernels.formats import SlotFormat
 from reference_kernels.oracle import Scoring
+from reference_kernels.plan import SHORT_CHUNK, Plan, plan_prefill
+from reference_kernels.prefill import MixedAttention, scratch_floats
 from reference_kernels.store import store
 
 
 @dataclass
 class Metadata:
-    """Views of the runner's buffers on the device. Nothing here follows the host's lengths, which may be too long."""
+    """Views of the runner's buffers on the device. The host's lengths may be too long, and only size the `prefill`."""
 
     query_start_loc: Tensor
     seq_lens: Tensor
@@ -35,6 +37,15 @@ class Metadata:
     slot_mapping: Tensor
     num_actual_tokens: int
     max_query_len: int
+    prefill: Plan | None
+
+
+def _plan(common: CommonAttentionMetadata) -> Plan | None:
+    if common.max_query_len <= SHORT_CHUNK:
+        return None
+    bounds = common.seq_lens_cpu_upper_bound
+    max_lengths = [common.max_seq_len] * common.num_reqs if bounds is None else bounds.tolist()
+    return plan_prefill(common.query_start_loc_cpu.tolist(), max_lengths)
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -42,6 +53,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)  # decodes are fastest before the prompts
         if is_workspace_manager_initialized():  # at its full size before any graph can capture its address
             for name in layer_names:
                 vllm_config.compilation_config.static_forward_context[name].impl.workspace()
@@ -57,7 +69,12 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
             common.slot_mapping,
             common.num_actual_tokens,
             common.max_query_len,
+            _plan(common),
         )
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Metadata:
+        """Leave the whole batch to the decode kernels, since a plan would not hold for a replayed batch."""
+        return replace(self.build(0, common_attn_metadata), prefill=None)
 
 
 class Impl(AttentionImpl):  # type: ignore[misc]
@@ -83,10 +100,12 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         self.kv_cache_dtype = kv_cache_dtype
         self._format = SlotFormat.of(kv_cache_dtype.removeprefix("turboquant_"), head_size)
         scoring = Scoring(scale, logits_soft_cap or None, tuple(alibi_slopes) if alibi_slopes else None)
-        self._attention = PagedAttention(self._format, scoring, torch.empty(0).device)
+        self._attention = MixedAttention(PagedAttention(self._format, scoring, torch.empty(0).device))
         config = get_current_vllm_config()
         rows = max(config.scheduler_config.max_num_batched_tokens, MAX_SPLITS * max_decode_query_len(config))
-        self._workspace_floats = workspace_floats(rows, num_heads, head_size, 1)
+        self._workspace_floats = workspace_floats(rows, num_heads, head_size, 1) + scratch_floats(
+            num_kv_heads, head_size
+        )
 
     def workspace(self) -> Tensor:
         floats: Tensor = current_workspace_manager().get_simultaneous(((self._workspace_floats,), torch.float32))[0]
@@ -113,7 +132,8 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         if batch is None or batch.num_actual_tokens == 0:
             return output.zero_()
         requests = Requests(batch.query_start_loc, batch.seq_lens, batch.block_table, batch.max_query_len)
-        self._attention(query[: batch.num_actual_tokens], self._pages(kv_cache), requests, workspace, output)
+        queries = query[: batch.num_actual_tokens]
+        self._attention(queries, self._pages(kv_cache), requests, batch.prefill, workspace, output)
         return output
 
     def _pages(self, kv_cache: Tensor) -> Tensor:

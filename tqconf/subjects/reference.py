@@ -1,12 +1,18 @@
 """The subject that passes everything: `reference_kernels` behind the suite's protocols."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from reference_kernels.decode import PagedAttention, Requests, workspace_floats
+from reference_kernels.plan import SEGMENT, Plan, plan_prefill
+from reference_kernels.prefill import MixedAttention, scratch_floats
 from reference_kernels.store import store
 from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
 from tqconf.spec.target import Target
+
+CPU_SEGMENT = 384  # so short that the cases without a GPU cross segments too, and long enough for two prompts to share
 
 
 class ReferenceKernels:
@@ -25,28 +31,43 @@ class ReferenceKernels:
         self.attention(queries, cache, Requests(starts, lengths, block_table, max_query_len=1), workspace, out)
 
 
-class ReferenceBackend:
-    """A backend that grants every graph mode as asked, since every batch takes the same two kernels."""
+@dataclass(frozen=True)
+class PlannedBatch:
+    batch: Batch
+    prefill: Plan | None
 
-    decode_threshold = 1
+
+class ReferenceBackend:
+    """A backend that grants every graph mode as asked, since the decode kernels can take any batch."""
 
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         layer = config.layer
         mode = config.graphs or "FULL_AND_PIECEWISE"
         self._kernels = ReferenceKernels(layer, device)
+        self._attention = MixedAttention(self._kernels.attention)
+        self._segment = SEGMENT if device.type == "cuda" else CPU_SEGMENT
         self.slot_bytes = self._kernels.slot_bytes
+        self.decode_threshold = config.decode_len
         self.graph_mode = GraphMode(mode, decode=mode.startswith("FULL"), mixed=mode == "FULL")
         rows = max(config.step_tokens, config.max_requests * config.decode_len * layer.splits)
-        self._workspace = torch.empty(workspace_floats(rows, layer.query_heads, layer.head_size, 1), device=device)
+        floats = workspace_floats(rows, layer.query_heads, layer.head_size, 1)
+        floats += scratch_floats(layer.kv_heads, layer.head_size, self._segment)
+        self._workspace = torch.empty(floats, device=device)
 
-    def plan(self, batch: Batch, *, capturing: bool) -> Batch:
-        return batch
+    def plan(self, batch: Batch, *, capturing: bool) -> PlannedBatch:
+        if capturing:
+            return PlannedBatch(batch, None)
+        starts, bounds = batch.host_query_starts.tolist(), batch.host_lengths.tolist()
+        return PlannedBatch(batch, plan_prefill(starts, bounds, self._segment))
 
-    def run(self, plan: Batch, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
+    def run(
+        self, plan: PlannedBatch, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor
+    ) -> Tensor:
         out = queries.new_empty(queries.shape)
-        requests = Requests(plan.query_starts, plan.lengths, plan.block_table, plan.max_query_len)
-        self._kernels.store(keys, values, cache, plan.slots)
-        self._kernels.attention(queries, cache, requests, self._workspace, out)
+        batch = plan.batch
+        requests = Requests(batch.query_starts, batch.lengths, batch.block_table, batch.max_query_len)
+        self._kernels.store(keys, values, cache, batch.slots)
+        self._attention(queries, cache, requests, plan.prefill, self._workspace, out)
         return out
 
     def profile(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> None:
