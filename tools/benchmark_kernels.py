@@ -1,7 +1,8 @@
 """Time the reference kernels, the installed vLLM's and PyTorch's bfloat16 attention side by side, on a GPU.
 
 Each operation is checked against the oracle, captured whole in a CUDA graph, and replayed in turn with its rivals.
-The L2 cache is emptied before each replay, and the median counts.
+The L2 cache is emptied before each replay, and the median counts. Prefills take turns too, but run without a graph, as
+they do in a server.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean, median
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from reference_kernels import oracle
 from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
 from reference_kernels.formats import PRESETS
+from reference_kernels.plan import plan_prefill
+from reference_kernels.prefill import MixedAttention, scratch_floats
 from reference_kernels.store import store
 from tqconf.attention.checks.output import deviation, expect
 from tqconf.attention.checks.slots import assert_stored
@@ -52,6 +56,8 @@ LONG = [
     Shape(16, 8192, 32, 8, 128),
 ]
 SHORT = [Shape(1, 512, 24, 4, 256), Shape(16, 512, 32, 8, 128)]
+CHUNK, PREFILL_ROUNDS = 8192, 7
+PREFILLS = [Shape(1, length, 24, 4, 256) for length in (8192, 32768, 98304)]  # the length includes the chunk
 
 
 def interleaved(works: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -71,6 +77,19 @@ def interleaved(works: dict[str, Callable[[], object]]) -> dict[str, float]:
             events[name].append((start, end))
     torch.cuda.synchronize()
     return {name: 1e3 * median(start.elapsed_time(end) for start, end in pairs) for name, pairs in events.items()}
+
+
+def interleaved_eagerly(works: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Return the microseconds that each takes on an idle GPU, so with the host's time to launch it."""
+    times = defaultdict(list)
+    for _ in range(PREFILL_ROUNDS):
+        for name, work in works.items():
+            torch.cuda.synchronize()
+            start = perf_counter()
+            work()
+            torch.cuda.synchronize()
+            times[name].append(perf_counter() - start)
+    return {name: 1e6 * median(seconds) for name, seconds in times.items()}
 
 
 class Problem:
@@ -146,6 +165,40 @@ class Problem:
         self._check(BF16, queries, unquantized(), (self.keys[-shape.length :], self.values[-shape.length :]))
         return works | {BF16: unquantized}
 
+    def _reference_prefill(self, queries: Tensor, out: Tensor) -> Callable[[], None]:
+        shape = self.shape
+        attention = MixedAttention(PagedAttention(self.layer.format, self.layer.scoring, GPU))
+        requests = Requests(self.table.new_tensor([0, CHUNK]), self.lengths, self.table, CHUNK)
+        plan = plan_prefill([0, CHUNK], [shape.length])
+        floats = workspace_floats(CHUNK, shape.query_heads, shape.head_size, 1)
+        workspace = torch.empty(floats + scratch_floats(shape.kv_heads, shape.head_size), device=GPU)
+        return lambda: attention(queries, self.cache, requests, plan, workspace, out)
+
+    def _check_chunk(self, name: str, queries: Tensor, out: Tensor, context: tuple[Tensor, Tensor]) -> None:
+        """Check a sample of the chunk's tokens, in one query head of each group."""
+        shape, tokens = self.shape, torch.linspace(0, CHUNK - 1, 32, device=GPU).long()
+        group = shape.query_heads // shape.kv_heads
+        layer = replace(self.layer, query_heads=shape.kv_heads)
+        expected = expect(queries[tokens, ::group], *context, layer, positions=shape.length - CHUNK + tokens)
+        deviation(out[tokens, ::group], expected).check(hint=f"the prefill of {name} at {shape}")
+
+    def prefills(self) -> dict[str, Callable[[], object]]:
+        """Return the attention of one request's last CHUNK tokens. vLLM's includes dequantizing the earlier ones."""
+        store(self.keys, self.values, self.cache, self.slots, self.layer.format)
+        queries = self._normal(CHUNK, self.shape.query_heads)
+        chunk, out = (queries, self.keys[-CHUNK:], self.values[-CHUNK:]), torch.zeros_like(queries)
+        keys, values = oracle.decode(self._stored(self.shape.length), self.layer.format)
+
+        ours = self._reference_prefill(queries, out)
+        ours()
+        self._check_chunk(OURS, queries, out, (keys, values))
+
+        stock = self.vllm.planned_prefill(chunk, self.cache, self.table, self.lengths, out.zero_())
+        stock()
+        keys[-CHUNK:], values[-CHUNK:] = chunk[1:]  # vLLM attends to the chunk's own keys and values unquantized
+        self._check_chunk(VLLM, queries, out, (keys, values))
+        return {VLLM: stock, OURS: ours}
+
 
 @dataclass(frozen=True)
 class Row:
@@ -164,6 +217,17 @@ def print_table(title: str, rows: list[Row], copy: float) -> None:
     header = [title, "Shape", *(f"{name}, µs" for name in rows[0].times), f"{VLLM}, GB/s", f"{OURS}, GB/s"]
     for cells in (header, ["---"] * len(header), *(row.cells(copy) for row in rows)):
         print(f"| {' | '.join(cells)} |")
+    print()
+
+
+def print_prefills(presets: list[str]) -> None:
+    print(f"| Prefill of {CHUNK} tokens | Shape | {VLLM}, ms | {OURS}, ms | {VLLM} over {OURS} |")
+    print("| --- | --- | --- | --- | --- |")
+    for preset in presets:
+        for shape in PREFILLS:
+            times = interleaved_eagerly(Problem(preset, shape).prefills())
+            stock, ours = times[VLLM] / 1e3, times[OURS] / 1e3
+            print(f"| {preset} | {shape} | {stock:.2f} | {ours:.2f} | {stock / ours:.2f} |", flush=True)
     print()
 
 
@@ -191,13 +255,16 @@ def draw(rows: list[Row], path: Path) -> None:
         figure.savefig(path)
 
 
-def benchmark(presets: list[str], plot: Path | None) -> None:
+def benchmark(presets: list[str], plot: Path | None, *, only_prefill: bool) -> None:
     if not (gpus := choose_gpus("auto", None)):
         raise HarnessError("the benchmark needs a GPU")
     build = load_subject(Target("vllm", gpus[0].arch, gpus[0])).describe()
     torch.manual_seed(0)
     copy, decodes, stores = copy_rate(GPU), [], []
     print(f"{gpus[0].name}, vLLM {build['version']}, torch {torch.__version__}; copy rate {copy / 1e9:.0f} GB/s\n")
+    print_prefills(presets)
+    if only_prefill:
+        return
     for preset in presets:
         for shape in LONG + SHORT:
             problem = Problem(preset, shape)
@@ -217,10 +284,12 @@ def benchmark(presets: list[str], plot: Path | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the decode times, with matplotlib")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--only-prefill", action="store_true", help="leave out decode and store")
+    either.add_argument("--plot", type=Path, metavar="FILE", help="also draw the decode times, with matplotlib")
     options = parser.parse_args()
     try:
-        benchmark(options.presets, options.plot)
+        benchmark(options.presets, options.plot, only_prefill=options.only_prefill)
     except (HarnessError, Violation) as error:
         sys.exit(f"error: {error}")
 

@@ -209,3 +209,25 @@ class VllmKernels:
         unused = queries.new_zeros(requests, attention.num_kv_heads, attention.head_size)
         pages = self._backend.view(cache)
         return lambda: attention.impl.forward(attention, queries, unused, unused, pages, metadata, output=out)
+
+    def planned_prefill(
+        self, chunk: tuple[Tensor, Tensor, Tensor], cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
+    ) -> Callable[[], object]:
+        """Plan one request's chunk of queries, keys and values, and return the attention that each layer then runs."""
+        tokens = len(out)
+        attention = self._backend.attention
+        starts = torch.tensor([0, tokens], dtype=torch.int32)
+        batch = Batch(
+            query_starts=starts.to(cache.device),
+            lengths=lengths,
+            block_table=block_table,
+            slots=torch.full((tokens,), -1, device=cache.device),
+            host_query_starts=starts,
+            host_lengths=lengths.cpu(),
+            prefilling=torch.ones(1, dtype=torch.bool),
+            max_query_len=tokens,
+            max_length=int(lengths),
+        )
+        metadata, _ = self._backend.plan(batch, capturing=False)
+        pages = self._backend.view(cache)
+        return lambda: attention.impl.forward(attention, *chunk, pages, metadata, output=out)
