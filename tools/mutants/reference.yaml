@@ -259,3 +259,59 @@
       old: 'GROUP=group'
       new: 'GROUP=triton.next_power_of_2(group)'
       suspect: ragged
+
+- subject: reference
+  layer: engine
+  file: flash.py
+  changes:
+    prefill-sees-the-next-token:
+      old: 'index <= position'
+      new: 'index <= position + 1'
+      suspect: one_request
+    prefill-without-norm-correction:
+      old: 'tl.rsqrt(tl.sum(squares, axis=1))'
+      new: 'D**-0.5'
+      suspect: one_request
+    prefill-unpacks-unused-slots:
+      old: 'tl.arange(0, TILE) < length'
+      new: 'tl.arange(0, TILE) <= length'
+      suspect: one_request
+    earlier-segments-forgotten:
+      old: 'tl.load(log_sums + row, mask=live, other=NO_SCORE)'
+      new: 'earlier'
+      suspect: longest_context_after
+    segments-weighed-by-best-score:
+      old: 'top + tl.log2(total)'
+      new: 'top'
+      suspect: longest_context_after
+    prompts-read-one-scratch:
+      old: 'scratch += (tl.program_id(2) * tl.num_programs(1) + kv_head)'
+      new: 'scratch += kv_head'
+      suspect: test_batch
+
+- subject: reference
+  layer: engine
+  file: plan.py
+  changes:
+    last-segment-not-planned:
+      old: 'range(0, longest, segment)'
+      new: 'range(0, max(longest - segment, 1), segment)'
+      suspect: longest_context_after
+    pass-sized-for-its-shortest-request:
+      old: 'max(counts[request] for request in group)'
+      new: 'min(counts[request] for request in group)'
+      suspect: test_batch
+
+- subject: reference
+  layer: engine
+  file: prefill.py
+  changes:
+    decodes-beside-a-prompt-left-out:
+      old: 'if plan.decode_tokens:'
+      new: 'if False:'
+      suspect: test_batch
+    prefill-tiles-sized-for-hopper:
+      old: 'HOPPER_TILINGS if on_hopper else SMALL_TILINGS'
+      new: 'HOPPER_TILINGS'
+      layer: kernels
+      suspect: compile and 4bit_nc
