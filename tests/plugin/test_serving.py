@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from tests import scripted_gpus
 from tests.plugin.test_ordering import case
 from tests.support import ROOT, Ran, outcomes
 from tqconf.plugin.serving import Serving
@@ -31,7 +32,9 @@ def boots(ran):
 
 
 def test_cases_that_all_ask_the_control_share_its_boot(tmp_path):
-    ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path)}", "-m", "not throughput")
+    gpu = scripted_gpus.variables([scripted_gpus.RTX_5090]) | {"CUDA_VISIBLE_DEVICES": "0"}  # it holds one server
+
+    ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path)}", "-m", "not throughput", **gpu)
 
     results = {result["id"].partition("::")[2]: result for result in ran.report["results"]}
     questions = results["test_answers_short_questions[server=given-language=korean]"]

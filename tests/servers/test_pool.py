@@ -162,9 +162,10 @@ def test_answers_that_are_not_bad(tmp_path, mode, text):
         assert running.get(TESTED).generate([1], 1).text == text
 
 
-def test_limit_of_a_request_grows_with_its_prompt(tmp_path):
+@pytest.mark.parametrize("prompt", [[7] * 262_144, "7 a " * 262_144], ids=["token-ids", "text"])
+def test_limit_of_a_request_grows_with_its_prompt(tmp_path, prompt):
     with servers(tmp_path, tested="slow-prefill", seconds=2) as running:
-        assert running.get(TESTED).generate([7] * 262_144, 1).tokens == [7]
+        assert running.get(TESTED).generate(prompt, 1).tokens == [7]
         with pytest.raises(Violation, match="no answer within 2 s"):
             running.get(TESTED).generate([7], 1)
 
