@@ -58,6 +58,9 @@ def run(options):
     with tempfile.TemporaryDirectory(dir=os.environ["IMAGES"]) as root:
         copy_image(options.image, root)
         entry_point = [options.entrypoint] if options.entrypoint else json.loads(Path(root, "ENTRYPOINT").read_text())
+        if options.ipc != "host":
+            Path(root, "shm").mkdir()
+            options.volume.append(f"{root}/shm:/dev/shm")
         return execute(Path(root), [*entry_point, *options.command], options.volume, variables, options.workdir)
 
 

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,9 @@ import pytest
 import yaml
 
 from tests import scripted_images
-from tests.installing import clone, commands_under, output
+from tests.installing import clone, commands_under, files_in, output
 from tests.support import ROOT, faults
+from tqconf.core.gpus import LOCKS
 
 WORKFLOW = yaml.safe_load((ROOT / "examples" / "workflow.yml").read_text())
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
@@ -142,6 +144,21 @@ def test_failed_patch_command_is_incomplete(fork):
     assert "incomplete, with no report" in job.summary
 
 
+def test_container_has_the_hosts_folder_of_gpu_locks(fork):
+    with tempfile.NamedTemporaryFile("w", dir=LOCKS) as lock:
+        print("made on the host", file=lock, flush=True)
+
+        job = run_action(ROOT, fork, inputs_of("gpu") | {"patch-command": f"cat {lock.name}; false"})
+
+    assert "made on the host" in job.log
+
+
+def installed_in(image):
+    """Return what identifies each file of an image's Python. A file that is kept is a hard link to its base's."""
+    folder = scripted_images.image_folder(os.environ["IMAGES"], image) / "venv"
+    return {(path.relative_to(folder), *content) for path, *content in files_in(folder)}
+
+
 def test_job_runs_in_the_image_that_the_docs_build(tmp_path):
     build = commands_under("docs/gating.md", "## Docker and Kubernetes")[0]
     (container,) = yaml.safe_load((ROOT / "examples" / "job.yaml").read_text())["spec"]["template"]["spec"][
@@ -158,3 +175,5 @@ def test_job_runs_in_the_image_that_the_docs_build(tmp_path):
     assert done.returncode == 1, done.stdout + done.stderr
     assert FAULT in done.stdout.partition("# TurboQuant conformance")[2]
     assert container["imagePullPolicy"] == "IfNotPresent", "no registry has this image"
+    changed = installed_in(WORKFLOW["env"]["IMAGE"]) - installed_in(container["image"])
+    assert sorted(str(path) for path, *_ in changed) == [], "the image has to keep the build as it is"
