@@ -13,11 +13,13 @@ fi
 import_suite='import sys; del sys.path[0]; from tqconf.cli import main'
 
 suite=$(dirname "$0")/..
-installer=$suite/wheels/install.py
-[ -f "$installer" ] || installer=$suite/tools/install.py
-# An image's Python may be the system's. That is safe to add to, since the installer replaces nothing.
-if ! python3 -c "$import_suite" 2>/dev/null && ! PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$installer" >&2; then
-    echo "INCOMPLETE: $installer could not install the suite" >&2
+install_from() {
+    # An image's Python may be the system's. That is safe to add to, since the installer replaces nothing.
+    [ -f "$suite/$1/install.py" ] && PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$suite/$1/install.py" >&2
+}
+# The wheels may be for another Python or CPU than the image's. Then pip's index is tried.
+if ! python3 -c "$import_suite" 2>/dev/null && ! install_from wheels && ! install_from tools; then
+    echo "INCOMPLETE: the suite could not be installed" >&2
     exit 3
 fi
 

@@ -17,7 +17,7 @@ import pytest
 import yaml
 
 from tests import scripted_images
-from tests.installing import clone, commands_under, files_in, output
+from tests.installing import clone, commands_under, files_in, output, write_empty_wheel
 from tests.support import ROOT, faults
 from tqconf.core.gpus import LOCKS
 
@@ -142,6 +142,16 @@ def test_failed_patch_command_is_incomplete(fork):
 
     assert (job.status, "the patch command failed" in job.log) == (3, True)
     assert "incomplete, with no report" in job.summary
+
+
+def test_suite_is_installed_from_the_index_where_the_wheels_do_not_fit(fork, tmp_path):
+    action = clone(tmp_path / "action")
+    write_empty_wheel(action / "wheels", "turboquant_conformance", "1", ["built-for-another-python"])
+    shutil.copy(ROOT / "tools" / "install.py", action / "wheels")
+
+    job = run_action(action, fork, inputs_of("emulated") | {"options": "--version", "baseline": ""})
+
+    assert (job.status, "built-for-another-python" in job.log) == (0, True), job.log
 
 
 def test_container_has_the_hosts_folder_of_gpu_locks(fork):
