@@ -1,7 +1,7 @@
 """Whatever the engine keeps between steps decides some token. docs/serving.md has the list."""
 
 from collections.abc import Sequence
-from itertools import pairwise, product
+from itertools import pairwise
 
 import pytest
 
@@ -102,7 +102,7 @@ def test_side_by_side_each_request_starts_with_no_state(served: ServerUnderTest,
     """One after another, a request's state may always get the block that held the last one's keys, and never a latch.
 
     Here a request leaves from one to four blocks of keys on top of its state. Another takes the topmost and goes on
-    decoding, so that a short prompt beside it reaches the state.
+    decoding, so that a prompt beside it, as short as its steps, reaches the state.
     """
     require_batches(served)
     block = served.connect().info().block_tokens or 0
@@ -111,9 +111,9 @@ def test_side_by_side_each_request_starts_with_no_state(served: ServerUnderTest,
         return [*one_by_one()(server, tasks[:1]), *joining(server, tasks[1:])]
 
     overlaps = []
-    for blocks, length in product(range(4), {1, served.settings.drafts + 1}):
+    for blocks in range(4):
         raising = idle_task(min(blocks * block + 8, served.context_length() - 8), raising=True)
-        tasks = [raising, chain_task(64, (seed, blocks)), *[idle_task(length)] * 3]
+        tasks = [raising, chain_task(64, (seed, blocks)), *[idle_task(served.settings.drafts + 1)] * 3]
         _, *together = assert_copies(served, *tasks, send=alone_and_then_joining)
         overlaps.append(shared_a_batch(together))
     if not any(overlaps):

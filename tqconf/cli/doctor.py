@@ -97,13 +97,13 @@ def check_recipe(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
 
 
 def check_conditions(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
-    """Name the known faults that the recipe can reach. Only a run can tell whether a build has them."""
+    """Name TurboQuant's known faults that the recipe can reach. Only a run can tell whether a build has them."""
     met = {name for name, is_met in recipe.engine.conditions(recipe).items() if is_met}
     targets = {None, *(f"sm{gpu.arch}" for gpu in gpus)}
     reached: dict[tuple[str, ...], list[str]] = {}
     for fault in faults().values() if recipe.settings.cache in PRESETS else ():
         is_possible = fault.can_be_in(recipe.engine.owned_by) and (fault.target in targets or not gpus)
-        if is_possible and fault.only_with and met.issuperset(fault.only_with):
+        if is_possible and not fault.any_cache and fault.only_with and met.issuperset(fault.only_with):
             reached.setdefault(fault.only_with, []).append(fault.slug + (f" on {fault.target}" if fault.target else ""))
     for conditions in sorted(reached, key=len, reverse=True):
         yield "warning", f"with {' and '.join(conditions)}, it can reach {', '.join(reached[conditions])}"
