@@ -120,6 +120,17 @@ def test_canary_that_was_written_to_a_folder_is_kept(on_canary, tmp_path, comman
     assert on_canary(command.format(folder_of(canary.name, tmp_path))).canary == canary
 
 
+@pytest.mark.parametrize(
+    ("layers", "kept"), [("sliding_window", "sliding_window"), ("3 sliding_window", "sliding_window"), ("3 4", None)]
+)
+def test_canary_keeps_a_kind_of_layer_unquantized_but_no_layers_number(on_canary, layers, kept):
+    flag = "--kv-cache-dtype-skip-layers"
+
+    recipe = on_canary(f"vllm serve google/gemma-4-31B-it {flag} {layers}")
+
+    assert (recipe.flags.value(flag), flag in recipe.untested) == (kept, layers != kept)
+
+
 @pytest.mark.parametrize("launch", ["vllm serve", "llama-server -m"])
 @pytest.mark.parametrize("model", ["gemma-canary", "hybrid_canary", "hybrid-canary.gguf", "/gone/canary.gguf", "{}"])
 def test_canary_that_cannot_be_written_is_refused(on_canary, tmp_path, launch, model):

@@ -27,7 +27,7 @@ class Family(NamedTuple):
 FAMILIES: dict[Kind, Family] = {
     "hybrid": Family("qwen3.6-27b", "Qwen3_5ForConditionalGeneration", "qwen35", (256, 256), ("mtp", "dflash")),
     "dense": Family("qwen3-8b", "LlamaForCausalLM", "llama", (128,) * 6),
-    "gemma4": Family("gemma-4", "Gemma4ForCausalLM", "gemma4", (256, 512), ("mtp",)),
+    "gemma4": Family("gemma-4", "Gemma4ForCausalLM", "gemma4", (256, 256, 256, 512, 256, 512), ("mtp",)),
     "nemotron-h": Family("nemotron-h", "NemotronHForCausalLM", "nemotron_h", (128,) * 3),
 }
 

@@ -1,9 +1,11 @@
 """The Gemma 4 canary and its assistant. It follows the dense canary's rule, with that canary's channels.
 
 A sliding layer with heads of 256 fetches the previous and the current token, by position. A global layer with heads of
-512 looks the answer up by content. The assistant has no cache of its own, and asks the same of the global layer's.
+512 looks the answer up by content. vLLM leaves the two layers at each end unquantized, so those add nothing.
+The assistant has no cache of its own. It asks the same of the last layer, which stores what the other global one does.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from tqconf.canaries.rope import HALF
 from tqconf.canaries.vocabulary import BIAS, CODE, idle_norm, signs
 
 SLIDING_DIM, GLOBAL_DIM, WINDOW = 256, 512, 128
+ASSISTANT_DIMS = (SLIDING_DIM, GLOBAL_DIM)
 ASSISTANT_HIDDEN = HIDDEN + CODE  # llama.cpp wants it to differ from the target's
 
 # A global head's dimensions, among those that RoPE leaves alone.
@@ -65,6 +68,9 @@ class _GemmaLayer:
             self._q[head, LOOKUP, asking] = self._k[kv_head, LOOKUP, PREVIOUS] = signs(kv_head, HALF)
             self._carry_code(head, ANSWER, 1 / len(self._kv_head_of))
 
+    def silence(self) -> None:
+        self._o[:] = 0
+
     def weights(self, *, has_cache: bool = True) -> Weights:
         hidden = self._hidden
         attention: Weights = {"q_proj": self._q.reshape(-1, hidden), "o_proj": self._o.reshape(hidden, -1)}
@@ -82,17 +88,20 @@ class _GemmaLayer:
 
 def weights(canary: Canary) -> Weights:
     embedding, head = dense.embedding_and_head()
-    sliding, full = _GemmaLayer(canary, SLIDING_DIM), _GemmaLayer(canary, GLOBAL_DIM)
-    sliding.fetch_by_position()
-    full.look_up_by_content(FETCHED)
+    layers = [_GemmaLayer(canary, head_dim) for head_dim in canary.family.head_dims]
+    layers[2].fetch_by_position()
+    layers[3].look_up_by_content(FETCHED)
+    layers[-1].look_up_by_content(FETCHED)
+    layers[-1].silence()
     model = {"embed_tokens.weight": embedding / HIDDEN**0.5, "norm.weight": idle_norm(HIDDEN)}  # Gemma scales it up
-    model |= under("layers.0", sliding.weights()) | under("layers.1", full.weights())
+    for index, layer in enumerate(layers):
+        model |= under(f"layers.{index}", layer.weights())
     return {"lm_head.weight": head} | under("model", model)
 
 
 def assistant_weights(canary: Canary, head: np.ndarray) -> Weights:
     """Return a drafter with this output head. It reads the token's embedding, and not the target's hidden state."""
-    sliding, full = (_GemmaLayer(canary, head_dim, ASSISTANT_HIDDEN) for head_dim in (SLIDING_DIM, GLOBAL_DIM))
+    sliding, full = (_GemmaLayer(canary, head_dim, ASSISTANT_HIDDEN) for head_dim in ASSISTANT_DIMS)
     full.look_up_by_content(slice(CURRENT.start, CURRENT.start + HALF))
     widening = np.eye(ASSISTANT_HIDDEN, HIDDEN)
     model = {"embed_tokens.weight": head @ widening.T, "norm.weight": idle_norm(ASSISTANT_HIDDEN)}
@@ -100,6 +109,11 @@ def assistant_weights(canary: Canary, head: np.ndarray) -> Weights:
         model |= under(f"layers.{index}", layer.weights(has_cache=False))
     projections = {"pre_projection": np.hstack([widening, np.zeros_like(widening)]), "post_projection": widening.T}
     return under("model", model) | {f"{name}.weight": x for name, x in projections.items()}
+
+
+def _layers_config(head_dims: Sequence[int]) -> dict[str, Any]:
+    kinds = ["sliding_attention" if head_dim == SLIDING_DIM else "full_attention" for head_dim in head_dims]
+    return {"num_hidden_layers": len(kinds), "layer_types": kinds}
 
 
 def configs(canary: Canary) -> dict[str, dict[str, Any]]:
@@ -111,8 +125,7 @@ def configs(canary: Canary) -> dict[str, dict[str, Any]]:
         "hidden_size": HIDDEN,
         "hidden_size_per_layer_input": 0,
         "intermediate_size": MLP,
-        "num_hidden_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"],
+        **_layers_config(canary.family.head_dims),
         "sliding_window": WINDOW,
         "head_dim": SLIDING_DIM,
         "global_head_dim": GLOBAL_DIM,
@@ -129,7 +142,8 @@ def assistant_config(canary: Canary) -> dict[str, Any]:
     own = {
         "hidden_size": ASSISTANT_HIDDEN,
         "vocab_size_per_layer_input": 0,
-        "num_kv_shared_layers": 2,
+        **_layers_config(ASSISTANT_DIMS),
+        "num_kv_shared_layers": len(ASSISTANT_DIMS),
         "tie_word_embeddings": True,
     }
     return {

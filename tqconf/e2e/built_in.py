@@ -9,6 +9,7 @@ from tqconf.core.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS
+from tqconf.servers.engines.vllm_flags import SKIP_LAYERS
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
@@ -34,7 +35,8 @@ def _server(name: str, canary: Canary, preset: str, context: int, speculation: s
 def canary_server(kind: Kind, preset: str, context: int, speculation: str | None = None, label: str = "") -> ServerSpec:
     """Return a server with the build's own graph mode, scheduling and prefix caching, which is what users get."""
     name = "+".join(filter(None, [kind, preset, speculation, label]))
-    spec = _server(name, CANARIES[kind], preset, context, speculation)
+    flags = [SKIP_LAYERS, "sliding_window"] if kind == "gemma4" else []  # TurboQuant need not have a window
+    spec = _server(name, CANARIES[kind], preset, context, speculation, *flags)
     is_usual = kind in ("hybrid", "dense") and speculation != "dflash"
     features = spec.features if is_usual and kind == "hybrid" else spec.features - {Need.TIMING}
     return replace(spec, features=features, slow=not is_usual or preset != DEFAULT_PRESET or bool(label))

@@ -24,6 +24,7 @@ from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_c
 from tqconf.servers.engines.vllm_flags import (
     CACHE,
     COMPILATION,
+    SKIP_LAYERS,
     SPECULATION,
     drafter_fields,
     graph_mode,
@@ -114,7 +115,7 @@ class Vllm(ServingEngine):
         )
 
     def control(self, recipe: Recipe) -> Recipe:
-        control = recipe.without_flags(f"{CACHE}|--kv-cache-dtype-skip-layers")
+        control = recipe.without_flags(f"{CACHE}|{SKIP_LAYERS}")
         if recipe.canary:
             return with_canary_memory(control, recipe.canary)
         return control.with_flags(f"--max-model-len={min(recipe.settings.context or CONTROL_CONTEXT, CONTROL_CONTEXT)}")
@@ -136,7 +137,7 @@ class Vllm(ServingEngine):
             "unchunked-prefill": flags.switch("--enable-chunked-prefill") is False,
             "8-bit-keys": recipe.settings.cache == "k8v4",
             "bfloat16": flags.value("--dtype") not in ("float16", "half"),
-            "skipped-layers": "--kv-cache-dtype-skip-layers" in flags,
+            "skipped-layers": SKIP_LAYERS in flags,
         }
         if recipe.geometry:
             met["hybrid"] = "recurrent" in layer_types(recipe.geometry).values()

@@ -3,13 +3,13 @@
 from tqconf.canaries import CANARIES, Canary, ballast, dflash, family_named_in
 from tqconf.canaries.files import canary_meant_by
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.engines.vllm_flags import SPECULATION, drafter_fields, with_drafter, without_drafter
+from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
 
 CANARY_CONTEXT = 16384
 CANARY_REQUESTS = 4
 _BOUND_TO_MODEL = (
     r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
-    r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*|kv-cache-dtype-skip-layers"
+    r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*"
     r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids)|-ep"
 )
 _BOUND_TO_DRAFT_MODEL = ("model", "quantization", "revision", "code_revision")  # fields of --speculative-config
@@ -29,7 +29,7 @@ def served_on_canary(recipe: Recipe) -> Recipe:
     if canary.kind == "hybrid" and not recipe.flags.switch("--language-model-only"):
         recipe = recipe.without_flags("--no-language-model-only").with_flags("--language-model-only")
         untested += [] if recipe.canary else ["any vision encoder"]
-    recipe = recipe.with_canary(canary, _BOUND_TO_MODEL, *untested)
+    recipe = _without_layer_numbers(recipe).with_canary(canary, _BOUND_TO_MODEL, *untested)
     recipe = recipe.with_limit("--max-model-len", CANARY_CONTEXT, "tokens of context")
     recipe = recipe.with_limit("--max-num-seqs", CANARY_REQUESTS, "requests at once")
     return with_canary_memory(recipe, canary)
@@ -40,6 +40,16 @@ def _canary_for(recipe: Recipe) -> Canary:
     if recipe.geometry:
         return Canary.like(recipe.geometry)
     return CANARIES[family_named_in(str(recipe.model)) or "hybrid"]
+
+
+def _without_layer_numbers(recipe: Recipe) -> Recipe:
+    """Leave only kinds of layer unquantized, such as `sliding_window`. A number means a layer of the real model."""
+    skipped = (recipe.flags.value(SKIP_LAYERS) or "").split()
+    kinds = [word for word in skipped if not word.isdigit()]
+    if kinds == skipped:
+        return recipe
+    recipe = recipe.with_untested(SKIP_LAYERS)
+    return recipe.with_flags(SKIP_LAYERS, *kinds) if kinds else recipe.without_flags(SKIP_LAYERS)
 
 
 def _can_draft(canary: Canary, recipe: Recipe) -> bool:
@@ -60,9 +70,7 @@ def with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
     if canary.width:
         return recipe.with_flags(f"--kv-cache-memory-bytes={_ballast_cache_bytes(recipe, canary)}")
     float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
-    token_bytes = (
-        float_layers.get(canary.kind, 2 * len(canary.family.head_dims)) * 4 * canary.kv_heads * canary.head_dim
-    )
+    token_bytes = float_layers.get(canary.kind, 6) * 4 * canary.kv_heads * canary.head_dim
     if recipe.settings.speculation == "dflash":
         token_bytes += dflash.CACHE_BYTES_PER_TOKEN
     tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest

@@ -9,6 +9,7 @@ from tqconf.core.user_files import parse_json
 from tqconf.servers.engines.base import Recipe
 
 CACHE, SPECULATION, COMPILATION = "--kv-cache-dtype", "--speculative-config", "--compilation-config"
+SKIP_LAYERS = "--kv-cache-dtype-skip-layers"
 _SPECULATION_FIELDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _GRAPHS_BY_LEVEL = {"0": "NONE", "1": "PIECEWISE"}  # of -O, and of cudagraph_mode as a number
 _WITHOUT_OPPOSITE = re.compile(
