@@ -118,6 +118,7 @@ def test_cache_beyond_4_gib_on_each_path(drivers: Drivers) -> None:
         ((40, 3, 0, 0), (1, 1, 7, 18)),  # a decode is the longest
         ((2, 3, 18, 0), (1, 1, 2, 8)),
         ((20, 6, 33), (129, 1, 131)),
+        ((9, 30, 0, 17), (130, 3, 100, 7)),  # short chunks of unlike sizes follow a long one
     ],
 )
 def test_batch(drivers: Drivers, cached: tuple[int, ...], new: tuple[int, ...]) -> None:

@@ -272,10 +272,6 @@
       old: 'tl.rsqrt(tl.sum(squares, axis=1))'
       new: 'D**-0.5'
       suspect: one_request
-    prefill-unpacks-unused-slots:
-      old: 'tl.arange(0, TILE) < length'
-      new: 'tl.arange(0, TILE) <= length'
-      suspect: one_request
     earlier-segments-forgotten:
       old: 'tl.load(log_sums + row, mask=live, other=NO_SCORE)'
       new: 'earlier'

@@ -12,7 +12,7 @@ from reference_kernels.store import store
 from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
 from tqconf.spec.target import Target
 
-CPU_SEGMENT = 384  # so short that the cases without a GPU cross segments too, and long enough for two prompts to share
+CPU_SEGMENT = 384  # so short that the cases without a GPU cross segments too, and long enough for short chunks to share
 
 
 class ReferenceKernels:
