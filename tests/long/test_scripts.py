@@ -22,11 +22,18 @@ from tqconf.core.gpus import GIB, visible_gpus
 from tqconf.scripts.assembly import assemble, scripted_faults
 
 SLUGS = list(scripted_faults())
-SILENT = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
+SILENT = {
+    "verify-graph-drops-context",
+    "verify-trusts-host-lengths",
+    "prefill-drops-cached-prefix",
+    "one-token-prompt-keeps-placeholders",
+}
+# One measures the GPU's memory at 262,144 tokens, and the other boots an engine.
+NOT_EMULATED = {"long-prefill-out-of-memory", "one-token-prompt-keeps-placeholders"}
 EDITS = {"stock": (), "cured": CURES, "fixed": FIXES}
 ABSENT = {"stock": set(), "cured": SILENT, "fixed": set(SLUGS)}
 OUR_PACKAGES = ["reference_backend", "reference_kernels", "suites", "tools", "tqconf"]
-BYTES_PER_SCRIPT = 4 * GIB  # of the GPU and of the host; only one script comes near it
+BYTES_PER_SCRIPT = 4 * GIB  # of the GPU and of the host; only two scripts come near it
 
 
 class Workplace:
@@ -113,8 +120,7 @@ def test_script_on_a_gpu(gpu_runs, build, slug):
 
 @pytest.mark.parametrize("build", EDITS)
 def test_scripts_emulated(workplace, build):
-    """One script is left out, since it measures the GPU's memory at 262,144 tokens."""
-    scripts = {slug: name for slug, name in workplace.scripts.items() if slug != "long-prefill-out-of-memory"}
+    scripts = {slug: name for slug, name in workplace.scripts.items() if slug not in NOT_EMULATED}
     workplace.write(build)
 
     _, output = workplace.run(build, "-m", "tests.scripts.emulated", *scripts.values(), first_on_path=ROOT)

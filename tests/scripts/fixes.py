@@ -4,7 +4,7 @@ Unlike the cured build, this one keeps its full CUDA graphs, so the script for t
 """
 
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
-from tools.cures import BACKEND, LENGTHS_FROM_THE_DEVICE, SHORTCUT_ONLY_FOR_ONE
+from tools.cures import BACKEND, LENGTHS_FROM_THE_DEVICE, NO_PADDING_OF_FIRST_TOKENS, SHORTCUT_ONLY_FOR_ONE
 from tools.planting import Edit
 
 STORE = "v1/attention/ops/triton_turboquant_store.py"
@@ -28,6 +28,7 @@ FIXES = (
     VERIFY_FROM_DEVICE_LENGTHS,
     LENGTHS_FROM_THE_DEVICE,
     SHORTCUT_ONLY_FOR_ONE,
+    NO_PADDING_OF_FIRST_TOKENS,
     # workspace-locked-unchunked
     Edit(BACKEND, "scheduler_config.enable_chunked_prefill\n", "True\n"),
     # ampere-key-clip

@@ -10,10 +10,14 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 
-def engine_config(kv_cache_dtype: str, model: dict[str, Any] | None = None, **flags: Any) -> Any:
-    """Return the config that these flags give. The model is a small Qwen3, with the changes in `model`."""
+def require_gpu() -> None:
     if not current_platform.is_cuda_alike() or current_platform.device_count() == 0:
         raise SkipTest("this test needs a GPU")
+
+
+def engine_config(kv_cache_dtype: str, model: dict[str, Any] | None = None, **flags: Any) -> Any:
+    """Return the config that these flags give. The model is a small Qwen3, with the changes in `model`."""
+    require_gpu()
     qwen3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "max_position_embeddings": 262144}
     sizes = {"num_hidden_layers": 8, "hidden_size": 1536, "intermediate_size": 256, "vocab_size": 512}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
