@@ -105,6 +105,7 @@ def test_side_by_side_each_request_starts_with_no_state(served: ServerUnderTest,
     decoding, so that a prompt beside it, as short as its steps, reaches the state.
     """
     require_batches(served)
+    assert_copies(served, chain_task(64, seed))  # a fault that needs no batch has a clearer symptom without one
     block = served.connect().info().block_tokens or 0
 
     def alone_and_then_joining(server: Server, tasks: Sequence[Task]) -> list[Reply]:

@@ -102,6 +102,8 @@ def _not_checked(launch: Launch, checked: Checked, report: Report) -> str:
         parts.insert(0, "a real server, the recurrent state, sampling and real sizes, which need a GPU")
     else:
         parts += [f"{name} in a server" for name in report.scope.untested if not name.startswith("--")]
+    if launch.recipe.settings.speculation and launch.recipe.settings.batches:
+        parts.append("a prompt of one token beside other requests")
     if launch.recipe.settings.gpus > 1:
         parts.append("what the GPUs send each other")
     return "; ".join(parts + checked.left_out)
