@@ -29,14 +29,6 @@
   gpu: true
   file: v1/worker/gpu/model_states/mamba_hybrid.py
   changes:
-    chunk-ends-inside-a-block:
-      file: v1/core/sched/scheduler.py
-      old: "if aligned_end > start or block_size <= max_prefill_tokens:"
-      new: "if False:"
-      also:
-        - old: "if start % block_size != 0 and not use_internal_checkpoint"
-          new: "if False"
-      suspect: prefix and mtp
     one-token-prompt-reads-old-state:
       file: v1/attention/backends/gdn_attn.py
       old: "no_prior_state &= m.is_prefilling"
