@@ -83,7 +83,7 @@ PROMPT_OF_ONE = [1]
 PROMPT_OF_TWO = [11, 7]
 
 
-class Answer(NamedTuple):
+class Generated(NamedTuple):
     tokens: list[int]
     logprobs: list[list[float]]  # of the whole vocabulary, at each token
 
@@ -132,15 +132,15 @@ def step_until(engine: Any, request: str, tokens: int) -> Any:
     raise RuntimeError(f"the request {request!r} did not get {tokens} tokens")
 
 
-def complete(engine: Any, prompt: list[int]) -> Answer:
+def complete(engine: Any, prompt: list[int]) -> Generated:
     sampling = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=VOCABULARY)
     engine.add_request("short", {"prompt_token_ids": prompt}, sampling)
     completion = step_until(engine, "short", tokens=4)
     logprobs = [[row[token].logprob for token in range(VOCABULARY)] for row in completion.logprobs]
-    return Answer(list(completion.token_ids), logprobs)
+    return Generated(list(completion.token_ids), logprobs)
 
 
-def answer_alone_and_joining(*prompts: list[int]) -> list[tuple[Answer, Answer]]:
+def answer_alone_and_joining(*prompts: list[int]) -> list[tuple[Generated, Generated]]:
     """Return each prompt's answer from an idle engine, and from one in which another request is decoding."""
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
@@ -156,7 +156,7 @@ def answer_alone_and_joining(*prompts: list[int]) -> list[tuple[Answer, Answer]]
     return list(zip(alone, joining, strict=True))
 
 
-def same_as_alone(what: str, alone: Answer, joining: Answer) -> Observation:
+def same_as_alone(what: str, alone: Generated, joining: Generated) -> Observation:
     """Compare the log-probabilities at the first two tokens. At later ones, a near tie may have parted the answers."""
     differences = torch.tensor(joining.logprobs[:2]) - torch.tensor(alone.logprobs[:2])
     first, second = differences.square().mean(dim=1).sqrt().tolist()
