@@ -193,7 +193,7 @@ class Problem:
         ours()
         self._check_chunk(OURS, queries, out, (keys, values))
 
-        stock = self.vllm.planned_prefill(chunk, self.cache, self.table, self.lengths, out.zero_())
+        stock = self.vllm.planned_step(chunk, self.cache, self.table, self.lengths, out.zero_())
         stock()
         keys[-CHUNK:], values[-CHUNK:] = chunk[1:]  # vLLM attends to the chunk's own keys and values unquantized
         self._check_chunk(VLLM, queries, out, (keys, values))

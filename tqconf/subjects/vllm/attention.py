@@ -190,44 +190,30 @@ class VllmKernels:
         self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
     ) -> Callable[[], object]:
         """Do the host's share of a decode, and return the rest, which a graph can capture."""
-        requests = len(queries)
         attention = self._backend.attention
-        starts = torch.arange(requests + 1, dtype=torch.int32)
-        host_lengths = lengths.cpu()
-        batch = Batch(
-            query_starts=starts.to(cache.device),
-            lengths=lengths,
-            block_table=block_table,
-            slots=torch.full((requests,), -1, device=cache.device),
-            host_query_starts=starts,
-            host_lengths=host_lengths,
-            prefilling=torch.zeros(requests, dtype=torch.bool),
-            max_query_len=1,
-            max_length=int(host_lengths.max()),
-        )
-        metadata, _ = self._backend.plan(batch, capturing=False)
-        unused = queries.new_zeros(requests, attention.num_kv_heads, attention.head_size)
-        pages = self._backend.view(cache)
-        return lambda: attention.impl.forward(attention, queries, unused, unused, pages, metadata, output=out)
+        unused = queries.new_zeros(len(queries), attention.num_kv_heads, attention.head_size)
+        return self.planned_step((queries, unused, unused), cache, block_table, lengths, out)
 
-    def planned_prefill(
-        self, chunk: tuple[Tensor, Tensor, Tensor], cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
+    def planned_step(
+        self, new: tuple[Tensor, Tensor, Tensor], cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
     ) -> Callable[[], object]:
-        """Plan one request's chunk of queries, keys and values, and return the attention that each layer then runs."""
-        tokens = len(out)
+        """Plan a step of queries, keys and values, equally many for each request. Return what each layer then runs."""
+        requests, tokens = len(lengths), len(new[0])
+        query_len = tokens // requests
         attention = self._backend.attention
-        starts = torch.tensor([0, tokens], dtype=torch.int32)
+        starts = torch.arange(0, tokens + 1, query_len, dtype=torch.int32)
+        host_lengths = lengths.cpu()
         batch = Batch(
             query_starts=starts.to(cache.device),
             lengths=lengths,
             block_table=block_table,
             slots=torch.full((tokens,), -1, device=cache.device),
             host_query_starts=starts,
-            host_lengths=lengths.cpu(),
-            prefilling=torch.ones(1, dtype=torch.bool),
-            max_query_len=tokens,
-            max_length=int(lengths),
+            host_lengths=host_lengths,
+            prefilling=torch.full((requests,), query_len > 1),
+            max_query_len=query_len,
+            max_length=int(host_lengths.max()),
         )
         metadata, _ = self._backend.plan(batch, capturing=False)
         pages = self._backend.view(cache)
-        return lambda: attention.impl.forward(attention, *chunk, pages, metadata, output=out)
+        return lambda: attention.impl.forward(attention, *new, pages, metadata, output=out)
