@@ -88,23 +88,13 @@ class PagedAttention:
             log_sums,
             halves.stride(0),
             requests.block_table.stride(0),
-            TOKEN_STRIDE=halves.stride(1),
-            HEAD_STRIDE=halves.stride(2),
+            **self.layout_arguments(halves),
             SOFT_CAP=self.scoring.soft_cap,
             WINDOW=self.scoring.window,
             KV_HEADS=kv_heads,
             GROUP=group,
-            PAGE=page_size,
-            D=fmt.head_size,
-            LEVELS=self.levels,
-            KEY_BITS=fmt.key_bits,
-            VALUE_BITS=fmt.value_bits,
-            NORM_AT=fmt.norm_at // 2,
-            VALUES_AT=fmt.values_at // 2,
-            STEP_AT=fmt.step_at // 2,
             ROWS=rows,
             TILE=warps * max(WARP_CODES // width, RUN.value),
-            WIDTH=width,
             num_warps=warps,
             num_stages=1,
         )
@@ -122,6 +112,22 @@ class PagedAttention:
             DEPTH=depth,
             COLUMNS=columns,
         )
+
+    def layout_arguments(self, halves: Tensor) -> dict[str, object]:
+        """Return what a kernel needs in order to unpack this cache, which it reads in 16-bit halves."""
+        return {
+            "TOKEN_STRIDE": halves.stride(1),
+            "HEAD_STRIDE": halves.stride(2),
+            "PAGE": halves.shape[1],
+            "D": self.fmt.head_size,
+            "WIDTH": self.width,
+            "LEVELS": self.levels,
+            "KEY_BITS": self.fmt.key_bits,
+            "VALUE_BITS": self.fmt.value_bits,
+            "NORM_AT": self.fmt.norm_at // 2,
+            "VALUES_AT": self.fmt.values_at // 2,
+            "STEP_AT": self.fmt.step_at // 2,
+        }
 
     def prepare(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         """Return the queries' directions, rotated like the keys, and their sizes, which include the scale."""

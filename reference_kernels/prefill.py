@@ -109,8 +109,8 @@ class MixedAttention:
             )
 
     def _unpack(self, cache: Tensor, requests: Requests, one: Pass, scratch: Tensor) -> None:
-        fmt, halves = self.paged.fmt, cache.view(torch.uint16)
-        _, page_size, kv_heads, _ = cache.shape
+        halves = cache.view(torch.uint16)
+        kv_heads = cache.shape[2]
         tile = UNPACKED_CODES // self.paged.width
         unpack_kernel[(one.span // tile, kv_heads, len(one.requests))](
             halves,
@@ -121,17 +121,7 @@ class MixedAttention:
             requests.block_table.stride(0),
             one.requests.start,
             one.start,
-            TOKEN_STRIDE=halves.stride(1),
-            HEAD_STRIDE=halves.stride(2),
-            PAGE=page_size,
-            D=fmt.head_size,
-            LEVELS=self.paged.levels,
-            KEY_BITS=fmt.key_bits,
-            VALUE_BITS=fmt.value_bits,
-            NORM_AT=fmt.norm_at // 2,
-            VALUES_AT=fmt.values_at // 2,
-            STEP_AT=fmt.step_at // 2,
+            **self.paged.layout_arguments(halves),
             PADDING=PADDING,
             TILE=tile,
-            WIDTH=self.paged.width,
         )
