@@ -8,7 +8,7 @@ import torch
 from tqconf.attention.device import copy_rate
 from tqconf.canaries import ballast
 from tqconf.core.measurements import note, note_series
-from tqconf.e2e.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, DecodingAtDepth, Prefill
+from tqconf.e2e.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, Continuation, DecodingAtDepth, WholePrompt
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.speed_verdict import Floor
 from tqconf.e2e.timing import Timing
@@ -73,4 +73,5 @@ def test_decode_speed_at_depth(
 def test_time_to_the_first_token(served: ServerUnderTest, run: Run, case_id: str, seed: int, kind: str) -> None:
     note_ballast(served)
 
-    assert_fast_enough(served, run, case_id, seed, Prefill(kind), share_of_the_control(run))
+    workload = WholePrompt() if kind == "prompt" else Continuation()
+    assert_fast_enough(served, run, case_id, seed, workload, share_of_the_control(run))

@@ -1,21 +1,39 @@
+import math
+from types import SimpleNamespace
+
 import pytest
 
+from tests import llama
 from tests.canaries.test_canaries import logits
 from tqconf.canaries import CANARIES
+from tqconf.canaries.files import GGUF, cached_canary
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.core.errors import Inconclusive
 from tqconf.core.gpus import GIB, Gpu
-from tqconf.e2e.ballast_workloads import rate_while_all_decode, tasks_after
+from tqconf.e2e.ballast_workloads import (
+    ANSWER_STEPS,
+    CONTINUATION_TOKENS,
+    DEPTHS,
+    Continuation,
+    DecodingAtDepth,
+    WholePrompt,
+    rate_while_all_decode,
+    tasks_after,
+)
 from tqconf.e2e.built_in import ballast_server, ballast_width
-from tqconf.servers.api import Reply
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.servers.api import Counters, Reply, ServerInfo
+from tqconf.servers.client import Client
+from tqconf.servers.engines.llama import LlamaServer
 from tqconf.servers.room import Room
+from tqconf.servers.transport import Transport
 
 
 def test_tasks_share_their_context_and_the_canary_answers_them():
-    tasks = tasks_after(640, 16, seeds=[0, 1])
+    tasks = tasks_after(832, 16, seeds=[0, 1])
 
-    assert tasks[0].prompt[:640] == tasks[1].prompt[:640]
-    assert tasks[0].prompt[640:] != tasks[1].prompt[640:]
+    assert tasks[0].prompt[:832] == tasks[1].prompt[:832]
+    assert tasks[0].prompt[832:] != tasks[1].prompt[832:]
     for task in tasks:
         assert logits(CANARIES["hybrid"], task, preset="4bit_nc").argmax(-1).tolist() == task.answer
 
@@ -25,15 +43,15 @@ def test_drafter_is_wrong_at_the_same_places_in_every_answer():
 
     assert len({tuple(task.answer) for task in tasks}) > 8
     assert {tuple(word % WRONG_DRAFT_EVERY == 0 for word in task.answer) for task in tasks} == {
-        (False, False, True) * 8 + (False,)
+        (False, False, True) * ANSWER_STEPS + (False,)
     }
 
 
 @pytest.mark.parametrize("tokens_per_step", [1, 3])
 def test_rate_leaves_out_the_steps_that_held_another_prompt(tokens_per_step):
     steps = [1 + step / 100 for step in range(9)]
-    count = 1 + 8 * tokens_per_step
-    replies = [Reply(count=count, arrivals=[0, *steps[:-1]]), Reply(count=count, arrivals=steps)]
+    tokens = 1 + 8 * tokens_per_step
+    replies = [Reply(count=tokens, arrivals=[0, *steps[:-1]]), Reply(count=tokens, arrivals=steps)]
 
     assert rate_while_all_decode(replies) == pytest.approx(2 * tokens_per_step * 100)
 
@@ -41,6 +59,59 @@ def test_rate_leaves_out_the_steps_that_held_another_prompt(tokens_per_step):
 def test_requests_that_ran_one_after_another_have_no_rate():
     with pytest.raises(Inconclusive, match="never ran at the same time"):
         rate_while_all_decode([Reply(count=3, arrivals=[0, 1, 2]), Reply(count=3, arrivals=[3, 4, 5])])
+
+
+def served_by(client):
+    return ServerUnderTest(SimpleNamespace(get=lambda spec: client), ballast_server(1024))
+
+
+class RecomputingServer(Client):
+    """It computes 1,000 tokens a second, and gives up so many blocks of each prefix hit."""
+
+    def __init__(self, block, lost_blocks):
+        super().__init__(None, [])
+        self.known_info = ServerInfo("ballast", block_tokens=block)
+        self._block, self._lost_blocks, self._counters = block, lost_blocks, Counters()
+
+    def counters(self):
+        return self._counters
+
+    def generate(self, prompt, count, cached):
+        hit = (math.ceil(DEPTHS["100K"] / self._block) - self._lost_blocks) * self._block
+        self._counters += Counters(cached=hit)
+        answer = prompt[prompt.index(prompt[-1]) + 1]
+        return Reply(f" t{answer}", count, first_seconds=(len(prompt) - hit) / 1000)
+
+
+@pytest.mark.parametrize(("block", "lost_blocks"), [(3072, 0), (3136, 1), (832, 1)], ids=["plain", "mtp", "control"])
+def test_block_that_mtp_computes_again_does_not_slow_a_continuation(block, lost_blocks):
+    """The sizes are those that vLLM 0.35.0 chooses for this canary."""
+    timed = Continuation().run(served_by(RecomputingServer(block, lost_blocks)), 0, [0])
+
+    assert timed.rate == pytest.approx(1000)
+
+
+def test_server_that_loses_more_of_a_hit_is_slower():
+    assert Continuation().run(served_by(RecomputingServer(3136, lost_blocks=5)), 0, [0]).rate < 300
+
+
+def test_server_that_loses_most_of_a_hit_is_not_timed():
+    with pytest.raises(Inconclusive, match="the prefix cache has no hit"):
+        Continuation().run(served_by(RecomputingServer(3136, lost_blocks=20)), 0, [0])
+
+
+def test_real_server_answers_each_workload_and_computes_only_a_continuations_new_tokens(monkeypatch, tmp_path):
+    monkeypatch.setitem(DEPTHS, "32K", 900)
+    monkeypatch.setitem(DEPTHS, "100K", 1000)
+    model = cached_canary(CANARIES["dense"], gguf=True) / GGUF
+
+    with llama.running(model, f"{llama.QUANTIZED} -c 4096 -np 1", tmp_path) as url:
+        served = served_by(Client(Transport(url, 120), [LlamaServer()]))
+        workloads = [DecodingAtDepth("shallow", 1), DecodingAtDepth("100K", 1), WholePrompt(), Continuation()]
+        *_, continued = runs = [workload.run(served, 4096, [0]) for workload in workloads]
+
+    assert [run.prompt_tokens for run in runs] == [976, 1160, 900, 3048]
+    assert continued.rate * continued.first_seconds == pytest.approx(CONTINUATION_TOKENS)
 
 
 @pytest.mark.parametrize(("gib", "width"), [(23.6, 1024), (31.8, 2048), (79.6, 2560)])

@@ -18,11 +18,13 @@ from tqconf.servers.api import Reply
 DEPTHS = {"shallow": 0, "32K": 32_768, "100K": 100_000}
 RUNS = 10  # the fewest that bound a median
 TOKENS_PER_STEP = 3  # with MTP: the last of every three drafts is wrong, so that all answers take as many steps
-ANSWER_TOKENS = 1 + 8 * TOKENS_PER_STEP
+ANSWER_STEPS = 16  # with MTP. They have to outlast the time in which a server reads three more prompts of 100K tokens
+ANSWER_TOKENS = 1 + ANSWER_STEPS * TOKENS_PER_STEP
 ANSWERS = 16  # that a context holds
 QUESTION_TOKENS = 160  # vLLM computes up to 128 as so many decode steps, which takes seconds in a long context
 CONTINUATION_TOKENS = 2048
 _WORDS_TOKENS = ANSWERS * (2 + ANSWER_TOKENS)
+_with_hits = partial(tasks_together, cached=True)
 
 
 def _chains() -> list[list[int]]:
@@ -53,10 +55,8 @@ def tasks_after(depth: int, new_tokens: int, seeds: Sequence[object]) -> list[Ta
     return tasks
 
 
-def _in_whole_blocks(served: ServerUnderTest, depth: str) -> int:
-    """Return the next depth at which a prefix hit can end."""
-    block = served.connect().info().block_tokens or 1
-    return math.ceil(DEPTHS[depth] / block) * block
+def _block_tokens(served: ServerUnderTest) -> int:
+    return served.connect().info().block_tokens or 1
 
 
 def _for_one_token(depth: int, new_tokens: int, seed: object) -> Task:
@@ -64,15 +64,22 @@ def _for_one_token(depth: int, new_tokens: int, seed: object) -> Task:
     return Task(task.prompt, task.answer[:1])
 
 
-def _after_a_hit(served: ServerUnderTest, depth: int, tasks: Sequence[Task]) -> Sequence[Reply]:
-    """Check the tasks. If the prefix cache lacks their context, a question of its own puts it there first."""
+def _reply_and_hit(served: ServerUnderTest, task: Task) -> tuple[Reply, int]:
+    """Check the task. Return its reply, and how many tokens of its prompt came from the prefix cache."""
     client = served.http_client()
-    with_hits = partial(tasks_together, cached=True)
+    before = client.counters()
+    (reply,) = assert_copies(served, task, send=_with_hits)
+    return reply, client.counted_since(before).cached
+
+
+def _cache_context(served: ServerUnderTest, name: str) -> int:
+    """Put a context into the prefix cache, unless it is there. Return its depth, rounded up to whole blocks."""
+    block = _block_tokens(served)
+    depth = math.ceil(DEPTHS[name] / block) * block
     for attempt in range(3):  # a hybrid may keep its state only where it has seen two prompts part
-        before = client.counters()
-        assert_copies(served, _for_one_token(depth, QUESTION_TOKENS, attempt), send=with_hits)
-        if client.counted_since(before).cached >= depth // 2:
-            return assert_copies(served, *tasks, send=with_hits)
+        _, hit = _reply_and_hit(served, _for_one_token(depth, QUESTION_TOKENS, attempt))
+        if hit >= depth // 2:
+            return depth
     raise Inconclusive("the prefix cache has no hit, so the long context would be computed again in every run")
 
 
@@ -103,32 +110,46 @@ class DecodingAtDepth:
         return f"{self.depth} x{self.concurrency}"
 
     def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
-        depth = _in_whole_blocks(served, self.depth)
-        tasks = tasks_after(depth, QUESTION_TOKENS, seeds)
-        replies = _after_a_hit(served, depth, tasks) if depth else assert_copies(served, *tasks, send=tasks_together)
+        depth = _cache_context(served, self.depth) if DEPTHS[self.depth] else 0
+        # A prompt that another workload has sent would be in the cache, and its request would run ahead of the others.
+        tasks = tasks_after(depth, QUESTION_TOKENS, [(self.concurrency, seed) for seed in seeds])
+        replies = assert_copies(served, *tasks, send=_with_hits if depth else tasks_together)
         first_seconds = max(reply.first_seconds for reply in replies)
         return TimedRun(rate_while_all_decode(replies), first_seconds, len(tasks[0].prompt))
 
 
 @dataclass(frozen=True)
-class Prefill:
-    """The way to the first token: of a whole prompt, or of more text after a hit. Its rate counts the new tokens."""
+class WholePrompt:
+    """The way to the first token of a prompt that is all new. Its rate counts the prompt's tokens."""
 
-    kind: str  # prompt or continuation
     concurrency: int = 1
     runs: int = RUNS
 
     def __str__(self) -> str:
-        return "prompt of 32K" if self.kind == "prompt" else "continuation at 100K"
+        return "prompt of 32K"
 
     def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
-        if self.kind == "prompt":
-            new_tokens = DEPTHS["32K"]
-            task = copy_task(new_tokens, 1, seeds)
-            (reply,) = assert_copies(served, task)
-        else:
-            new_tokens = CONTINUATION_TOKENS
-            depth = _in_whole_blocks(served, "100K")
-            task = _for_one_token(depth, new_tokens, seeds)
-            (reply,) = _after_a_hit(served, depth, [task])
-        return TimedRun(new_tokens / reply.first_seconds, reply.first_seconds, len(task.prompt))
+        task = copy_task(DEPTHS["32K"], 1, seeds)
+        (reply,) = assert_copies(served, task)
+        return TimedRun(len(task.prompt) / reply.first_seconds, reply.first_seconds, len(task.prompt))
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The way to the first token of more text after a prefix hit. Its rate counts the tokens that are computed.
+
+    Under MTP, vLLM computes the hit's last block again, and TurboQuant's blocks are about four times its control's.
+    So one such block counts as work. A server that loses more of the hit gets no credit for the rest.
+    """
+
+    concurrency: int = 1
+    runs: int = RUNS
+
+    def __str__(self) -> str:
+        return "continuation at 100K"
+
+    def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
+        task = _for_one_token(_cache_context(served, "100K"), CONTINUATION_TOKENS, seeds)
+        reply, hit = _reply_and_hit(served, task)
+        computed = min(len(task.prompt) - hit, CONTINUATION_TOKENS + _block_tokens(served))
+        return TimedRun(computed / reply.first_seconds, reply.first_seconds, len(task.prompt))

@@ -71,4 +71,5 @@ def built_in_servers(*, real: bool, gpu: Gpu | None = None) -> list[ServerSpec]:
     long = [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in kinds]
     rows = [("nemotron-h", None), ("gemma4", "mtp"), ("hybrid", "dflash")]
     families = [canary_server(kind, DEFAULT_PRESET, 16384, speculation) for kind, speculation in rows]
-    return usual + long + families + [ballast_server(ballast_width(gpu), speculation) for speculation in (None, "mtp")]
+    width = ballast_width(gpu)
+    return [*usual, *long, *families, ballast_server(width), ballast_server(width, "mtp")]

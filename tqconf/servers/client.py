@@ -51,11 +51,9 @@ def _top_logprobs(logprobs: dict[str, Any]) -> list[dict[str, float]]:
     return [step or {} for step in logprobs.get("top_logprobs") or []]
 
 
-def _prompt_tokens(prompt: Any) -> int:
-    """Estimate the tokens of a text, of token ids, or of several such prompts."""
-    if isinstance(prompt, str):
-        return len(prompt) // CHARACTERS_PER_TOKEN
-    return sum(map(_prompt_tokens, prompt)) if isinstance(prompt, Sequence) else 1
+def _prompt_tokens(prompt: Prompt) -> int:
+    """Return the number of token ids, or an estimate of a text's tokens."""
+    return len(prompt) // CHARACTERS_PER_TOKEN if isinstance(prompt, str) else len(prompt)
 
 
 def _has_tokens(event: dict[str, Any]) -> bool:
@@ -179,7 +177,7 @@ class Client:
         """Send several prompts in one request, so that they arrive at once and in this order."""
         body = self._body(count, cached=True) | {"prompt": list(prompts), "ignore_eos": True}
         with _openai_format():
-            answer = self.transport.request("/v1/completions", body, _prompt_tokens(prompts))
+            answer = self.transport.request("/v1/completions", body, sum(map(_prompt_tokens, prompts)))
             choices = sorted(answer["choices"], key=lambda one: one["index"])
             return [Reply(choice["text"], count) for choice in choices]
 
