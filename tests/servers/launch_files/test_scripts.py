@@ -111,6 +111,14 @@ def test_flags_that_a_shell_would_lose_are_refused_but_can_be_run(tmp_path):
     assert load_recipe(str(tmp_path / "mine")).arguments == ["m", "--enforce-eager"]
 
 
+def test_word_after_a_number_is_refused_unless_the_flag_takes_both(tmp_path):
+    mixed = "m --kv-cache-dtype-skip-layers 0 sliding_window"
+
+    assert command(read(tmp_path, f"vllm serve {mixed}")) == mixed
+    with pytest.raises(BadInput, match="--max-num-seqs takes one value, and has 2"):
+        read(tmp_path, "vllm serve m --max-num-seqs 4 sliding_window")
+
+
 def test_nothing_is_run(tmp_path):
     mark = tmp_path / "mark"
 

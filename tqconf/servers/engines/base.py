@@ -110,6 +110,7 @@ class ServingEngine(ABC):
     owned_by: ClassVar[str | None] = None  # what its /v1/models calls it, and so do its faults in fixtures/
     aliases: ClassVar[dict[str, str]] = {}  # the long name of each short flag that is read here
     cache_flags: ClassVar[tuple[str, ...]] = ()  # those that set the cache's type
+    mixed_list_flags: ClassVar[tuple[str, ...]] = ()  # those whose values may be numbers and words together
     config_flag: ClassVar[str | None] = None  # the one that names a YAML file with more flags
     own_variables: ClassVar[str] = NOTHING  # a regular expression for the variables that change what it does
     variable_flags: ClassVar[dict[str, str]] = {}  # the variables that stand for flags which are read here

@@ -73,6 +73,7 @@ class Vllm(ServingEngine):
         **_ABBREVIATIONS,
     }
     cache_flags = (CACHE,)
+    mixed_list_flags = (SKIP_LAYERS,)
     config_flag = "--config"
     own_variables = r"(VLLM|GENESIS)_.*|TQCONF_BACKEND"
     image = "vllm"

@@ -25,7 +25,6 @@ _NO_ANSWER_DEPENDS_ON = re.compile(  # so the value of such a flag need not be k
     r"--(host|port|api-key(-file)?|uds|slot-save-path|served-model-name|alias|hf-token|download-dir|log-file|ssl-.*"
     r"|threads(-batch|-http)?|root-path|master-addr|data-parallel-address)|-a|-t|-tb"
 )
-_KIND_OF_LAYER = "sliding_window"  # which may stand among the numbers of layers
 _SWITCH = re.compile(r"--(no-)?(enforce-eager|async-scheduling|enable-(prefix-caching|chunked-prefill))")
 _ONLY_SAYS_WHERE = re.compile(r"HOST|PORT|_IP|ADDR|DIR|ROOT|PATH|HOME|LOG|URL")
 _READ_BY_DOCKER_ITSELF = re.compile(r"PATH|HOME|LD_.*|DOCKER_.*|XDG_.*")
@@ -204,7 +203,9 @@ def _check_values(recipe: Recipe, written: Sequence[WrittenFlag]) -> None:
         if values and _SWITCH.fullmatch(name):
             reason = f"{flag.words[0].where}: {name} takes no value"
             raise refusal(reason, f"write it alone, or as --no-{name[2:].removeprefix('no-')} to turn it off")
-        numbers = [bool(re.fullmatch(r"[\d.]+[kKmM]?", value)) for value in values if value != _KIND_OF_LAYER]
+        if name in recipe.engine.mixed_list_flags:
+            continue
+        numbers = [bool(re.fullmatch(r"[\d.]+[kKmM]?", value)) for value in values]
         has_stray_word = numbers[:1] == [True] and not all(numbers) and not _NO_ANSWER_DEPENDS_ON.fullmatch(name)
         if flag.words and len(values) != 1 and (has_stray_word or name in ("--model", *recipe.engine.cache_flags)):
             raise BadInput(f"{flag.words[0].where}: {name} takes one value, and has {len(values)}")
