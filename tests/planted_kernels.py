@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 
 from examples.torch_kernels import TorchKernels
 
@@ -37,6 +38,15 @@ class Dies(TorchKernels):
             whom = os.getppid() if os.environ.get("WHOM") == "run" else os.getpid()
             os.kill(whom, int(os.environ.get("SIGNAL", signal.SIGKILL)))
             signal.pause()
+        super().__init__(layer, device)
+
+
+class EndsTheRunTwice(TorchKernels):
+    def __init__(self, layer, device):
+        if layer.preset == "3bit_nc":
+            for _ in range(2):
+                os.kill(os.getppid(), signal.SIGTERM)
+                time.sleep(0.5)
         super().__init__(layer, device)
 
 

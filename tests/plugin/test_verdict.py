@@ -73,6 +73,14 @@ def test_killed_run_leaves_no_earlier_verdict(tmp_path, whom, how, status):
     assert (ran.status, ran.report["verdict"]) == (status, "incomplete")
 
 
+def test_second_request_to_end_lets_the_run_write_its_report(tmp_path):
+    """A Ctrl-C reaches a command and the run that it started, and the command then ends that run too."""
+    ran = Ran(tmp_path, planted("EndsTheRunTwice"), SLOT_SIZES)
+
+    assert (ran.status, outcomes(ran.report)) == (3, {"passed", "skipped"})
+    assert "Traceback" not in ran.output
+
+
 def test_subjects_words_stay_text_and_lose_their_secrets(tmp_path):
     ran = Ran(tmp_path, planted("Talkative"), SLOT_SIZES, HF_TOKEN="hf_0123456789")
 

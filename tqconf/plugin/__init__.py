@@ -21,7 +21,7 @@ from tqconf.plugin.selection import MARKERS
 from tqconf.plugin.stale import remove_earlier_report
 from tqconf.plugin.state import RUN, Run
 from tqconf.plugin.supervising import Supervised, Supervisor
-from tqconf.report.model import BAD_USAGE
+from tqconf.report.model import BAD_USAGE, EXIT_CODES
 
 REPORTING = pytest.StashKey[bool]()  # set once the report folder holds this run's report
 _NOT_RUNNING = re.compile(r"(?<!\S)(--(co|collect-?only|fixtures|funcargs|markers|cache-show|help|version)|-[hV])\b")
@@ -50,6 +50,9 @@ def pytest_cmdline_main() -> Generator[None, int, int]:
         redact_terminal()
         print(*(f"ERROR: {message}" for message in error.args), sep="\n", file=sys.stderr)
         return BAD_USAGE
+    except KeyboardInterrupt:  # before pytest's session has begun, or while it ends
+        print("ERROR: interrupted", file=sys.stderr)
+        return EXIT_CODES["incomplete"]
 
 
 def _runs_suites(config: pytest.Config) -> bool:

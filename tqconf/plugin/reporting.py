@@ -3,6 +3,7 @@
 import shutil
 import signal
 from dataclasses import replace
+from types import FrameType
 from typing import NoReturn
 
 import pytest
@@ -28,6 +29,7 @@ class Reporter:
         self._folder = None if config.option.collectonly else path_option(config, "tq_report")
         self._report = empty_report(config, options)
         self._results: dict[str, Result] = {}
+        self._is_ending = False
         if self._folder:  # which is what stays if this run is killed
             write_report(replace(self._report, problems=[UNFINISHED]), self._folder)
 
@@ -50,10 +52,16 @@ class Reporter:
             option.tbstyle = "no"
         if option.reportchars == "fE":
             option.reportchars = "N"
-        for ending in (signal.SIGTERM, signal.SIGHUP):
+        for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(ending) != signal.SIG_IGN:
-                signal.signal(ending, signal.default_int_handler)
+                signal.signal(ending, self._interrupt)
         self._config.pluginmanager.register(self)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        """End the run. While it stops its servers and writes its report, only another Ctrl-C cuts that short."""
+        if number == signal.SIGINT or not self._is_ending:
+            self._is_ending = True
+            raise KeyboardInterrupt
 
     def _write(self) -> None:
         try:
