@@ -85,6 +85,31 @@ def test_healthy_log_is_clean(text):
     assert {of(save(text)).status for save in WHOLE_LINES.values()} == {"clean"}
 
 
+SLOT = "slot update_slots: id  0 | task 98 | "
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        SLOT + "erased invalidated context checkpoint (pos_min = 691, pos_max = 691, n_tokens = 692, n_swa = 0)",
+        SLOT + "failed to load prompt from cache",
+        SLOT + "failed to truncate tokens with position >= 7 - clearing the memory",
+        "decode: failed to find a memory slot for batch of size 512",
+        "warmup: draft warmup decode failed: 1 (non-fatal)",
+        "allocate: failed to allocate GPU hidden buffer for slot 0; using callback hidden fallback",
+    ],
+)
+def test_what_llama_server_gets_over_is_clean_without_its_level(line):
+    assert of(f"{RUNNING['llama-no-levels']}{line}\n").status == "clean"
+
+
+def test_batch_that_never_finds_room_is_not_clean():
+    lines = "decode: failed to find a memory slot for batch of size 1\n"
+    lines += "srv    send_error: task id = 98, error: Context size has been exceeded.\n"
+
+    assert "Context size has been exceeded" in of(RUNNING["llama-no-levels"] + lines).failure.lines[-1]
+
+
 def test_long_step_that_ends_is_no_hang():
     assert of(RUNNING["vllm"] + STATS.format(tokens=0.0) + STATS.format(tokens=31.0)).status == "clean"
 

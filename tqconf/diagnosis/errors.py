@@ -72,10 +72,13 @@ _MESSAGE = re.compile(
     r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
     # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
     r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?"
-    r"(error\b|failed|couldn't|unable to|invalid|insufficient memory)"
+    r"(error\b|failed|couldn't|unable to|invalid(?!at)|insufficient memory)"
 )
 _RECOVERED = re.compile(
-    r"(?i)\bwarn(ing)?\b|retrying|falling back|failed to fit params|got exception|^common_fit_params"
+    r"(?i)\bwarn(ing)?\b|retrying|falling back|\bfallback\b|non-fatal|\bskip(ping)? |\busing (default|cached|flat) "
+    r"|failed to fit params|got exception|^common_fit_params"
+    # llama-server then computes the prompt anew, or in smaller batches. If that fails too, it reports an error.
+    r"|failed to (load prompt from cache|restore state with size|truncate tokens with|find a memory slot)"
 )
 # A server that refuses a bad request, or loses its client, has not failed.
 _CLIENTS = re.compile(
