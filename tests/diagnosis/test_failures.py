@@ -131,6 +131,18 @@ def test_tail_of_a_healthy_log_is_clean():
     assert of(HEALTHY.partition("Application startup complete.")[2]).status == "clean"
 
 
+def test_warning_from_a_request_shows_that_the_server_is_up():
+    warning = "WARNING 05-06 10:00:00 [jit_monitor.py:9] Triton kernel JIT compilation during inference: a_kernel."
+
+    assert of(warning).status == "clean"
+
+
+def test_forks_own_lines_are_a_servers_log():
+    found = of("slot create_check: id  0 | task 7 | created context checkpoint 2 of 32")
+
+    assert (found.engine.name, found.doubt) == ("llamacpp", "the log ends in the middle of a request")
+
+
 ENDINGS = {
     "Killed": "process-killed",
     "[1]+  Killed                  ./serve.sh": "process-killed",
@@ -154,6 +166,12 @@ ENDINGS = {
     "D:\\a\\ggml\\src\\ggml-cuda\\ggml-cuda.cu:97: CUDA error": None,
     "/src/llama.cpp/src/llama-batch.cpp:12: fatal error": None,
     "[rank1]:[E506 10:00:00.1 ProcessGroupNCCL.cpp:9] something new": None,
+    "[rank1]:[E ProcessGroupNCCL.cpp:9] something new": None,
+    "[rank1]:[F ProcessGroupNCCL.cpp:9] something new": None,
+    "[rank1]:[F506 10:00:00.1 ProcessGroupNCCL.cpp:9] something new": None,
+    "radv/amdgpu: The CS has been cancelled because the context is lost.": None,
+    "NVRM: GPU 0000:01:00.0: GPU has fallen off the bus.": None,
+    "update_slots : failed to decode the batch, n_batch = 1, ret = 1": None,
     "0.09.000.000 E decode: something new": None,
     "libggml-base.so(ggml_print_backtrace+0x21f)[0x7f00]": None,
     "#3  0x00007f0000000003 in llama_decode () from libllama.so.0": None,

@@ -35,10 +35,15 @@ _ENTERS = {
         "INFO: Shutting down", "shutdown triggered", "Shutting down FastAPI", "cleaning up before exit"
     ),
 }
-_SERVES = _phrases('HTTP/1.1" 200', "Avg generation throughput", "all slots are idle", "stop processing:")
+_SERVES = _phrases(
+    *('HTTP/1.1" 200', "Avg generation throughput", "Prefix cache hit rate", "compilation during inference"),
+    *("all slots are idle", "stop processing:"),
+)
 _ROUTER = b"routerserverislistening"  # which starts further servers, and prints their logs
 # llama-server logs both ends of a request, and often dies without a word in between.
-_BEGINS_REQUEST = _phrases("| selected slot by", "| processing task", "| prompt processing", "| prompt done")
+_BEGINS_REQUEST = _phrases(
+    "| selected slot by", "| processing task", "| prompt processing", "| prompt done", "| created context checkpoint"
+)
 _ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "send_error:", "cleaning up before exit")
 # It also comes up after its warm-up has left the GPU's backend unusable, and then fails every request.
 _FAILED_COMPUTATION = re.compile(r"failed to decode, ret = -3|command buffer \d+ failed")

@@ -38,6 +38,7 @@ _PHRASES = (
     "free():", "malloc():", "corrupt", "munmap_chunk", "smashing", "access fault", "Xid", "0x0000", "Faulting",
     "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient", "invalid",
     "xit code", "xit Code", "xit status", "exited", "exiting due", "died", "Dumping", '1.1" 50',
+    "context is lost", "fallen off the bus",
 )
 # fmt: on
 _SIGNALS = (
@@ -54,6 +55,7 @@ _DEATH = re.compile(
     r"|abort\(\) has been called|Faulting application name"  # Windows
     r"|^(free|malloc|munmap_chunk)\(\): |double free or corruption|^corrupted (size|double)|stack smashing"  # glibc
     r"|Memory (access fault|critical error) by|HW Exception by GPU|NVRM: Xid"  # GPU drivers
+    r"|cancelled because the context is lost|GPU has fallen off the bus"
     r"|\.(c|cc|cpp|cu|cuh|h|m):\d+: fatal error|ggml[\w/\\.-]{0,99}\.(c|cpp|cu|cuh|m):\d+: (?!No such)"  # GGML_ABORT
 )
 _NATIVE_FRAME = re.compile(r"\bggml_(abort|print_backtrace)\b|^#\d+ +0x[\da-f]+ in ")
@@ -69,7 +71,7 @@ _RAISED = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 _MESSAGE = re.compile(
     r"^[\w.]*(Error|Exception): |^([a-z_]\w*\.)+[A-Z]\w*(?<!Warning): "
     r"|^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
-    r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
+    r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error|failed to decode the"
     # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
     r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?"
     r"(error\b|failed|couldn't|unable to|invalid(?!at)|insufficient memory)"
@@ -155,7 +157,7 @@ class ErrorReader:
         """Yield the errors of a piece in their order. What stands within a traceback is part of it."""
         tracebacks = set(piece.offsets(TRACEBACK))
         offsets = {at for phrase in _PHRASES for at in piece.offsets(phrase)}
-        offsets |= {at for phrase in (" E ", "\nE ", "[E") for at in piece.exact_offsets(phrase)}
+        offsets |= {at for phrase in (" E ", "\nE ", "[E", "[F") for at in piece.exact_offsets(phrase)}
         for at in sorted(tracebacks | offsets):
             line = next(following := piece.lines_from(at))
             if line.number <= self._done:

@@ -33,6 +33,7 @@ _LLAMA = (
     "system_info: n_threads", "server is listening on", "srv load_model:", "update_slots:", "launch_slot_:",
     "ggml_cuda_", "ggml_metal_", "ggml_vulkan:", "ggml_backend_", "GGML_ASSERT(", "libggml", "ggml/src/", "ggml\\src\\",
     "error while handling argument", "error: invalid argument:", "srv operator():",
+    "created context checkpoint", "restored context checkpoint", "id_slot=",
 )
 _LUCEBOX = ("[server] loading tokenizer", "[server] listening on", "[backend_factory]", "[target] target loaded")
 # What only TurboQuant's code in vLLM leaves in a log.

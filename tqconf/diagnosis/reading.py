@@ -39,9 +39,9 @@ _LOGGER = re.compile(
     rf"|^{_LEVEL}: {{1,5}}"  # uvicorn
     rf"|^[\d-]+ [\d:,]+\s(?:- (?:[\w.]+ - )?)?{_LEVEL} (?:- )?"  # libraries with Python's usual format
     r"|\b\d+\.\d\d\.\d{3}\.\d{3} ([DIWE]) |^([DIWE]) (?=[\w~]+:|srv |slot |CUDA )"  # llama.cpp, with and without times
-    r"|^\[?([IWE])\d{3,4} [\d:.]+ "  # torch's C++
+    r"|^\[?([IWEF])(?:\d{3,4} [\d:.]+ | (?=\w+\.cpp:\d+\]))"  # torch's C++, with and without times
 )
-_LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR"}
+_LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
 
 
 def squeeze(text: bytes) -> bytes:
