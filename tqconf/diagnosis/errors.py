@@ -71,7 +71,8 @@ _RAISED = re.compile(r"[A-Za-z_][\w.]*(: |$)")
 _MESSAGE = re.compile(
     r"^[\w.]*(Error|Exception): |^([a-z_]\w*\.)+[A-Z]\w*(?<!Warning): "
     r"|^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
-    r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error|failed to decode the"
+    r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
+    r"|failed to decode the"
     # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
     r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?"
     r"(error\b|failed|couldn't|unable to|invalid(?!at)|insufficient memory)"
