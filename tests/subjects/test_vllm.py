@@ -1,9 +1,11 @@
 """The suite against real vLLM 0.35.0, with no GPU."""
 
+import subprocess
+
 import pytest
 
 import reference_backend
-from tests.support import Ran, faults, outcomes, vllm_python
+from tests.support import ROOT, Ran, faults, outcomes, vllm_python
 from tqconf.spec.catalog import faults as known_faults
 
 THREE = {"verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"}
@@ -42,3 +44,11 @@ def test_stock_release_fails_the_case_of_each_of_its_faults(python, tmp_path):
     assert (ran.status, faults(ran.report)) == (1, slugs), ran.output
     assert outcomes(ran.report, "KER-1") == {"passed"}
     assert all(result["fault"] for result in ran.report["results"] if result["outcome"] == "failed")
+
+
+def test_flags_that_are_read_from_its_log_give_the_same_settings(python, tmp_path):
+    command = [python, "-m", "tests.subjects.log_round_trip", tmp_path / "server.log"]
+
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr[-2000:]

@@ -16,8 +16,9 @@ from tqconf.servers.launch_files.reading import FoundServer, refusal
 MARK = "non-default args: {"
 _VERSION = re.compile(r"(?:API server version |▀ +version |LLM engine \(v)(\d[\w.+-]*)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_STRING_OR_OBJECT = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|<\w+\.(\w+): [^<>]*>|<[^<>]*>""")
+_STRING_OR_OBJECT = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|<\w+\.(\w+): ([^<>]*)>|<[^<>]*>""")
 _ONE_FLAG_FOR_EACH = ("middleware",)
+_EMPTY_IS_NOT_THE_DEFAULT = ("splitting_ops", "cudagraph_capture_sizes")
 _LIST_AS_JSON = ("allowed_origins", "allowed_methods", "allowed_headers")
 
 
@@ -52,22 +53,32 @@ def _value(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
+def _literal(found: re.Match[str]) -> str:
+    """Return a string as it is, an enum as vLLM's flags spell it, and any other object as None.
+
+    That is the name of <CUDAGraphMode.PIECEWISE: 1>, but the value of <DynamicShapesType.BACKED: 'backed'>.
+    """
+    string, name, value = found.groups()
+    return string or (value if name and value.upper() == repr(name) else repr(name))
+
+
 def _arguments(text: str, where: str) -> dict[str, Any]:
     check_command_length(len(text))
 
-    def literal(found: re.Match[str]) -> str:  # of an enum, as in <CUDAGraphMode.PIECEWISE: 1>
-        return found[1] or repr(found[2])
-
     try:
-        return dict(_value(ast.parse(_STRING_OR_OBJECT.sub(literal, text[: text.rfind("}") + 1]), mode="eval").body))
+        return dict(_value(ast.parse(_STRING_OR_OBJECT.sub(_literal, text[: text.rfind("}") + 1]), mode="eval").body))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise refusal(f"{where}: the arguments are cut short or wrapped", "give the log as it was written") from None
+
+
+def _was_set(field: str, value: Any) -> bool:
+    return value is not None if field in _EMPTY_IS_NOT_THE_DEFAULT else value not in (None, [], {}, "")
 
 
 def _as_given(value: Any) -> Any:
     """Drop the fields that a config object prints although they were never set."""
     if isinstance(value, dict):
-        return {key: _as_given(item) for key, item in value.items() if item not in (None, [], {}, "")}
+        return {key: _as_given(item) for key, item in value.items() if _was_set(key, item)}
     return value
 
 
