@@ -33,6 +33,7 @@ AS_BASH_RUNS_THEM = {
     "if": 'N=0; if [ "$N" -gt 0 ]; then A=1; elif [[ $N == 1 || $N = 2 ]]; then A=2; else A=3; fi; vllm serve m --x $A',
     "case": 'N=3x; case $N in "*") A=1;; ""|*[!0-9]*) A=2;; *) A=3;; esac; vllm serve m --x $A',
     "pattern": "M=Qwen-FP8; A=0; [[ $M == *FP8* ]] && A=1; ! test -n $A || A=2$A; vllm serve m --x $A",
+    "arithmetic": "N=3; A=0; if (( N > 0 )); then A=1; fi; (( $N <= 2 )) && A=2; ((N)) && A=$A$N; vllm serve m --x $A",
     "exec-in-a-branch": "ON=true; if $ON; then exec vllm serve a; fi; exec vllm serve b",
     "return": "f() { [ $1 = a ] && return; A=2; }; A=1; f a; vllm serve m --x $A",
 }
@@ -43,6 +44,9 @@ UNCERTAIN = {
     "F=1; A=0\nfor i in 1 2; do [ $F = 0 ] && A=2; F=0; done\nvllm serve m --x $A": "the loop at line 2",
     "A=0\nif [[ ! a == a || a == a ]]; then A=1; fi\nvllm serve m --x $A": "the branch at line 2",
     "A=0\nif [[ a == b && a == a || a == a ]]; then A=1; fi\nvllm serve m --x $A": "the branch at line 2",
+    "N=$(nproc); A=0\nif (( N > 0 )); then A=1; fi\nvllm serve m --x $A": "the branch at line 2",
+    "N=0; A=0\n(( N++ > 0 )) && A=1\nvllm serve m --x $A": "the condition at line 2",
+    "vllm serve m \\\n --x 1 \\  # why\n --enforce-eager": "line 2: a backslash before a comment continues no line",
     "case a in a) A=1;& b) A=2;; esac\nvllm serve m --x $A": "the branch at line 1",
     "if nvidia-smi; then\n vllm serve m\nfi": "line 2: whether this server starts depends on the branch at line 1",
     "ls x && exec vllm serve a\nvllm serve b": "it has 2 servers: choose with --service among 1 (line 1), 2 (line 2)",
@@ -95,10 +99,11 @@ def test_uncertain_script_is_refused(script, reason, tmp_path):
         "Start it so:\n```bash\nvllm serve m \\\n  --x '{\"a\": 1}'\n```\nIt's done.",
         "(venv) me@box:~$ vllm serve m \\\n> --x '{\"a\": 1}'",
         "vllm\u00a0serve m --x \u2018{\u201ca\u201d: 1}\u2019",
+        "$ vllm serve m \\  # why\n --x '{\"a\": 1}'",
         "vllm serve m\n  --x '{\"a\": 1}'",
         '[ -n "${UNSET:-}" ] || { A=2; exit 1; }\nvllm serve m --x "{\\"a\\": ${A:-1}}"',
     ],
-    ids=["markdown", "terminal", "blog", "no-backslashes", "guard"],
+    ids=["markdown", "terminal", "blog", "annotated", "no-backslashes", "guard"],
 )
 def test_text_is_read_as_meant(text, tmp_path):
     assert command(read(tmp_path, text)) == "m --x '{\"a\": 1}'"

@@ -22,6 +22,7 @@ _HARMLESS = re.compile(  # they neither start a server nor change its build, wha
     r"echo|printf|:|true|false|\[|test|trap|wait|sleep|date|clear|ulimit|umask|(p|e|f)?grep|p?kill(all)?|pidof|ps|lsof"
     r"|fuser|which|type|hash|whereis|ls|stat|file|ldd|head|tail|tee|cat|wc|cut|tr|sort|awk|jq|find|mkdir|touch|chmod"
     r"|chown|rm|basename|dirname|hostname|nproc|logger|curl|wget|nvidia-smi|systemctl|journalctl|alias|disown|exec"
+    r"|break|continue"
 )
 _SETUP = re.compile(r"cp|mv|ln|sed|install|tar|unzip|patch|git|c?make|ninja|pip\d?|apt(-get)?|hf|huggingface-cli")
 _LIKE_A_PROGRAM = re.compile(r"\.(sh|py)$|(^|/)s?bin/|^(python[\d.]*|vllm|serve|env|exec)$")

@@ -19,17 +19,20 @@ _OF_NUMBERS: dict[str, Callable[[int, int], bool]] = {
     "-gt": operator.gt,
     "-ge": operator.ge,
 }
+_IN_ARITHMETIC = {"==": "-eq", "!=": "-ne", "<": "-lt", "<=": "-le", ">": "-gt", ">=": "-ge"}
 _NOT_AS_IN_FNMATCH = re.compile(r"[\\~]|\[[\^:]|\[[^\]]*$")
 
 
 def succeeds(expander: Expander, statement: Syntax) -> bool | None:
-    """Tell whether a statement that consists of `[ ]`, `[[ ]]`, `test`, `true` and `false` succeeds."""
+    """Tell whether a statement that consists of `[ ]`, `[[ ]]`, `(( ))`, `test`, `true` and `false` succeeds."""
     node = statement.get("Cmd", {})
     result = None
     if node.get("Type") == "BinaryCmd" and node["Op"] in ("&&", "||"):
         result = _joined(succeeds, expander, node)
     elif node.get("Type") == "TestClause":
         result = _holds(expander, node["X"])
+    elif node.get("Type") == "ArithmCmd":
+        result = _compared(expander, node.get("X", {}))
     elif node.get("Type") == "CallExpr" and "Assigns" not in node:
         match texts(expander.words(node["Args"][:1])):
             case ["true" | "false" as name]:
@@ -80,6 +83,16 @@ def _test(words: list[str]) -> bool | None:
             return _OF_NUMBERS[relation](int(left), int(right))
         case ["!", *rest]:
             return _negated(_test(rest))
+    return None
+
+
+def _compared(expander: Expander, node: Syntax) -> bool | None:
+    """Decide what stands in `(( ))`, if it is one plain number, or compares two."""
+    if node.get("Type") == "Word":
+        number = expander.number(node)
+        return None if number is None else number != 0
+    if node.get("Op") in _IN_ARITHMETIC and node["X"]["Type"] == node["Y"]["Type"] == "Word":
+        return _test([str(expander.number(node["X"])), _IN_ARITHMETIC[node["Op"]], str(expander.number(node["Y"]))])
     return None
 
 

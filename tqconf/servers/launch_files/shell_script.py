@@ -33,6 +33,7 @@ _TESTS = ("[", "test", "false", "command", "which", "type", "hash", "grep", "pgr
 _TAKEN_TO_SUCCEED = ("cd", "pushd", "source", ".", "echo", "printf", "set", "unset", "mkdir", "conda", "true", ":")
 _SETS_UP_TOOLS = re.compile(r"(.*/)?(\w*activate|conda\.sh|\.?bashrc|\.?(bash_)?profile|setvars\.sh|set_env\.sh)")
 _ANY_NAME = r"[A-Za-z_]\w*"
+_COMMENT_AFTER_BACKSLASH = re.compile(r"(?<!\\)\\[ \t]+#")
 _GIVEN_A_DEFAULT = r"\$\{(\w+):?="
 
 
@@ -76,15 +77,16 @@ class _Script:
         self._shell = shell
         self._is_pasted = is_pasted  # from a terminal, so that no shell will read it as it is
         self._functions: dict[str, tuple[Excerpt, Syntax, str | None]] = {}  # with the branch that defines each
+        self._as_written: dict[Excerpt, Excerpt] = {}  # each script before `as_typed`, which keeps every position
         self._depth = 0
         self._last: tuple[Call, Excerpt, Syntax] | None = None  # the command that a line of flags would continue
         self._output: str | None = None  # of the last command, if that is known
 
     def read(self, excerpt: Excerpt) -> None:
         self._shell.reading.count_script()
-        excerpt = as_typed(excerpt)
+        self._as_written[typed := as_typed(excerpt)] = excerpt
         with self._nested():
-            self._statements(excerpt, parse_script(excerpt))
+            self._statements(typed, parse_script(typed))
 
     @contextmanager
     def _nested(self) -> Iterator[None]:
@@ -276,6 +278,12 @@ class _Script:
             call.notes.append(f"{call.words[0].where}: read with the flags below it, although no backslash joins them")
         for name in [] if self._is_pasted else expander.used_from_prefix:
             call.slips.append(f"{words[0].where}: a shell expands ${name} before it sets it: set it on a line above")
+        written = self._as_written[excerpt].text
+        if not self._is_pasted and (found := _COMMENT_AFTER_BACKSLASH.search(written, node["Pos"], node["End"])):
+            call.slips.append(
+                f"{excerpt.where(found.start())}: a backslash before a comment continues no line, so the server never "
+                "gets the flags below: move the comment above the command"
+            )
         for redirect in statement.get("Redirs", []):
             target = known_part(expander.value(redirect.get("Word")).text)
             call.redirected.append(target)

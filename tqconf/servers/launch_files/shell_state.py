@@ -203,5 +203,6 @@ class Shell:
         taken = [name for name, is_set in self._looked_up.items() if is_set and not re.search("HOME|PATH|USER", name)]
         if taken and self.sees_files:
             yield f"read with these variables from your environment: {', '.join(taken[:20])}"
-        if kept := [name for name in self.scope.values if name.startswith("VLLM_") and name not in passed_on]:
+        with_values = [name for name, value in self.scope.values.items() if value is not None]
+        if kept := [name for name in with_values if name.startswith("VLLM_") and name not in passed_on]:
             yield f"these variables are not exported, so the server does not get them: {', '.join(kept[:20])}"

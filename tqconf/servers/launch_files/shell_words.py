@@ -138,20 +138,21 @@ class Expander:
             yield Fragment(output, splits=not quoted)
         elif kind in ("CmdSubst", "ProcSubst"):
             yield self._unknown(part, "it needs the output of a command, and the suite cannot run other commands")
-        elif kind == "ArithmExp" and (result := self._number(part.get("X", {}))) is not None:
+        elif kind == "ArithmExp" and (result := self.number(part.get("X", {}))) is not None:
             yield Fragment(str(result))
         else:
             yield self._unknown(part, "the suite does not work out this kind of expansion")
 
-    def _number(self, node: Syntax) -> int | None:
+    def number(self, node: Syntax) -> int | None:
+        """Return the value of an arithmetic expression, or None if it is not known."""
         if node.get("Type") == "ParenArithm":
-            return self._number(node["X"])
+            return self.number(node["X"])
         if node.get("Type") == "Word":
             text = self.value(node).text
             text = named[0].text if text.isidentifier() and (named := self.shell.lookup(text)) else text
             return int(text) if NUMBER.fullmatch(text) else None
         if node.get("Type") == "BinaryArithm" and node["Op"] in (*_ARITHMETIC, "/"):
-            left, right = self._number(node["X"]), self._number(node["Y"])
+            left, right = self.number(node["X"]), self.number(node["Y"])
             if left is None or right is None or (node["Op"] == "/" and (left < 0 or right <= 0)):
                 return None
             result = _ARITHMETIC.get(node["Op"], operator.floordiv)(left, right)
