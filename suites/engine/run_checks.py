@@ -1,5 +1,7 @@
 """Does the build's scheduler take these requests to their end?"""
 
+from collections.abc import Callable
+from functools import partial
 from operator import methodcaller
 
 from tqconf.core.blame import blame_by_control
@@ -19,12 +21,12 @@ def _checked_run(process: SubjectProcess, engine: PlanRequest, requests: list[Dr
     return run
 
 
-def _passes(process: SubjectProcess, engine: PlanRequest, requests: list[DryRequest], seed: int) -> bool | None:
-    """Tell whether each request gets its answer, or return None if that engine cannot be run."""
+def _is_free_of(symptom: str, run: Callable[[], object]) -> bool | None:
+    """Tell whether a run lacks this symptom. Return None if it ends in another way, which says nothing of this one."""
     try:
-        _checked_run(process, engine, requests, seed)
-    except Violation:
-        return False
+        run()
+    except Violation as violation:
+        return False if violation.symptom == symptom else None
     except (HarnessError, Refused):
         return None
     return True
@@ -35,6 +37,7 @@ def assert_requests_end(process: SubjectProcess, engine: PlanRequest, requests: 
     try:
         run = _checked_run(process, engine, requests, seed)
     except Violation as violation:
-        raise blame_by_control(violation, control_passes=_passes(process, engine.control, requests, seed)) from None
+        control = partial(_checked_run, process, engine.control, requests, seed)
+        raise blame_by_control(violation, control_passes=_is_free_of(violation.symptom, control)) from None
     note("context limit", run.context_limit)
     return run
