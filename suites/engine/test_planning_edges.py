@@ -3,14 +3,13 @@
 import json
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
 
 from tqconf.core.errors import Inconclusive
 from tqconf.core.measurements import assert_at_least, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.models import model_config
 from tqconf.spec.needs import Need
-from tqconf.spec.planning import CachePlan, PlanRequest
+from tqconf.spec.planning import CachePlan, JsonFlag, PlanRequest
 from tqconf.spec.scheduling import DryRequest
 from tqconf.subjects.process import SubjectProcess
 
@@ -18,13 +17,6 @@ from .plan_checks import assert_layers, assert_plan
 from .run_checks import assert_requests_end
 
 pytestmark = needs(Need.PLANNER)
-
-
-class JsonFlag(dict[str, Any]):
-    """The value of a flag that takes JSON. It has a hash, since plans are cached by their requests."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(json.dumps(self))
 
 
 @requirement("ENG-13")

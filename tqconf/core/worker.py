@@ -1,11 +1,14 @@
 """A second Python process to call functions in."""
 
 import multiprocessing
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
+from tqconf.core.errors import HarnessError, describe
 from tqconf.core.watchdog import Death, end_with_parent
 
 T = TypeVar("T")
@@ -16,17 +19,27 @@ class WorkerDied(Exception):
         self.death = death
 
 
+def _outcome(function: Callable[..., T], args: tuple[Any, ...]) -> tuple[T | None, Exception | None]:
+    try:
+        return function(*args), None
+    except Exception as error:
+        return None, error
+
+
+def _answer_to(request: bytes) -> bytes:
+    """Return a call's outcome. If pickle's own errors ended the process, the called code would get the blame."""
+    try:
+        function, args = pickle.loads(request)
+        return pickle.dumps(_outcome(function, args))
+    except Exception as error:
+        return pickle.dumps((None, HarnessError(f"cannot pass a call between two processes: {describe(error)}")))
+
+
 def _answer_calls(connection: Connection) -> None:
     end_with_parent()
-    while True:
-        try:
-            function, args = connection.recv()
-        except EOFError:
-            return
-        try:
-            connection.send((function(*args), None))
-        except Exception as error:
-            connection.send((None, error))
+    with suppress(EOFError):
+        while True:
+            connection.send_bytes(_answer_to(connection.recv_bytes()))
 
 
 class WorkerProcess:

@@ -1,7 +1,8 @@
 """What the planning cases ask of an engine: boot a model as far as an allocated cache, with no weights."""
 
+import json
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from tqconf.spec.deployment import Deployment
 
@@ -9,6 +10,13 @@ Drafter = Literal["ngram", "mtp", "draft_model", "eagle3", "dflash"]
 
 PLANNED_CONTEXT = 131072
 PLANNED_BYTES = 8 * 2**30
+
+
+class JsonFlag(dict[str, Any]):
+    """The value of a flag that takes JSON. It has a hash, since plans are cached by their requests."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self))
 
 
 @dataclass(frozen=True)
