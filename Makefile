@@ -53,7 +53,8 @@ test: .venv/ready
 
 test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
-	    > docs/release-table.md || test $$? = 1
+	    > .venvs/release-table.md || test $$? = 1
+	mv .venvs/release-table.md docs/release-table.md
 	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_bisect.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)
