@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
-from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+from vllm.v1.core import kv_cache_planning
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
@@ -65,7 +65,9 @@ def plan_cache(config: Any) -> Any:
         layers = get_kv_cache_layer_configs(config)
         layouts = get_supported_kv_cache_layouts(get_current_attn_backends(config))
         resolve_kv_cache_layout(config, [[layout.name for layout in layouts]], layers.values())
-        return get_kv_cache_configs(config, [layers], [CACHE_BYTES], get_global_kv_cache_groups(config, [layers]))[0]
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
+        plan = getattr(kv_cache_planning, "plan_kv_cache", None) or kv_cache_planning.get_kv_cache_configs  # in 0.35.0
+        return plan(config, [layers], [CACHE_BYTES], groups)[0]
 
 
 def bytes_per_token(kv_cache_dtype: str, skip_layers: list[str]) -> float:
