@@ -4,7 +4,7 @@
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
 #   make test                      the project's own tests
-#   make test-releases             install seven vLLM releases, write and check docs/release-table.md, and bisect them
+#   make test-releases             install eight vLLM releases, write and check docs/release-table.md, and bisect them
 #   make test-servers              the slow tests of a real server, and of a trained model; those that time it need an idle machine
 #   make test-workflows            most cases on stock vLLM, and what takes several runs of it: baselines, `matrix`, plugins and scripts
 #   make test-verdicts             each row of the tables of verdicts and outcomes, what a run leaves out, and what counts as evidence
@@ -21,7 +21,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 TESTED_VLLM := 0.35.0
-RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM)
+RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM) 0.36.0
 QUICK_TESTS := tests/spec tests/report tests/core/test_redaction.py tests/servers/test_recipes.py tests/servers/launch_files/test_samples.py
 WHEEL_PYTHONS := 3.10 3.11 3.12 3.13 3.14
 WHEEL_CPUS := x86_64 aarch64
