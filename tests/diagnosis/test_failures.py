@@ -13,6 +13,7 @@ from tqconf.diagnosis import reading
 LLAMA = (LOGS / "llama-healthy.log").read_text()
 LLAMA_REFUSALS = (LOGS / "llama-healthy-refusals.log").read_text()
 LLAMA_NO_LEVELS = (LOGS / "llama-healthy-no-levels.log").read_text(errors="replace")
+RUST_FRONTEND = (LOGS / "provoked" / "rust-frontend-engine-killed.log").read_text()
 
 
 def before(text, phrase):
@@ -22,6 +23,7 @@ def before(text, phrase):
 
 RUNNING = {
     "vllm": before(HEALTHY, "shutdown triggered"),
+    "vllm-rust": before(RUST_FRONTEND, "engine disconnected"),
     "llama": before(LLAMA, "cleaning up before exit"),
     "llama-no-levels": before(LLAMA_NO_LEVELS, "cleaning up before exit"),
 }
@@ -30,6 +32,10 @@ RUNNING = {
 STATS = (
     "INFO 05-06 10:00:00 [loggers.py:9] Engine 000: Avg prompt throughput: 0.0 tokens/s, "
     "Avg generation throughput: {tokens} tokens/s, Running: 1 reqs\n"
+)
+RUST_STALL = (
+    "INFO 05-06 10:00:00 [log_stats.rs:9] Avg prompt tput: 0.0 toks/s, "
+    "Avg generation tput: 0.0 toks/s, Reqs Running: 1\n"
 )
 REFUSED_OPERATION = (
     "ggml/src/ggml-backend.cpp:9: pre-allocated tensor ({tensor}) in a buffer (Vulkan0) "
@@ -54,6 +60,7 @@ ANSWERS = {
     "reported/context-does-not-fit": ("context-does-not-fit", "lower --max-model-len to", "TurboQuant"),
     "reported/split-scratch-memory": ("split-scratch-out-of-memory", "outside the workspace", "long prompt"),
     "reported/long-prefill-memory": ("long-prefill-out-of-memory", "pinned --kv-cache-memory-bytes", "short chunk"),
+    "provoked/rust-frontend-engine-killed": (None, "only that something else has failed", "workaround"),
     "provoked/llama-failed-assert": (None, "GGML_ASSERT(n_tokens_all <= cparams.n_batch) failed", "workaround"),
     "provoked/llama-segmentation-fault": (None, "Segmentation fault", "workaround"),
     "provoked/llama-illegal-instruction": (None, "Illegal instruction", "workaround"),
@@ -78,7 +85,7 @@ def test_failure_gets_its_answer_however_it_was_saved(name):
 
 
 @pytest.mark.parametrize(
-    "text", [LLAMA, LLAMA_REFUSALS, LLAMA_NO_LEVELS, *RUNNING.values(), HEALTHY * 2, LLAMA * 2], ids=range(8)
+    "text", [LLAMA, LLAMA_REFUSALS, LLAMA_NO_LEVELS, *RUNNING.values(), HEALTHY * 2, LLAMA * 2], ids=range(9)
 )
 def test_healthy_log_is_clean(text):
     """Each of llama-server's logs holds requests that it refused."""
@@ -125,6 +132,13 @@ def test_refused_request_is_no_failure_of_the_server():
 
     assert of(RUNNING["vllm"] + refusal).status == "clean"
     assert of(RUNNING["vllm"] + refusal.partition("last):\n")[2]).status == "clean"
+
+
+def test_rust_frontend_is_clean_once_it_is_ready_and_after_a_restart():
+    ready = before(RUST_FRONTEND, "HTTP response")
+    stopped = RUNNING["vllm-rust"] + next(line for line in RUST_FRONTEND.splitlines(True) if "shutdown signal" in line)
+
+    assert of(ready).status == of(stopped + ready).status == "clean"
 
 
 def test_tail_of_a_healthy_log_is_clean():
@@ -175,6 +189,7 @@ ENDINGS = {
     "0.09.000.000 E decode: something new": None,
     "libggml-base.so(ggml_print_backtrace+0x21f)[0x7f00]": None,
     "#3  0x00007f0000000003 in llama_decode () from libllama.so.0": None,
+    "thread 'tokio-runtime-worker' (42) panicked at src/lib.rs:9:5:\nsomething new": None,
     "abort() has been called": None,
     "Faulting application name: llama-server.exe": None,
     'level=ERROR msg="runner ended" error="signal: killed"': "process-killed",
@@ -224,10 +239,11 @@ def test_being_asked_to_stop_is_no_failure(ending):
         (before(LLAMA, "stop processing"), "middle of a request"),
         (before(LLAMA, "processing task"), "middle of a request"),
         (RUNNING["vllm"] + STATS.format(tokens=0.0), "no progress"),
+        (RUNNING["vllm-rust"] + RUST_STALL, "no progress"),
         (RUNNING["vllm"] + HEALTHY, "had not shut down"),
         (RUNNING["llama"] + LLAMA, "had not shut down"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_death_without_a_word_is_not_clean(text, doubt):
     assert (of(text).status, of(text).failure) == ("unknown", None)

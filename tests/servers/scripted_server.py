@@ -34,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body.encode())
 
     def do_GET(self):
-        self.answer(200, json.dumps({"data": [{"id": "scripted"}]}))
+        self.answer(200, json.dumps({"data": [{"id": "scripted", "owned_by": mode}]}))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

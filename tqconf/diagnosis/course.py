@@ -29,15 +29,17 @@ def _phrases(*texts: str) -> list[bytes]:
 _ENTERS = {
     Phase.STARTING: _phrases("non-default args:", "system_info: n_threads", "[server] loading tokenizer"),
     Phase.UP: _phrases(
-        "Application startup complete", "server is listening on", "server: listening on", "[server] listening"
+        *("Application startup complete", "server is ready to accept requests"),
+        *("server is listening on", "server: listening on", "[server] listening"),
     ),
     Phase.STOPPED: _phrases(
-        "INFO: Shutting down", "shutdown triggered", "Shutting down FastAPI", "cleaning up before exit"
+        *("INFO: Shutting down", "shutdown triggered", "Shutting down FastAPI", "received shutdown signal"),
+        "cleaning up before exit",
     ),
 }
 _SERVES = _phrases(
     *('HTTP/1.1" 200', "Avg generation throughput", "Prefix cache hit rate", "compilation during inference"),
-    *("all slots are idle", "stop processing:"),
+    *("HTTP/1.1 status=200", "all slots are idle", "stop processing:"),
 )
 _ROUTER = b"routerserverislistening"  # which starts further servers, and prints their logs
 # llama-server logs both ends of a request, and often dies without a word in between.
@@ -47,13 +49,16 @@ _BEGINS_REQUEST = _phrases(
 _ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "send_error:", "cleaning up before exit")
 # It also comes up after its warm-up has left the GPU's backend unusable, and then fails every request.
 _FAILED_COMPUTATION = re.compile(r"failed to decode, ret = -3|command buffer \d+ failed")
-# A vLLM that hangs says so only at the level INFO.
+# A vLLM that hangs says so only at the level INFO. Its Rust frontend has shorter words for that.
 _STALL = re.compile(
     rb"Avgpromptthroughput:0\.0tokens/s,Avggenerationthroughput:0\.0tokens/s,Running:[1-9]|Noavailablesharedmemory"
+    rb"|Avgprompttput:0\.0toks/s,Avggenerationtput:0\.0toks/s,ReqsRunning:[1-9]"
 )
 _PROGRESS_OR_STALL = _phrases(
     "Avg prompt throughput",
+    "Avg prompt tput",
     "Application startup complete",
+    "server is ready to accept requests",
     'completions HTTP/1.1" 200',
     "No available shared memory broadcast block found in 60 seconds",
 )

@@ -38,7 +38,7 @@ _PHRASES = (
     "free():", "malloc():", "corrupt", "munmap_chunk", "smashing", "access fault", "Xid", "0x0000", "Faulting",
     "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient", "invalid",
     "xit code", "xit Code", "xit status", "exited", "exiting due", "died", "Dumping", '1.1" 50',
-    "context is lost", "fallen off the bus",
+    "context is lost", "fallen off the bus", "panicked at",
 )
 # fmt: on
 _SIGNALS = (
@@ -52,6 +52,7 @@ _DEATH = re.compile(
     r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
     r"|OOMKilled(?!\W+false)|oom-kill|OOM killer|Out of memory: Killed|code=(killed|dumped), status=(?!15|2/)"
     r"|GGML_ASSERT|Assertion .{0,500}failed|terminate called|terminating (due to|with) uncaught|^panic: "
+    r"|^thread '.{0,100} panicked at "  # Rust
     r"|abort\(\) has been called|Faulting application name"  # Windows
     r"|^(free|malloc|munmap_chunk)\(\): |double free or corruption|^corrupted (size|double)|stack smashing"  # glibc
     r"|Memory (access fault|critical error) by|HW Exception by GPU|NVRM: Xid"  # GPU drivers
@@ -64,6 +65,7 @@ _AFTERMATH = re.compile(
     r"|died unexpectedly|EngineCore (failed to start|encountered)|exiting due to|Application startup failed"
     r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(?!0|130|143|-15|-2)-?\d|code=exited, status=(?!0|130|143)"
     r'|HTTP/1\.1" 50[03]|Dumping (input data|scheduler)'
+    r"|response failed classification=|LLM became permanently unhealthy"  # vLLM's Rust frontend
 )
 _REASON_FOLLOWS = re.compile(r":\d+: (\w+ error)$")  # as ggml's "ggml-cuda.cu:97: CUDA error"
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\b(:|$)")
@@ -147,6 +149,8 @@ def _with_its_reason(line: Line, following: Iterator[Line]) -> list[Line]:
         return [line, *(reason for reason in islice(following, 1) if reason.text.startswith(f"{found[1]}: "))]
     if line.text.startswith("terminate called after"):
         return [line, *(reason for reason in islice(following, 1) if reason.text.lstrip().startswith("what():"))]
+    if " panicked at " in line.text and line.text.endswith(":"):
+        return [line, *islice(following, 1)]
     return [line]
 
 

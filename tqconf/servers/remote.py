@@ -50,10 +50,10 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
     client = connect(url, seconds)
     try:
         info = client.info()
-        owner = client.model_entry().get("owned_by") or ""
+        owner = str(client.model_entry().get("owned_by"))
     except Violation as failure:
         raise HarnessError(f"no server answers at {url}: {failure}") from None
-    engine = next((engine for engine in all_engines() if engine.owned_by == owner), None)
+    engine = next((engine for engine in all_engines() if engine.is_owner(owner)), None)
     canary = canary_named_in(client.detokenize(MARK)) or canary_named_in(info.model)
     speculation = "unknown" if canary and _speculates(client) else None
     control = replace(probe(control_url, None, seconds, may_crash=may_crash), name=CONTROL) if control_url else None

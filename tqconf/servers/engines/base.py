@@ -211,6 +211,10 @@ class ServingEngine(ABC):
 
     # Talking to the server
 
+    def is_owner(self, name: str) -> bool:
+        """Tell whether a server is this engine's, if its /v1/models says that the model is owned by this name."""
+        return name == self.owned_by
+
     def request_fields(self, *, cached: bool) -> dict[str, Any]:
         """Return the fields that turn a repetition penalty off, and the prefix cache too unless `cached`."""
         return {}

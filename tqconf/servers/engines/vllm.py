@@ -227,6 +227,9 @@ class Vllm(ServingEngine):
         words = [*launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
         return Command(words, variables, reads=folder)
 
+    def is_owner(self, name: str) -> bool:
+        return name in (self.owned_by, "vllm-frontend-rs")  # with VLLM_USE_RUST_FRONTEND
+
     def request_fields(self, *, cached: bool) -> dict[str, Any]:
         return {"repetition_penalty": 1} | ({} if cached else {"cache_salt": os.urandom(8).hex()})
 
