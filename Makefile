@@ -21,7 +21,8 @@
 PYTHON ?= python3
 JOBS ?= 2
 TESTED_VLLM := 0.35.0
-RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM) 0.36.0
+NEWEST_VLLM := 0.36.0
+RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM) $(NEWEST_VLLM)
 QUICK_TESTS := tests/spec tests/report tests/core/test_redaction.py tests/servers/test_recipes.py tests/servers/launch_files/test_samples.py
 WHEEL_PYTHONS := 3.10 3.11 3.12 3.13 3.14
 WHEEL_CPUS := x86_64 aarch64
@@ -51,7 +52,7 @@ test: .venv/ready
 	@$(MAKE) --silent $(LLAMA) || echo "llama.cpp cannot be installed here, so its tests cannot run"
 	.venv/bin/python -m pytest tests -n $(JOBS) --dist=worksteal -rsfE --ignore=tests/long $(ARGS)
 
-test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready
+test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-$(NEWEST_VLLM)/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
 	    > .venvs/release-table.md || test $$? = 1
 	mv .venvs/release-table.md docs/release-table.md

@@ -1,13 +1,17 @@
 """Which known faults each vLLM release has, in the reports that `make test-releases` has just written."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
+from tests.long.test_scripts import NOT_EMULATED
 from tests.support import ROOT, faults, outcomes, vllm_python
 from tests.vllm_edits import WORKSPACE_RESERVED
 from tools.cures import NO_VERIFY_GRAPHS
 from tools.planting import EditedBuild
+from tqconf.scripts.assembly import assemble, scripted_faults
 
 ALWAYS = {
     "prefill-drops-cached-prefix",
@@ -29,15 +33,48 @@ RELEASES = {
     "0.26.0": VERIFY | UNCHUNKED | {"auto-dtype-at-boot"},
     "0.30.0": VERIFY | UNCHUNKED,
     "0.35.0": VERIFY | UNCHUNKED | {"unquantized-layers-waste-cache"},
+    "0.36.0": VERIFY | UNCHUNKED | {"unquantized-layers-waste-cache"},
 }
+NEWEST = ["0.35.0", "0.36.0"]
+
+
+def report_of(version):
+    return json.loads((ROOT / ".venvs" / "matrix" / version / "report.json").read_text())
 
 
 @pytest.mark.parametrize("version", RELEASES)
 def test_release(version):
-    report = json.loads((ROOT / ".venvs" / "matrix" / version / "report.json").read_text())
+    report = report_of(version)
 
     assert faults(report) == ALWAYS | RELEASES[version]
     assert outcomes(report) <= {"passed", "failed", "unsupported"}
+
+
+@pytest.mark.parametrize("version", NEWEST)
+def test_every_failure_of_a_new_release_has_a_name(version):
+    results = report_of(version)["results"]
+
+    assert [result["id"] for result in results if result["outcome"] == "failed" and not result["fault"]] == []
+
+
+@pytest.mark.parametrize("version", NEWEST)
+def test_built_in_servers_start_with_room_for_their_context(version):
+    """On sm_120, vLLM forces a backend on Gemma 4 that has no TurboQuant: `gemma-4-backend`."""
+    command = [vllm_python(version), "-m", "tests.servers.planned_boots"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+    assert re.findall(r"^does not start: (\S+):", output, re.MULTILINE) == ["gemma4+4bit_nc+mtp"], output
+    assert min(map(float, re.findall(r"^starts: \S+: (.*)", output, re.MULTILINE))) >= 1
+
+
+def test_scripts_find_their_faults_on_the_newest_release(tmp_path):
+    scripts = [tmp_path / f"{slug}.py" for slug in scripted_faults() if slug not in NOT_EMULATED]
+    for script in scripts:
+        script.write_text(assemble(script.stem))
+    command = [vllm_python(NEWEST[-1]), "-m", "tests.scripts.emulated", *scripts]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+    assert re.findall("^exit code .*", output, re.MULTILINE) == [f"exit code 1: {script}" for script in scripts]
 
 
 @pytest.mark.parametrize(
