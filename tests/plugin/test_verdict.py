@@ -123,6 +123,7 @@ def test_vllm_that_fails_to_import_is_an_error(tmp_path):
         (["-m", "not sm86"], "cannot be negated"),
         (["-m", "sm_120"], "no marker 'sm_120'"),
         (["-m", "sm120 and"], "join markers"),
+        (["-k", "preset=k8v4"], "give the value alone"),
         (["--tq-subject=llama"], "choose auto, reference"),
         (["--tq-device=gpu"], "choose auto, cpu"),
         (["--tq-report=/dev/null/x"], "cannot write"),

@@ -139,6 +139,8 @@ class RunOptions:
             raise BadInput("--tq-service goes with --tq-recipe")
         if option.tq_assume_quantized and not (option.tq_server or has_file):
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
+        if "=" in option.keyword:
+            raise BadInput("pytest's -k cannot hold '=': give the value alone, or a case's whole id as an argument")
         if not option.tq_timeout > 0:
             raise BadInput("--tq-timeout must be more than 0 seconds")
         if option.tq_boot_timeout is not None and not option.tq_boot_timeout > 0:
