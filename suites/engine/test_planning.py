@@ -1,5 +1,6 @@
 """Start-up as far as an allocated cache, from configs with no weights: the build's own planner, model and runner."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from operator import methodcaller
@@ -34,6 +35,18 @@ FLAG_VALUES: dict[str, list[object]] = {
 def plan_cache(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
     plan: CachePlan = subject_process.call(methodcaller("plan_cache", request))
     return plan
+
+
+def plan_or_refusal(subject_process: SubjectProcess, request: PlanRequest, flags: Iterable[str]) -> CachePlan:
+    """Plan the cache. A check that stops the start and names one of these flags is a refusal, wherever it is made."""
+    try:
+        return plan_cache(subject_process, request)
+    except Violation as violation:
+        is_a_check = violation.message.startswith(("ValueError", "NotImplementedError", "AssertionError"))
+        spellings = [flag.replace("_", "[_-]") for flag in flags]
+        if is_a_check and any(re.search(rf"\b{spelling}\b", violation.message) for spelling in spellings):
+            raise Refused(violation.message) from violation
+        raise
 
 
 def supported_plan(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
@@ -88,12 +101,9 @@ def test_decode_graphs_hold_whole_verify_steps(subject_process: SubjectProcess, 
 @pytest.mark.parametrize("preset", ["k8v4", "3bit_nc"])
 def test_block_larger_than_the_batch_budget(subject_process: SubjectProcess, preset: str) -> None:
     """With prefix caching, a hybrid's chunks end on block edges. A clear refusal names the setting to raise."""
-    try:
-        plan = plan_cache(subject_process, PlanRequest("qwen3.6-27b", preset, batch_tokens=2048, prefix_caching=True))
-    except Violation as violation:
-        if "max_num_batched_tokens" in violation.message.replace("-", "_"):
-            raise Refused(violation.message) from violation
-        raise
+    request = PlanRequest("qwen3.6-27b", preset, batch_tokens=2048, prefix_caching=True)
+
+    plan = plan_or_refusal(subject_process, request, ["max_num_batched_tokens"])
 
     assert_at_least("tokens of a long prompt in the first step", plan.first_step_tokens, 1, "hang")
 
@@ -124,7 +134,7 @@ def assert_planned_or_refused(subject_process: SubjectProcess, requests: dict[st
             obstacles.append(NotApplicable(str(reason)) if isinstance(reason, UnknownModel) else reason)
             continue
         try:
-            assert_plan(plan_cache(subject_process, request), request)
+            assert_plan(plan_or_refusal(subject_process, request, dict(request.settings)), request)
         except Refused as refusal:
             note(f"refused: {name}", refusal)
             obstacles.insert(0, refusal)
