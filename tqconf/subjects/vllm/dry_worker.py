@@ -69,7 +69,7 @@ def _remove_the_gpu() -> None:
     torch.cuda.max_memory_allocated = lambda device=None: 0
     type(current_platform).graph_pool_handle = _Inert
     buffer_utils.is_uva_available = lambda: True
-    torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor
+    torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor  # type: ignore[attr-defined]
 
 
 def _be_rank_zero(tensor_parallel: int) -> None:
