@@ -1,50 +1,19 @@
-"""No crash is called clean, and no log gets another engine's or another cache type's fault."""
+"""Any way of failing is found, and the error that is shown is the cause."""
 
 import json
 import re
 
 import pytest
 
+from tests.diagnosis.logs import LLAMA, RUNNING, before, shown
 from tests.diagnosis.test_diagnose import CRASH, HEALTHY, LOGS, WHOLE_LINES, named, of
 from tests.support import tqconf
-from tqconf.cli import diagnose as command
 from tqconf.diagnosis import reading
 
-LLAMA = (LOGS / "llama-healthy.log").read_text()
-LLAMA_REFUSALS = (LOGS / "llama-healthy-refusals.log").read_text()
-LLAMA_NO_LEVELS = (LOGS / "llama-healthy-no-levels.log").read_text(errors="replace")
-RUST_FRONTEND = (LOGS / "provoked" / "rust-frontend-engine-killed.log").read_text()
-
-
-def before(text, phrase):
-    """Return the lines before the first that holds this phrase."""
-    return text[: text.rindex("\n", 0, text.index(phrase)) + 1]
-
-
-RUNNING = {
-    "vllm": before(HEALTHY, "shutdown triggered"),
-    "vllm-rust": before(RUST_FRONTEND, "engine disconnected"),
-    "llama": before(LLAMA, "cleaning up before exit"),
-    "llama-no-levels": before(LLAMA_NO_LEVELS, "cleaning up before exit"),
-}
-
-
-STATS = (
-    "INFO 05-06 10:00:00 [loggers.py:9] Engine 000: Avg prompt throughput: 0.0 tokens/s, "
-    "Avg generation throughput: {tokens} tokens/s, Running: 1 reqs\n"
-)
-RUST_STALL = (
-    "INFO 05-06 10:00:00 [log_stats.rs:9] Avg prompt tput: 0.0 toks/s, "
-    "Avg generation tput: 0.0 toks/s, Reqs Running: 1\n"
-)
 REFUSED_OPERATION = (
     "ggml/src/ggml-backend.cpp:9: pre-allocated tensor ({tensor}) in a buffer (Vulkan0) "
     "that cannot run the operation (SET_ROWS)"
 )
-
-
-def shown(text):
-    return "\n\n".join(command._paragraphs(of(text)))
 
 
 # For each log: its fault, what the answer must say, and what it must not.
@@ -82,79 +51,6 @@ def test_failure_gets_its_answer_however_it_was_saved(name):
         assert found.engine.name == ("llamacpp" if "llama" in name else "vllm")
         assert said in answer
         assert unsaid not in answer
-
-
-@pytest.mark.parametrize(
-    "text", [LLAMA, LLAMA_REFUSALS, LLAMA_NO_LEVELS, *RUNNING.values(), HEALTHY * 2, LLAMA * 2], ids=range(9)
-)
-def test_healthy_log_is_clean(text):
-    """Each of llama-server's logs holds requests that it refused."""
-    assert {of(save(text)).status for save in WHOLE_LINES.values()} == {"clean"}
-
-
-SLOT = "slot update_slots: id  0 | task 98 | "
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        SLOT + "erased invalidated context checkpoint (pos_min = 691, pos_max = 691, n_tokens = 692, n_swa = 0)",
-        SLOT + "failed to load prompt from cache",
-        SLOT + "failed to truncate tokens with position >= 7 - clearing the memory",
-        "decode: failed to find a memory slot for batch of size 512",
-        "warmup: draft warmup decode failed: 1 (non-fatal)",
-        "allocate: failed to allocate GPU hidden buffer for slot 0; using callback hidden fallback",
-    ],
-)
-def test_what_llama_server_gets_over_is_clean_without_its_level(line):
-    assert of(f"{RUNNING['llama-no-levels']}{line}\n").status == "clean"
-
-
-def test_batch_that_never_finds_room_is_not_clean():
-    lines = "decode: failed to find a memory slot for batch of size 1\n"
-    lines += "srv    send_error: task id = 98, error: Context size has been exceeded.\n"
-
-    assert "Context size has been exceeded" in of(RUNNING["llama-no-levels"] + lines).failure.lines[-1]
-
-
-def test_long_step_that_ends_is_no_hang():
-    assert of(RUNNING["vllm"] + STATS.format(tokens=0.0) + STATS.format(tokens=31.0)).status == "clean"
-
-
-def test_refused_request_is_no_failure_of_the_server():
-    lines = [
-        "Error in preprocessing prompt inputs",
-        "Traceback (most recent call last):",
-        '  File "/opt/vllm/vllm/entrypoints/openai/serving_engine.py", line 9, in _validate_input',
-        "ValueError: This model's maximum context length is 4096 tokens.",
-    ]
-    refusal = "".join(f"ERROR 05-06 10:00:00 [serving_chat.py:9] {line}\n" for line in lines)
-
-    assert of(RUNNING["vllm"] + refusal).status == "clean"
-    assert of(RUNNING["vllm"] + refusal.partition("last):\n")[2]).status == "clean"
-
-
-def test_rust_frontend_is_clean_once_it_is_ready_and_after_a_restart():
-    ready = before(RUST_FRONTEND, "HTTP response")
-    stopped = RUNNING["vllm-rust"] + next(line for line in RUST_FRONTEND.splitlines(True) if "shutdown signal" in line)
-
-    assert of(ready).status == of(stopped + ready).status == "clean"
-
-
-def test_tail_of_a_healthy_log_is_clean():
-    assert of(HEALTHY.partition("Application startup complete.")[2]).status == "clean"
-
-
-def test_warning_from_a_request_shows_that_the_server_is_up():
-    warning = "WARNING 05-06 10:00:00 [jit_monitor.py:9] Triton kernel JIT compilation during inference: a_kernel."
-
-    assert of(warning).status == "clean"
-
-
-def test_forks_own_lines_are_a_servers_log():
-    found = of("slot create_check: id  0 | task 7 | created context checkpoint 2 of 32")
-
-    assert (found.engine.name, found.doubt) == ("llamacpp", "the log ends in the middle of a request")
 
 
 ENDINGS = {
@@ -225,47 +121,6 @@ def test_uncaught_exception_outranks_the_backtrace_that_comes_before_it():
     assert "vector::_M_range_check" in of(RUNNING["llama"] + frames + exception).failure.lines[-1]
 
 
-@pytest.mark.parametrize("ending", ["Terminated", "server-1 exited with code 0", "server-1 exited with code 143"])
-def test_being_asked_to_stop_is_no_failure(ending):
-    assert of(RUNNING["llama"] + ending).status == "clean"
-
-
-@pytest.mark.parametrize(
-    ("text", "doubt"),
-    [
-        (before(HEALTHY, "startup complete"), "before the server is up"),
-        (HEALTHY + before(HEALTHY, "startup complete"), "before the server is up"),
-        (before(LLAMA, "server is listening"), "before the server is up"),
-        (before(LLAMA, "stop processing"), "middle of a request"),
-        (before(LLAMA, "processing task"), "middle of a request"),
-        (RUNNING["vllm"] + STATS.format(tokens=0.0), "no progress"),
-        (RUNNING["vllm-rust"] + RUST_STALL, "no progress"),
-        (RUNNING["vllm"] + HEALTHY, "had not shut down"),
-        (RUNNING["llama"] + LLAMA, "had not shut down"),
-    ],
-    ids=range(9),
-)
-def test_death_without_a_word_is_not_clean(text, doubt):
-    assert (of(text).status, of(text).failure) == ("unknown", None)
-    assert doubt in shown(text)
-
-
-def test_error_is_forgiven_only_if_that_start_succeeds():
-    start = before(HEALTHY, "Resolved architecture")
-    error = "ERROR 05-06 10:00:00 [config.py:9] Failed to import an optional package\n"
-
-    assert of(HEALTHY.replace(start, start + error)).status == "clean"
-    assert of(start + error + HEALTHY).failure.lines == ["Failed to import an optional package"]
-
-
-def test_failed_warm_up_is_not_forgiven_by_a_server_that_comes_up():
-    start = before(LLAMA, "initializing slots")
-
-    found = of(LLAMA.replace(start, start + "0.09.000.000 E llama_decode: failed to decode, ret = -3\n"))
-
-    assert (found.status, found.failure.line) == ("unknown", start.count("\n") + 1)
-
-
 def test_kill_is_the_cause_only_if_nothing_failed_before_it():
     unknown = re.sub("AssertionError: Workspace is locked.*", "AssertionError: something new", CRASH)
 
@@ -324,82 +179,6 @@ def test_indented_traceback_is_read_to_its_exception():
     assert (found.engine.name, found.failure.lines[-1]) == ("vllm", "TimeoutError")
 
 
-def test_turboquants_case_is_offered_only_for_its_own_failure():
-    error = "AssertionError: Workspace is locked but allocation from '{file}.py:9:f' requires 9 MB"
-
-    assert "tqconf repro workspace-locked" in shown(error.format(file="turboquant_attn"))
-    assert "tqconf repro" not in shown(error.format(file="modular_kernel"))
-
-
-@pytest.mark.parametrize(
-    ("more", "reached"),
-    [
-        ("", ["verify-graph-drops-context", "verify-trusts-host-lengths"]),
-        (", 'enforce_eager': True", ["verify-trusts-host-lengths"]),
-        (", 'enforce_eager': True, 'async_scheduling': False", []),
-        (", 'kv_cache_dtype': 'fp8'", []),
-    ],
-    ids=range(4),
-)
-def test_clean_log_points_to_check_if_its_latest_settings_reach_a_silent_fault(more, reached):
-    cache = "" if "kv_cache_dtype" in more else ", 'kv_cache_dtype': 'turboquant_4bit_nc'"
-    arguments = "'model': 'm', 'dtype': 'float16', 'max_num_seqs': 1, 'speculative_config': {'method': 'mtp'}"
-    start = f"INFO 05-06 10:00:00 [a.py:9] non-default args: {{{arguments}{cache}{more}}}\n"
-    for save in WHOLE_LINES.values():
-        text = save(HEALTHY + start + "INFO:     Application startup complete.\n")
-
-        assert (of(text).status, command._to_dict(of(text))["silent_faults"]) == ("clean", reached)
-        assert ("tqconf check" in shown(text)) == bool(reached)
-
-
-def test_clean_log_without_its_settings_asks_for_them():
-    assert "does not show its settings" in shown(HEALTHY.partition("Application startup complete.")[2])
-    assert "does not show its settings" in shown(HEALTHY.replace("'prompt_lookup_min': 1}}", ""))
-    assert "tqconf check" not in shown(LLAMA) + shown(CRASH)
-
-
-def test_words_of_a_prompt_are_no_failure():
-    prompt = "Killed. Segmentation fault (core dumped) GGML_ASSERT(x) ValueError: CUDA out of memory"
-
-    assert of(f"{RUNNING['vllm']}INFO 05-06 10:00:00 [logger.py:4] Received request: {prompt!r}").status == "clean"
-    assert of(f"{RUNNING['llama']}0.09.000.000 D srv  log_server_r: request: {prompt!r}").status == "clean"
-
-
-def test_turboquant_is_blamed_only_if_it_is_in_use():
-    error = "NotImplementedError: The page size of the layer is not divisible by the maximum page size."
-    start = before(HEALTHY, "Resolved architecture")
-    other = start.replace("turboquant_4bit_nc", "fp8")
-
-    assert of(start + error).cause.fault.slug == "pages-do-not-unify"
-    assert of(other + error).cause is of(HEALTHY + other + error).cause is None
-    assert "The cache type is fp8. TurboQuant is not in use." in shown(other + error)
-    assert shown(error).startswith("The cause is unknown")
-    assert "Only if TurboQuant is in use: pages-do-not-unify" in shown(error)
-
-
-def test_another_backends_reason_is_not_turboquants():
-    text = (LOGS / "signatures" / "sinks-refused.log").read_text()
-
-    assert named(of(text.replace("TURBOQUANT: [attention sinks", "TURBOQUANT: [head_size"))) == []
-
-
-def test_no_engine_gets_anothers_advice():
-    illegal = "CUDA error: an illegal memory access was encountered"
-
-    assert "cudagraph_mode" in shown(RUNNING["vllm"] + illegal)
-    assert "workaround" not in shown(RUNNING["llama"] + illegal)
-    assert "workaround" not in shown(RUNNING["vllm"] + "OSError: libcuda.so.1 not found")
-    assert "workaround" not in shown("[server] listening on http://127.0.0.1:80\nggml/src/fattn.cu:9: fatal error")
-    assert "workaround" not in shown('  File "/sglang/srt/a.py", line 1\nRuntimeError: CUDA out of memory')
-
-
-def test_type_of_another_fork_is_not_a_misspelling():
-    text = (LOGS / "reported" / "llama-misspelt-type.log").read_text().replace("turbo4_0", "turbo3_tcq")
-
-    assert named(of(text)) == ["cache-type-not-in-build"]
-    assert "this build's: turbo2, turbo3, turbo4" in shown(text)
-
-
 def test_pieces_change_nothing_in_a_log_with_levels(monkeypatch):
     whole = of(text := LLAMA * 20 + (LOGS / "provoked" / "llama-error-then-signal.log").read_text())
     monkeypatch.setattr(reading, "PIECE_BYTES", 1009)
@@ -407,21 +186,6 @@ def test_pieces_change_nothing_in_a_log_with_levels(monkeypatch):
 
     assert of(text) == whole
     assert "n_seq_max" in text.splitlines()[whole.failure.line - 1]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\n",
-        (LOGS / "reported" / "not-a-log.log").read_text(),
-        "error: You must be logged in to the server (Unauthorized)",
-        "vllm serve model --kv-cache-dtype turboquant_4bit_nc",
-        bytes(range(256)) * 9,
-    ],
-    ids=range(5),
-)
-def test_other_text_is_no_servers_log(text):
-    assert not of(text).is_servers_log
 
 
 def test_exit_codes_and_keys():
