@@ -11,7 +11,6 @@ from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.core.errors import Inconclusive
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.e2e.ballast_workloads import (
-    ANSWER_STEPS,
     CONTINUATION_TOKENS,
     DEPTHS,
     Continuation,
@@ -43,7 +42,7 @@ def test_drafter_is_wrong_at_the_same_places_in_every_answer():
 
     assert len({tuple(task.answer) for task in tasks}) > 8
     assert {tuple(word % WRONG_DRAFT_EVERY == 0 for word in task.answer) for task in tasks} == {
-        (False, False, True) * ANSWER_STEPS + (False,)
+        (False, False, True) * 16 + (False,)
     }
 
 

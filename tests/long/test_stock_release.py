@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.subjects.test_vllm import ENGINE_FAULTS, KERNEL_FAULTS, THREE, python  # noqa: F401
-from tests.support import Ran, faults, outcomes, tqconf, vllm_python
+from tests.support import Ran, faults, outcomes, tqconf
 from tools.planting import Edit, EditedBuild
 from tqconf.scripts.assembly import assemble
 from tqconf.spec.catalog import faults as known_faults
@@ -67,11 +67,11 @@ def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python):  # noqa:
         ("KeyError('prefix_match_unit')", "failed"),
     ],
 )
-def test_late_check_that_names_the_flag_is_a_refusal(raised, outcome):
+def test_late_check_that_names_the_flag_is_a_refusal(python, raised, outcome):  # noqa: F811
     """As in 0.33.0, whose planner takes a unit of 16 only with an unquantized cache, since that has smaller blocks."""
     before = "        layer_configs = self.model_executor.get_kv_cache_layer_configs()\n        mamba_block_size ="
     check = f"        if 'turboquant' in vllm_config.cache_config.cache_dtype:\n            raise {raised}\n"
-    build = EditedBuild("vllm", [Edit("v1/engine/core.py", before, check + before)], vllm_python("0.35.0"))
+    build = EditedBuild("vllm", [Edit("v1/engine/core.py", before, check + before)], python)
 
     (result,) = build.run("--tq-device=cpu", "-k", "cache_flag and prefix_match_unit")["results"]
 
