@@ -6,7 +6,7 @@ The three servers need 75 GiB of the GPU's memory to be up at once. Every timed 
 import argparse
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -51,23 +51,31 @@ def print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def print_figures(title: str, servers: Sequence[ServerUnderTest], runs: int) -> None:
+    """Print a table with a column for each server. A long prompt takes seconds, so it gets one run."""
+    figures = [
+        ("Tokens/s, shallow", decode_speed, "shallow", runs),
+        ("Tokens/s, 32K", decode_speed, "32K", runs),
+        ("Seconds to the first token, 100K", first_token_seconds, "100K", 1),
+        ("Tokens/s, 100K", decode_speed, "100K", runs),
+    ]
+    for served in servers:
+        decode_speed(served, "shallow", -1)
+    print_row([title, *(served.spec.name for served in servers)])
+    print_row(["---"] * (1 + len(servers)))
+    for figure, measure, depth, count in figures:
+        rounds = [[measure(served, depth, run) for served in servers] for run in range(count)]
+        print_row([figure, *(f"{median(column):.3g}" for column in zip(*rounds, strict=True))])
+
+
 def benchmark(logs: Path, runs: int) -> None:
     if not (gpus := choose_gpus("auto", None)):
         raise HarnessError("serving with vLLM needs a GPU")
     specs = server_specs(ballast_width(gpus[0]))
     say = partial(print, file=sys.stderr)
     pool = ServerPool(Launcher(gpus[0]), Room.now(gpus[0]), specs, logs, TimeLimits(DEFAULT_SECONDS), say)
-    servers = [ServerUnderTest(pool, spec) for spec in specs]
-    figures = [(f"Tokens/s, {depth}", decode_speed, depth) for depth in DEPTHS]
-    figures += [(f"Seconds to the first token, {depth}", first_token_seconds, depth) for depth in ("100K", "32K")]
     with closing(pool), lock_gpu(gpus[0], exclusive=True):
-        for served in servers:
-            decode_speed(served, "shallow", -1)
-        print_row([gpus[0].name, *(spec.name for spec in specs)])
-        print_row(["---"] * (1 + len(specs)))
-        for title, measure, depth in figures:
-            rounds = [[measure(served, depth, run) for served in servers] for run in range(runs)]
-            print_row([title, *(f"{median(column):.3g}" for column in zip(*rounds, strict=True))])
+        print_figures(gpus[0].name, [ServerUnderTest(pool, spec) for spec in specs], runs)
 
 
 def main() -> None:

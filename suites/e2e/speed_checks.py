@@ -11,7 +11,7 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.speed_verdict import Floor, time_until_decided
 from tqconf.e2e.timing import Timing, Workload
 from tqconf.plugin.state import Run
-from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND, UNKNOWN_GPU
+from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND
 
 
 @cache
@@ -39,13 +39,6 @@ def _beside_a_fair_control(timing: Timing, floor: Floor) -> Timing:
     return timed(timing.served.with_control_changed(fallback), timing.workload, timing.seed, timing.gpu)
 
 
-def _earlier_speed(run: Run, case_id: str, card: str) -> float | None:
-    """Return the baseline's speed for this case, if it was taken on the same kind of GPU."""
-    if not run.baseline or (run.baseline.gpu or UNKNOWN_GPU).lower() != card.lower():
-        return None
-    return run.baseline.speeds.get(case_id, {}).get(TOKENS_PER_SECOND)
-
-
 def _note_timing(timing: Timing) -> None:
     note("prompt tokens", timing.tested.runs[0].prompt_tokens)
     note("first token", f"{1000 * median(run.first_seconds for run in timing.tested.runs):.0f} ms")
@@ -60,19 +53,18 @@ def assert_fast_enough(
     served: ServerUnderTest, run: Run, case_id: str, seed: int, workload: Workload, by_control: Floor
 ) -> None:
     recipe = served.spec.floor_name
-    card = run.target.gpu.name if run.target.gpu else UNKNOWN_GPU
-    for name, value in {"card": card, "recipe": recipe, "workload": workload}.items():
+    for name, value in {"card": run.card, "recipe": recipe, "workload": workload}.items():
         note(name, value)
     timing = _beside_a_fair_control(timed(served, workload, seed, run.target.gpu), by_control)
 
     floors: dict[str, Floor] = {}
     if timing.control.rates:
         floors["compared with the control"] = by_control
-    if own := run.floors.speed(card, recipe, str(workload)):
+    if own := run.floors.speed(run.card, recipe, str(workload)):
         least = own.tokens_per_second
         floors[f"its floor is {least:g}"] = Floor(TOKENS_PER_SECOND, least, Timing.speeds, own.source)
     failing = list(floors.values())  # whether it is slower than the baseline is for the report to say
-    if earlier := _earlier_speed(run, case_id, card):
+    if earlier := run.baseline_speeds(case_id).get(TOKENS_PER_SECOND):
         floors["compared with the baseline"] = Floor(TOKENS_PER_SECOND, SLOWER * earlier, Timing.speeds)
     note("judged", ", and ".join(floors) or "not judged")
 
@@ -86,6 +78,6 @@ def assert_fast_enough(
             assert_at_least(floor.figure, floor.interval(timing).median, floor.least, "too-slow", floor.source)
     if not floors:
         raise Inconclusive(
-            f"the speed was measured, but there is no control, and no floor for this GPU ({card}). "
+            f"the speed was measured, but there is no control, and no floor for this GPU ({run.card}). "
             'Give --tq-control, or floors from `tqconf calibrate`, or leave speed out with -m "not throughput"'
         )

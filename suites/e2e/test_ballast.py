@@ -69,7 +69,7 @@ def test_decode_speed_at_depth(
 
 
 @requirement("E2E-4")
-@pytest.mark.parametrize("kind", ["prompt", "continuation"])
+@pytest.mark.parametrize("kind", ["continuation", "prompt"])  # new prompts push the long context out of the cache
 def test_time_to_the_first_token(served: ServerUnderTest, run: Run, case_id: str, seed: int, kind: str) -> None:
     note_ballast(served)
 

@@ -19,7 +19,7 @@ CONTEXT, CHUNK, VERIFIED = 32_768, 8192, 4
 @needs(Need.GPU)
 @pytest.mark.throughput
 @pytest.mark.parametrize("preset", PRESETS)
-def test_prefill_and_verify_speed(drivers: Drivers, run: Run, preset: str) -> None:
+def test_prefill_and_verify_speed(drivers: Drivers, run: Run, case_id: str, preset: str) -> None:
     """Both run without a graph, and count only if they are right."""
     assert run.target.gpu
     layer = Layer(preset, 256, query_heads=24, kv_heads=4, dtype=torch.bfloat16, splits=32)
@@ -27,14 +27,14 @@ def test_prefill_and_verify_speed(drivers: Drivers, run: Run, preset: str) -> No
     cached = CONTEXT - CHUNK - VERIFIED
     engine.prefill(lengths=[cached])
 
-    chunk, chunk_seconds = engine.timed_step(new_tokens=[CHUNK])
+    chunk, time_chunk = engine.timed_step(new_tokens=[CHUNK])
     assert_matches_oracle(chunk)
-    verify, verify_seconds = engine.timed_step(new_tokens=[VERIFIED])
+    verify, time_verify = engine.timed_step(new_tokens=[VERIFIED])
     assert_matches_oracle(verify)
 
     scores = layer.query_heads * CHUNK * (cached + CHUNK / 2)
     paths = [
-        TimedPath("prefill", chunk_seconds, CHUNK, "matmul", work=4 * layer.head_size * scores),
-        TimedPath("verify", verify_seconds, VERIFIED, "copy", work=verify.rows[0].context.nbytes),
+        TimedPath("prefill", time_chunk, CHUNK, "matmul", work=4 * layer.head_size * scores),
+        TimedPath("verify", time_verify, VERIFIED, "copy", work=verify.rows[0].context.nbytes),
     ]
-    assert_paths_fast_enough(paths, preset, run.floors, run.target.gpu)
+    assert_paths_fast_enough(paths, preset, run.floors, run.target.gpu, run.baseline_speeds(case_id))

@@ -1,5 +1,7 @@
 """Cache bandwidth as a share of the same card's copy rate, so that one floor serves every card."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -19,7 +21,7 @@ REQUESTS, LENGTH = 8, 4096
 @needs(Need.VLLM_SLOTS, Need.GPU)
 @pytest.mark.throughput
 @by_preset("preset", PRESETS)
-def test_bandwidth(drivers: Drivers, run: Run, preset: str) -> None:
+def test_bandwidth(drivers: Drivers, run: Run, case_id: str, preset: str) -> None:
     """At Qwen3.6-27B's shape. Results are checked before they are timed."""
     assert run.target.gpu
     driver = drivers.kernels(Layer(preset, 256, query_heads=24, kv_heads=4, dtype=torch.bfloat16, splits=32))
@@ -36,11 +38,11 @@ def test_bandwidth(drivers: Drivers, run: Run, preset: str) -> None:
     slots = torch.arange(len(keys), device=drivers.device)
     table = torch.arange(len(cache), dtype=torch.int32, device=drivers.device).view(REQUESTS, -1)
     lengths, out = table.new_full((REQUESTS,), LENGTH), torch.empty_like(queries)
-    store_seconds = best_seconds(lambda: driver.kernels.store(keys, values, cache, slots))
-    decode_seconds = best_seconds(lambda: driver.kernels.decode(queries, cache, table, lengths, out))
+    time_store = partial(best_seconds, lambda: driver.kernels.store(keys, values, cache, slots))
+    time_decode = partial(best_seconds, lambda: driver.kernels.decode(queries, cache, table, lengths, out))
 
     paths = [
-        TimedPath("store", store_seconds, len(keys), "copy", work=keys.nbytes + values.nbytes + cache.nbytes),
-        TimedPath("decode", decode_seconds, REQUESTS, "copy", work=cache.nbytes),
+        TimedPath("store", time_store, len(keys), "copy", work=keys.nbytes + values.nbytes + cache.nbytes),
+        TimedPath("decode", time_decode, REQUESTS, "copy", work=cache.nbytes),
     ]
-    assert_paths_fast_enough(paths, preset, run.floors, run.target.gpu)
+    assert_paths_fast_enough(paths, preset, run.floors, run.target.gpu, run.baseline_speeds(case_id))

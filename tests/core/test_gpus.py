@@ -10,7 +10,7 @@ import pytest
 
 from tests import scripted_gpus
 from tests.scripted_gpus import GB10, RTX_3090, RTX_5090, uuid_of
-from tqconf.core.errors import HarnessError, Inconclusive
+from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import choose_gpus, gpus_with_room, lock_gpu, memory_by_process, visible_gpus
 
 MACHINE = [RTX_3090, RTX_5090._replace(free_mib=1024), GB10, RTX_3090._replace(free_mib=5000)]
@@ -19,18 +19,6 @@ MACHINE = [RTX_3090, RTX_5090._replace(free_mib=1024), GB10, RTX_3090._replace(f
 @pytest.fixture(autouse=True)
 def four_gpus(monkeypatch):
     scripted_gpus.install(monkeypatch, MACHINE, CUDA_DEVICE_ORDER="PCI_BUS_ID")
-
-
-def test_only_a_gpu_that_stays_busy_is_unfit_for_timing(monkeypatch):
-    loads = [RTX_3090._replace(busy_percent=percent) for percent in (0, 4, -1, 97)]
-    scripted_gpus.install(monkeypatch, loads)
-    monkeypatch.setattr("tqconf.core.gpus.IDLE_WITHIN_SECONDS", 0)
-    *fit, busy = visible_gpus()
-
-    for gpu in fit:
-        gpu.require_idle()
-    with pytest.raises(Inconclusive, match="another process keeps NVIDIA GeForce RTX 3090 97% busy"):
-        busy.require_idle()
 
 
 @pytest.mark.parametrize(("option", "arch", "index"), [("auto", None, 0), ("auto", 120, 1), ("cuda:2", None, 2)])

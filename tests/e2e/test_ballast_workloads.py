@@ -46,18 +46,25 @@ def test_drafter_is_wrong_at_the_same_places_in_every_answer():
     }
 
 
+def reply_of(tokens_by_arrival):
+    return Reply(pieces=[" t9" * count for count in tokens_by_arrival.values()], arrivals=list(tokens_by_arrival))
+
+
 @pytest.mark.parametrize("tokens_per_step", [1, 3])
 def test_rate_leaves_out_the_steps_that_held_another_prompt(tokens_per_step):
-    steps = [1 + step / 100 for step in range(9)]
-    tokens = 1 + 8 * tokens_per_step
-    replies = [Reply(count=tokens, arrivals=[0, *steps[:-1]]), Reply(count=tokens, arrivals=steps)]
+    steps = {1 + step / 100: tokens_per_step for step in range(9)}
 
-    assert rate_while_all_decode(replies) == pytest.approx(2 * tokens_per_step * 100)
+    assert rate_while_all_decode([reply_of({0: 1} | steps), reply_of(steps)]) == pytest.approx(200 * tokens_per_step)
+
+
+def test_tokens_that_came_in_one_piece_while_another_prompt_was_read_do_not_raise_the_rate():
+    steps = {1 + step / 100: 1 for step in range(9)}
+
+    assert rate_while_all_decode([reply_of({0: 1, 0.5: 20} | steps), reply_of(steps)]) == pytest.approx(200)
 
 
 def test_requests_that_ran_one_after_another_have_no_rate():
-    with pytest.raises(Inconclusive, match="never ran at the same time"):
-        rate_while_all_decode([Reply(count=3, arrivals=[0, 1, 2]), Reply(count=3, arrivals=[3, 4, 5])])
+    assert rate_while_all_decode([reply_of({0: 1, 1: 1, 2: 1}), reply_of({3: 1, 4: 1, 5: 1})]) is None
 
 
 def served_by(client):

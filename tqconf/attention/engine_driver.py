@@ -143,10 +143,10 @@ class EngineDriver:
         batch = list(self._schedule(new_tokens).values())
         return memory_use(lambda: self._run(batch, host_slack=0, eager=True))
 
-    def timed_step(self, new_tokens: Sequence[int]) -> tuple[Step, float]:
-        """Run a step without a graph, and return it with the seconds that it takes on the GPU."""
+    def timed_step(self, new_tokens: Sequence[int]) -> tuple[Step, Callable[[], float]]:
+        """Run a step without a graph. Return it, and a function that runs it again and returns its seconds."""
         works = self._schedule(new_tokens)
-        return self._execute(works, host_slack=0, eager=True), self._runner.seconds(list(works.values()))
+        return self._execute(works, host_slack=0, eager=True), partial(self._runner.seconds, list(works.values()))
 
     def profiled_memory(self) -> int:
         """Return the most bytes that the subject holds in the run by which it sizes its cache."""

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,14 +18,12 @@ import psutil
 import pynvml
 
 from tqconf.core import cuda_order
-from tqconf.core.errors import BadInput, HarnessError, Inconclusive
+from tqconf.core.errors import BadInput, HarnessError
 
 GIB = 2**30
 BYTES_PER_PROCESS = 2 * GIB  # a CUDA context and the largest ordinary case
 LARGE_STEP_BYTES = 12 * GIB  # for a step at a real model's sizes: the subject's memory and the oracle's
 LOCKS = Path("/dev/shm")  # the same for every user and TMPDIR, and in every container that has `--ipc host`
-IDLE_PERCENT = 10  # of the time in which a kernel runs; allows for a desktop on the same GPU
-IDLE_WITHIN_SECONDS = 10  # NVML looks back up to a second, and a server that boots uses the GPU in bursts
 VISIBLE, ORDER, BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
 
 
@@ -59,17 +56,6 @@ class Gpu:
                 if pynvml.nvmlDeviceGetUUID(handle) == self.uuid:
                     return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
         return 0
-
-    def require_idle(self) -> None:
-        """Raise Inconclusive if the GPU stays busy though the caller has stopped using it.
-
-        The list of a GPU's processes would not do: in a container it lacks the others, and an idle one is harmless.
-        """
-        give_up = time.monotonic() + IDLE_WITHIN_SECONDS
-        while (percent := self.busy_percent()) > IDLE_PERCENT:
-            if time.monotonic() > give_up:
-                raise Inconclusive(f"another process keeps {self.name} {percent}% busy, so no speed is taken")
-            time.sleep(0.1)
 
     def lock_file(self) -> Path:
         """Return the file whose lock all runs on this machine share, and create it if need be."""

@@ -8,9 +8,9 @@ from functools import partial
 
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.canaries.vocabulary import FILLERS, WORDS
+from tqconf.canaries.vocabulary import FILLERS, WORDS, tokens_in
 from tqconf.core.errors import Inconclusive
-from tqconf.e2e.copying import NEVER_TOGETHER, assert_copies
+from tqconf.e2e.copying import BATCH_TRIES, NEVER_TOGETHER, assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.timing import TimedRun, tasks_together
 from tqconf.servers.api import Reply
@@ -83,20 +83,22 @@ def _cache_context(served: ServerUnderTest, name: str) -> int:
     raise Inconclusive("the prefix cache has no hit, so the long context would be computed again in every run")
 
 
-def rate_while_all_decode(replies: Sequence[Reply]) -> float:
+def rate_while_all_decode(replies: Sequence[Reply]) -> float | None:
     """Return the tokens of all replies each second, from the last one's first token until the first one's last.
 
     The steps before that hold the others' prompts, which in a long context take longer than all of the decoding.
+    Return None if the replies share no step.
     """
     start = max(reply.arrivals[0] for reply in replies)
     end = min(reply.arrivals[-1] for reply in replies)
     rate = 0.0
     for reply in replies:
-        within = [arrival for arrival in reply.arrivals if start <= arrival <= end]
+        within = [index for index, arrival in enumerate(reply.arrivals) if start <= arrival <= end]
         if len(within) < 2:
-            raise Inconclusive(NEVER_TOGETHER)
-        tokens_per_arrival = (reply.count - 1) / (len(reply.arrivals) - 1)
-        rate += tokens_per_arrival * (len(within) - 1) / (within[-1] - within[0])
+            return None
+        first, last = within[0], within[-1]
+        tokens = tokens_in("".join(reply.pieces[first + 1 : last + 1]))
+        rate += len(tokens) / (reply.arrivals[last] - reply.arrivals[first])
     return rate
 
 
@@ -111,11 +113,13 @@ class DecodingAtDepth:
 
     def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
         depth = _cache_context(served, self.depth) if DEPTHS[self.depth] else 0
-        # A prompt that another workload has sent would be in the cache, and its request would run ahead of the others.
-        tasks = tasks_after(depth, QUESTION_TOKENS, [(self.concurrency, seed) for seed in seeds])
-        replies = assert_copies(served, *tasks, send=_with_hits if depth else tasks_together)
-        first_seconds = max(reply.first_seconds for reply in replies)
-        return TimedRun(rate_while_all_decode(replies), first_seconds, len(tasks[0].prompt))
+        for attempt in range(BATCH_TRIES):
+            # A prompt that was sent before would be in the cache, and its request would run ahead of the others.
+            tasks = tasks_after(depth, QUESTION_TOKENS, [(self.concurrency, seed, attempt) for seed in seeds])
+            replies = assert_copies(served, *tasks, send=_with_hits if depth else tasks_together)
+            if rate := rate_while_all_decode(replies):
+                return TimedRun(rate, max(reply.first_seconds for reply in replies), len(tasks[0].prompt))
+        raise Inconclusive(NEVER_TOGETHER)
 
 
 @dataclass(frozen=True)

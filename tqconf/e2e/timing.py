@@ -1,12 +1,14 @@
 """Time a server's decoding apart from its prefill. A run counts only if its output is right."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
+from tqconf.core.gpu_load import require_idle, undisturbed
 from tqconf.core.gpus import Gpu
 from tqconf.core.measurements import assert_at_least
 from tqconf.core.output import excerpt
@@ -141,11 +143,21 @@ class Timing:
     def add_series(self) -> None:
         """Time more runs, on new prompts. They are kept only if nothing else is using the GPU."""
         done = len(self.tested.rates)
-        tested, control = self._side_by_side(done) if self.is_side_by_side else self._in_turns(done)
-        if self.gpu and self.served.settings.gpus == 1:  # a rank that waits for another can keep its GPU busy
-            self.gpu.require_idle()
+        with self._alone_on_the_gpu(in_doubt=done > 0):
+            tested, control = self._side_by_side(done) if self.is_side_by_side else self._in_turns(done)
         self.tested.runs += tested.runs
         self.control.runs += control.runs
+
+    @contextmanager
+    def _alone_on_the_gpu(self, *, in_doubt: bool) -> Iterator[None]:
+        if not self.gpu or self.served.settings.gpus > 1:  # a rank that waits for another can keep its GPU busy
+            yield
+        elif in_doubt:
+            with undisturbed(self.gpu):
+                yield
+        else:
+            yield
+            require_idle(self.gpu)
 
     def _side_by_side(self, done: int) -> tuple[Series, Series]:
         """Time the server and its control, one run of each at a time, so that drift hits both."""

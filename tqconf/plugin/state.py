@@ -8,7 +8,7 @@ from tqconf.core.gpus import Gpu
 from tqconf.report.baseline import Baseline
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.deployment import Deployment
-from tqconf.spec.floors import Floors
+from tqconf.spec.floors import UNKNOWN_GPU, Floors
 from tqconf.spec.target import Target
 
 
@@ -41,6 +41,17 @@ class Run:
     subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded
     problems: list[str] = field(default_factory=list)  # what went wrong outside any case
     context_lost: bool = False  # a kernel's error leaves the CUDA context unusable for good
+
+    @property
+    def card(self) -> str:
+        """The GPU's name, as floors and baselines have it."""
+        return self.target.gpu.name if self.target.gpu else UNKNOWN_GPU
+
+    def baseline_speeds(self, case: str) -> dict[str, float]:
+        """Return the baseline's speeds for a case, if they were taken on the same kind of GPU."""
+        if not self.baseline or (self.baseline.gpu or UNKNOWN_GPU).lower() != self.card.lower():
+            return {}
+        return self.baseline.speeds.get(case, {})
 
 
 RUN = pytest.StashKey[Run]()

@@ -15,7 +15,8 @@ class Reply:
     count: int = 0  # of tokens
     logprobs: list[dict[str, float]] = field(default_factory=list)  # by token text, at each step; may be empty
     first_seconds: float = 0.0  # from the request to the first token
-    arrivals: list[float] = field(default_factory=list)  # when each piece of text came, by `time.perf_counter`
+    pieces: list[str] = field(default_factory=list)  # the text as it came. A busy server joins several steps' tokens
+    arrivals: list[float] = field(default_factory=list)  # when each piece came, by `time.perf_counter`
 
     @property
     def decode_seconds(self) -> float:

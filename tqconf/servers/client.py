@@ -168,6 +168,7 @@ class Client:
                                 on_first()
                         reply.text += text
                         reply.count += 1
+                        reply.pieces.append(text)
                         reply.arrivals.append(time.perf_counter())
                 reply.count = (event.get("usage") or {}).get("completion_tokens") or reply.count
         self._counted_in_replies += [counters] if counters else []

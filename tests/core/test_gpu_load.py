@@ -1,0 +1,85 @@
+"""Another process's load on a GPU, against a clock that only moves when something waits or works."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from tests import scripted_gpus
+from tqconf.attention.checks import speed
+from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
+from tqconf.core import gpu_load
+from tqconf.core.errors import Inconclusive, Violation
+from tqconf.core.gpus import visible_gpus
+from tqconf.core.measurements import take_notes
+from tqconf.spec.floors import Floors
+
+FLOORS = Floors.of(None, 90)
+
+
+class SharedGpu:
+    """Another process uses it for `on` seconds after every `off` seconds, and work then takes three times as long."""
+
+    name = "shared"
+
+    def __init__(self, monkeypatch, on, off, start=0.0):
+        self._on, self._off, self.now = on, off, start
+        monkeypatch.setattr(gpu_load, "monotonic", lambda: self.now)
+        monkeypatch.setattr(gpu_load, "sleep", self.wait)
+        monkeypatch.setitem(speed.RATES, "matmul", lambda device: 1.0)
+
+    def wait(self, seconds):
+        self.now += seconds
+
+    def busy_percent(self):
+        return 100 if self.now % (self._on + self._off) < self._on else 0
+
+    def time(self):
+        seconds = 3 if self.busy_percent() else 1
+        self.wait(0.5)
+        return seconds
+
+
+def judge_prefill(gpu, times_its_floor, baseline=()):
+    work = times_its_floor * FLOORS.ratio("prefill_over_matmul")
+    assert_paths_fast_enough([TimedPath("prefill", gpu.time, 90, "matmul", work)], "k8v4", FLOORS, gpu, dict(baseline))
+
+
+def test_only_a_gpu_that_stays_busy_is_unfit_for_timing(monkeypatch):
+    loads = [scripted_gpus.RTX_3090._replace(busy_percent=percent) for percent in (0, 4, -1, 97)]
+    scripted_gpus.install(monkeypatch, loads)
+    *fit, busy = visible_gpus()
+
+    for gpu in fit:
+        gpu_load.require_idle(gpu, within_seconds=0)
+    with pytest.raises(Inconclusive, match="another process keeps NVIDIA GeForce RTX 3090 97% busy"):
+        gpu_load.require_idle(busy, within_seconds=0)
+
+
+def test_load_in_bursts_never_fails_a_healthy_kernel(monkeypatch):
+    drawn = random.Random(0)
+
+    for _ in range(300):
+        gpu = SharedGpu(monkeypatch, on=drawn.uniform(1, 20), off=drawn.uniform(0, 20), start=drawn.uniform(0, 40))
+        with suppress(Inconclusive):
+            judge_prefill(gpu, times_its_floor=2)
+            assert take_notes().speeds["prefill tokens/s"] == 90
+
+
+def test_slow_kernel_fails_on_an_idle_gpu(monkeypatch):
+    with pytest.raises(Violation, match="prefill's share of the matmul rate"):
+        judge_prefill(SharedGpu(monkeypatch, on=0, off=1), times_its_floor=0.9)
+
+
+def test_speed_that_a_burst_put_below_the_baseline_is_taken_again(monkeypatch):
+    judge_prefill(SharedGpu(monkeypatch, on=1, off=100), times_its_floor=10, baseline={"prefill tokens/s": 90})
+
+    assert take_notes().speeds["prefill tokens/s"] == 90
+
+
+def test_pass_on_an_idle_gpu_waits_for_nothing(monkeypatch):
+    gpu = SharedGpu(monkeypatch, on=0, off=1)
+
+    judge_prefill(gpu, times_its_floor=2)
+
+    assert gpu.now == 0.5
