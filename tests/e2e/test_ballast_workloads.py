@@ -85,8 +85,8 @@ class RecomputingServer(Client):
     def generate(self, prompt, count, cached):
         hit = (math.ceil(DEPTHS["100K"] / self._block) - self._lost_blocks) * self._block
         self._counters += Counters(cached=hit)
-        answer = prompt[prompt.index(prompt[-1]) + 1]
-        return Reply(f" t{answer}", count, first_seconds=(len(prompt) - hit) / 1000)
+        answer = prompt[prompt.index(prompt[-1]) + 1 :][:count]
+        return Reply("".join(f" t{token}" for token in answer), count, first_seconds=(len(prompt) - hit) / 1000)
 
 
 @pytest.mark.parametrize(("block", "lost_blocks"), [(3072, 0), (3136, 1), (832, 1)], ids=["plain", "mtp", "control"])
@@ -101,9 +101,10 @@ def test_server_that_loses_more_of_a_hit_is_slower():
     assert Continuation().run(served_by(RecomputingServer(3136, lost_blocks=5)), 0, [0]).rate < 300
 
 
-def test_server_that_loses_most_of_a_hit_is_not_timed():
+@pytest.mark.parametrize("workload", [Continuation(), DecodingAtDepth("100K", 1)], ids=str)
+def test_server_that_loses_most_of_a_hit_is_not_timed(workload):
     with pytest.raises(Inconclusive, match="the prefix cache has no hit"):
-        Continuation().run(served_by(RecomputingServer(3136, lost_blocks=20)), 0, [0])
+        workload.run(served_by(RecomputingServer(3136, lost_blocks=20)), 0, [0])
 
 
 def test_real_server_answers_each_workload_and_computes_only_a_continuations_new_tokens(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.canaries.vocabulary import FILLERS, WORDS, tokens_in
 from tqconf.core.errors import Inconclusive
-from tqconf.e2e.copying import BATCH_TRIES, NEVER_TOGETHER, assert_copies
+from tqconf.e2e.copying import NEVER_TOGETHER, assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.timing import TimedRun, tasks_together
 from tqconf.servers.api import Reply
@@ -23,6 +23,8 @@ ANSWER_TOKENS = 1 + ANSWER_STEPS * TOKENS_PER_STEP
 ANSWERS = 16  # that a context holds
 QUESTION_TOKENS = 160  # vLLM computes up to 128 as so many decode steps, which takes seconds in a long context
 CONTINUATION_TOKENS = 2048
+TRIES = 3  # a hybrid may keep its state only where it has seen two prompts part, and requests meet by chance
+NO_HIT = "the prefix cache has no hit, so the long context would be computed again in every run"
 _WORDS_TOKENS = ANSWERS * (2 + ANSWER_TOKENS)
 _with_hits = partial(tasks_together, cached=True)
 
@@ -64,23 +66,26 @@ def _for_one_token(depth: int, new_tokens: int, seed: object) -> Task:
     return Task(task.prompt, task.answer[:1])
 
 
-def _reply_and_hit(served: ServerUnderTest, task: Task) -> tuple[Reply, int]:
-    """Check the task. Return its reply, and how many tokens of its prompt came from the prefix cache."""
+def _replies_and_hit(served: ServerUnderTest, *tasks: Task) -> tuple[Sequence[Reply], int]:
+    """Check the tasks, all at once. Return their replies, and how many tokens of each came from the prefix cache."""
     client = served.http_client()
     before = client.counters()
-    (reply,) = assert_copies(served, task, send=_with_hits)
-    return reply, client.counted_since(before).cached
+    replies = assert_copies(served, *tasks, send=_with_hits)
+    return replies, client.counted_since(before).cached // len(tasks)
 
 
-def _cache_context(served: ServerUnderTest, name: str) -> int:
-    """Put a context into the prefix cache, unless it is there. Return its depth, rounded up to whole blocks."""
+def _in_whole_blocks(served: ServerUnderTest, depth: str) -> int:
     block = _block_tokens(served)
-    depth = math.ceil(DEPTHS[name] / block) * block
-    for attempt in range(3):  # a hybrid may keep its state only where it has seen two prompts part
-        _, hit = _reply_and_hit(served, _for_one_token(depth, QUESTION_TOKENS, attempt))
+    return math.ceil(DEPTHS[depth] / block) * block
+
+
+def _cache_context(served: ServerUnderTest, depth: int) -> None:
+    """Put a context into the prefix cache, unless it is there."""
+    for attempt in range(TRIES):
+        _, hit = _replies_and_hit(served, _for_one_token(depth, QUESTION_TOKENS, attempt))
         if hit >= depth // 2:
-            return depth
-    raise Inconclusive("the prefix cache has no hit, so the long context would be computed again in every run")
+            return
+    raise Inconclusive(NO_HIT)
 
 
 def rate_while_all_decode(replies: Sequence[Reply]) -> float | None:
@@ -112,14 +117,15 @@ class DecodingAtDepth:
         return f"{self.depth} x{self.concurrency}"
 
     def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
-        depth = _cache_context(served, self.depth) if DEPTHS[self.depth] else 0
-        for attempt in range(BATCH_TRIES):
+        depth = _in_whole_blocks(served, self.depth)
+        for attempt in range(TRIES):
             # A prompt that was sent before would be in the cache, and its request would run ahead of the others.
             tasks = tasks_after(depth, QUESTION_TOKENS, [(self.concurrency, seed, attempt) for seed in seeds])
-            replies = assert_copies(served, *tasks, send=_with_hits if depth else tasks_together)
-            if rate := rate_while_all_decode(replies):
+            replies, hit = _replies_and_hit(served, *tasks)
+            was_cached = hit >= depth // 2
+            if was_cached and (rate := rate_while_all_decode(replies)):
                 return TimedRun(rate, max(reply.first_seconds for reply in replies), len(tasks[0].prompt))
-        raise Inconclusive(NEVER_TOGETHER)
+        raise Inconclusive(NEVER_TOGETHER if was_cached else NO_HIT)
 
 
 @dataclass(frozen=True)
@@ -153,7 +159,9 @@ class Continuation:
         return "continuation at 100K"
 
     def run(self, served: ServerUnderTest, context: int, seeds: Sequence[object]) -> TimedRun:
-        task = _for_one_token(_cache_context(served, "100K"), CONTINUATION_TOKENS, seeds)
-        reply, hit = _reply_and_hit(served, task)
+        depth = _in_whole_blocks(served, "100K")
+        _cache_context(served, depth)
+        task = _for_one_token(depth, CONTINUATION_TOKENS, seeds)
+        (reply,), hit = _replies_and_hit(served, task)
         computed = min(len(task.prompt) - hit, CONTINUATION_TOKENS + _block_tokens(served))
         return TimedRun(computed / reply.first_seconds, reply.first_seconds, len(task.prompt))
