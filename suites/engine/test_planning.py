@@ -30,6 +30,7 @@ FLAG_VALUES: dict[str, list[object]] = {
     "kv_cache_dtype_skip_layers": [("sliding_window",)],
     "disable_hybrid_kv_cache_manager": [True],
 }
+CHECKS = ("ValueError", "NotImplementedError")  # the exceptions by which a build refuses
 
 
 def plan_cache(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
@@ -37,15 +38,26 @@ def plan_cache(subject_process: SubjectProcess, request: PlanRequest) -> CachePl
     return plan
 
 
-def plan_or_refusal(subject_process: SubjectProcess, request: PlanRequest, flags: Iterable[str]) -> CachePlan:
-    """Plan the cache. A check that stops the start and names one of these flags is a refusal, wherever it is made."""
+def _names_the_setting(message: str, flag: str, value: object) -> bool:
+    """Tell whether a message has a flag as the user wrote it, or with its value. `block_size` alone is in many."""
+    as_written = f"--{flag.replace('_', '-')}"
+    with_value = rf"\b{flag}\W{{1,3}}{re.escape(str(value))}(?!\w)"
+    return re.search(f"{as_written}|{with_value}", message) is not None
+
+
+def plan_or_refusal(
+    subject_process: SubjectProcess,
+    request: PlanRequest,
+    settings: Iterable[tuple[str, object]],
+    checks: tuple[str, ...] = CHECKS,
+) -> CachePlan:
+    """Plan the cache. A check that stops the start and names one of these settings is a refusal, however late."""
     try:
         return plan_cache(subject_process, request)
     except Violation as violation:
-        is_a_check = violation.message.startswith(("ValueError", "NotImplementedError", "AssertionError"))
-        spellings = [flag.replace("_", "[_-]") for flag in flags]
-        if is_a_check and any(re.search(rf"\b{spelling}\b", violation.message) for spelling in spellings):
-            raise Refused(violation.message) from violation
+        message = violation.message
+        if message.startswith(checks) and any(_names_the_setting(message, *setting) for setting in settings):
+            raise Refused(message) from violation
         raise
 
 
@@ -102,8 +114,9 @@ def test_decode_graphs_hold_whole_verify_steps(subject_process: SubjectProcess, 
 def test_block_larger_than_the_batch_budget(subject_process: SubjectProcess, preset: str) -> None:
     """With prefix caching, a hybrid's chunks end on block edges. A clear refusal names the setting to raise."""
     request = PlanRequest("qwen3.6-27b", preset, batch_tokens=2048, prefix_caching=True)
+    budget = ("max_num_batched_tokens", request.batch_tokens)
 
-    plan = plan_or_refusal(subject_process, request, ["max_num_batched_tokens"])
+    plan = plan_or_refusal(subject_process, request, [budget], (*CHECKS, "AssertionError"))  # as vLLM 0.20.0 does
 
     assert_at_least("tokens of a long prompt in the first step", plan.first_step_tokens, 1, "hang")
 
@@ -134,7 +147,7 @@ def assert_planned_or_refused(subject_process: SubjectProcess, requests: dict[st
             obstacles.append(NotApplicable(str(reason)) if isinstance(reason, UnknownModel) else reason)
             continue
         try:
-            assert_plan(plan_or_refusal(subject_process, request, dict(request.settings)), request)
+            assert_plan(plan_or_refusal(subject_process, request, request.settings), request)
         except Refused as refusal:
             note(f"refused: {name}", refusal)
             obstacles.insert(0, refusal)

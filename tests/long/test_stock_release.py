@@ -63,8 +63,9 @@ def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python):  # noqa:
     ("raised", "outcome"),
     [
         ("ValueError('unset --prefix-match-unit')", "unsupported"),
-        ("ValueError('something else')", "failed"),
-        ("KeyError('prefix_match_unit')", "failed"),
+        ("ValueError(f'Invalid prefix_match_unit={vllm_config.cache_config.prefix_match_unit}')", "unsupported"),
+        ("ValueError('the pages do not fit prefix_match_unit')", "failed"),
+        ("AssertionError('unset --prefix-match-unit')", "failed"),
     ],
 )
 def test_late_check_that_names_the_flag_is_a_refusal(python, raised, outcome):  # noqa: F811
