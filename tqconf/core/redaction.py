@@ -46,8 +46,9 @@ _BY_FORM = re.compile(
     r"|PRIVATE KEY-----(?:\s|\\+n)+(?P<pem>[\w+/=\s\\]+)"
     r"|(?<![\w-])(?P<prefixed>(?:hf_[A-Za-z0-9]{16}|(?:sk-|gh[pousr]_|github_pat_|glpat-|nvapi-|AKIA|eyJ)[\w-]{16})[\w.-]*)"
 )
+TERMINAL_CODE = r"\x1b\[[0-9;?]*[A-Za-z]"  # sets a colour, or moves the cursor
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+_CONTROL = re.compile(rf"{TERMINAL_CODE}|[\x00-\x08\x0b-\x1f\x7f]")
 
 _remembered: set[str] = set()
 

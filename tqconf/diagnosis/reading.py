@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import BinaryIO
 
+from tqconf.core.redaction import TERMINAL_CODE
 from tqconf.core.user_files import encoding_of
 
 PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
@@ -17,7 +18,7 @@ CUT_MARGIN = 2**8
 MOST_TRIES = 200  # of one phrase from each end of a piece, which bounds the time for a log that repeats it without end
 QUIET = ("DEBUG", "INFO", "WARNING")
 
-_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+_COLOUR = re.compile(TERMINAL_CODE.encode())
 _TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d) "
 _UNIT = rb"\S{1,64} [\w.@-]{1,64}\[\d+\]: ?"
 _WRAPPER = re.compile(

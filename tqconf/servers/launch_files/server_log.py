@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from tqconf.core.redaction import TERMINAL_CODE
 from tqconf.core.user_files import MIB, check_command_length, check_entries, encoding_of
 from tqconf.servers.engines.vllm_flags import switch_off
 from tqconf.servers.launch_files.places import Word
@@ -15,7 +16,7 @@ from tqconf.servers.launch_files.reading import FoundServer, refusal
 
 MARK = "non-default args: {"
 _VERSION = re.compile(r"(?:API server version |▀ +version |LLM engine \(v)(\d[\w.+-]*)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_COLOUR = re.compile(TERMINAL_CODE)
 _STRING_OR_OBJECT = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|<\w+\.(\w+): ([^<>]*)>|<[^<>]*>""")
 _ONE_FLAG_FOR_EACH = ("middleware",)
 _EMPTY_IS_NOT_THE_DEFAULT = ("splitting_ops", "cudagraph_capture_sizes")
