@@ -39,7 +39,7 @@ def test_bandwidth(drivers: Drivers, run: Run, case_id: str, preset: str) -> Non
     table = torch.arange(len(cache), dtype=torch.int32, device=drivers.device).view(REQUESTS, -1)
     lengths, out = table.new_full((REQUESTS,), LENGTH), torch.empty_like(queries)
     time_store = partial(best_seconds, lambda: driver.kernels.store(keys, values, cache, slots))
-    time_decode = partial(best_seconds, lambda: driver.kernels.decode(queries, cache, table, lengths, out))
+    time_decode = partial(best_seconds, driver.planned_decode(queries, cache, table, lengths, out))
 
     paths = [
         TimedPath("store", time_store, len(keys), "copy", work=keys.nbytes + values.nbytes + cache.nbytes),

@@ -25,7 +25,7 @@ def test_own_floors_come_first_and_keep_their_comments(tmp_path, save):
     record_floors(path, new)
 
     floors = Floors.of(read_floors(path), 120)
-    assert (floors.ratio("over_control"), floors.ratio("decode_over_copy", "4bit_nc")) == (0.8, 0.011)
+    assert (floors.ratio("over_control"), floors.ratio("decode_over_copy", "4bit_nc")) == (0.8, 0.019)
     assert [floors.speed(GPU.name, "mine", floor.workload).tokens_per_second for floor in new] == [60, 120]
     assert floors.speed(GPU.name, "sm120-qwen3.6-27b-4bit_nc-mtp", "shallow x1").tokens_per_second == 23
     assert floors.speed("NVIDIA GeForce RTX 5090", "sm120-qwen3.6-27b-4bit_nc-mtp", "shallow x1") is None

@@ -52,3 +52,9 @@ def test_flags_that_are_read_from_its_log_give_the_same_settings(python, tmp_pat
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_timed_decode_leaves_out_the_planning_on_the_host(python):
+    done = subprocess.run([python, "-m", "tests.subjects.planned_decode"], cwd=ROOT, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr[-2000:]

@@ -1,9 +1,9 @@
 """The kernel layer's driver: one store or decode call at a time, on memory that is laid out to expose it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -20,7 +20,7 @@ from tqconf.attention.inputs import Inputs
 from tqconf.core.blame import subject_code
 from tqconf.core.errors import HarnessError, Violation
 from tqconf.core.measurements import assert_at_most
-from tqconf.spec.attention import Layer, Subject
+from tqconf.spec.attention import Layer, PlannedKernels, Subject
 
 E4B15_ONE = 15 << 3  # the byte for 1.0 when the exponent bias is 15
 
@@ -115,6 +115,15 @@ class KernelDriver:
         _assert_unchanged(given, sent)
         assert_at_most("elements written around the output", int((~guarded[[0, -1]].isnan()).sum()), 0, "stray-write")
         return guarded[1:-1]
+
+    def planned_decode(
+        self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
+    ) -> Callable[[], object]:
+        """Return what each layer of a server runs for this decode. That leaves out any planning on the host."""
+        if not isinstance(self.kernels, PlannedKernels):
+            return partial(self.kernels.decode, queries, cache, block_table, lengths, out)
+        with calling_subject(self.device):
+            return self.kernels.planned_decode(queries, cache, block_table, lengths, out)
 
     def assert_stores(self, keys: Tensor, values: Tensor, *, padding: int = 0) -> Tensor:
         """Store the keys and values, check their slots, and return those."""

@@ -1,7 +1,8 @@
 """What kernel and engine cases ask of a subject. `Layer` and `Kernels` are public, through `tqconf.subjects.api`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -48,6 +49,16 @@ class Kernels(Protocol):
 
     def decode(self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor) -> None:
         """Attend each request's one query, [requests, query_heads, head_size], to its `lengths[i]` cached tokens."""
+
+
+@runtime_checkable
+class PlannedKernels(Protocol):
+    """Kernels whose decode begins with a plan on the host, which a server makes once for all of its layers."""
+
+    def planned_decode(
+        self, queries: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor, out: Tensor
+    ) -> Callable[[], object]:
+        """Make the plan, and return the rest of the decode."""
 
 
 @dataclass(frozen=True)
