@@ -1,3 +1,5 @@
+import pytest
+
 from tests.report.samples import report_of
 from tqconf.report.model import Result
 from tqconf.report.plots import plots
@@ -22,3 +24,13 @@ def test_each_recipe_with_several_depths_gets_a_plot_of_its_single_requests():
     assert plot.title.endswith("ballast")
     assert list(plot.lines) == ["tested", "control", "what the bandwidth allows"]
     assert [point.hint for point in plot.lines["tested"]] == ["tested: 90", "tested: 30"]
+
+
+@pytest.mark.parametrize("outcome", ["failed", "error"])
+def test_case_that_ended_before_it_took_a_speed_is_left_out(outcome):
+    """Its server was wrong, or the GPU was busy. The bound from the bandwidth is known before that."""
+    facts = {"recipe": "ballast", "workload": "32K x1"}
+    ended = Result("case", "E2E-4", outcome, facts=facts, series={"what the bandwidth allows": [200]})
+    results = [timed("ballast", "shallow x1", 600, 90), timed("ballast", "100K x1", 100_000, 30)]
+
+    assert plots(report_of([*results, ended])) == plots(report_of(results))

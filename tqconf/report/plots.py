@@ -66,11 +66,12 @@ def plots(report: Report) -> list[Plot]:
     by_run = []
     by_depth: dict[str, dict[str, dict[float, float]]] = defaultdict(lambda: defaultdict(dict))
     for result in report.results:
+        if not result.series.get("tested"):
+            continue
         facts = result.facts
-        if result.series:
-            label = f"{facts['recipe']}, {facts['workload']}" if "workload" in facts else short(result.id)
-            runs = {name: {float(i): y for i, y in enumerate(ys, 1)} for name, ys in result.series.items()}
-            by_run.append(_speeds(f"Tokens/s by run: {label}", runs))
+        label = f"{facts['recipe']}, {facts['workload']}" if "workload" in facts else short(result.id)
+        runs = {name: {float(i): y for i, y in enumerate(ys, 1)} for name, ys in result.series.items()}
+        by_run.append(_speeds(f"Tokens/s by run: {label}", runs))
         if facts.get("workload", "").endswith(" x1"):
             for name, rates in result.series.items():
                 by_depth[facts["recipe"]][name][float(facts["prompt tokens"])] = median(rates)
