@@ -14,6 +14,23 @@ TASK = copy_task(50, 8, seed=0)
 STUCK, SHUFFLED = TASK.answer[:1] * 8, TASK.answer[::-1]
 
 
+def symptom_of(task, answers):
+    """Return how a server that speculates fails. The answers go by what each server's name adds to that one's."""
+    tested = next(spec for spec in built_in_servers(real=True) if spec.settings.speculation)
+
+    class Recorded:
+        def get(self, spec):
+            self.answer = answers.get(spec.source.name.removeprefix(tested.name), task.answer)
+            return self
+
+        def generate(self, prompt, count, **options):
+            return Reply("".join(f" t{token}" for token in self.answer))
+
+    with pytest.raises(Violation) as caught:
+        assert_copies(ServerUnderTest(Recorded(), tested), task)
+    return caught.value.symptom
+
+
 @pytest.mark.parametrize(
     ("answers", "symptom"),
     [
@@ -26,19 +43,11 @@ STUCK, SHUFFLED = TASK.answer[:1] * 8, TASK.answer[::-1]
     ],
 )
 def test_wrong_copy_is_blamed_on_what_the_controls_show(answers, symptom):
-    tested = next(spec for spec in built_in_servers(real=True) if spec.settings.speculation)
+    assert symptom_of(TASK, answers) == symptom
 
-    class Recorded:
-        def get(self, spec):
-            self.answer = answers.get(spec.source.name.removeprefix(tested.name), TASK.answer)
-            return self
 
-        def generate(self, prompt, count, **options):
-            return Reply("".join(f" t{token}" for token in self.answer))
-
-    with pytest.raises(Violation) as caught:
-        assert_copies(ServerUnderTest(Recorded(), tested), TASK)
-    assert caught.value.symptom == symptom
+def test_wrong_answer_of_one_token_is_no_loop():
+    assert symptom_of(copy_task(50, 1, seed=0), {"": TASK.answer[-1:]}) == "wrong-tokens"
 
 
 def test_control_that_is_right_in_one_batch_by_chance_does_not_convict_turboquant(monkeypatch):

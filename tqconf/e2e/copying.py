@@ -55,6 +55,8 @@ def all_right(tasks: Sequence[Task], replies: Iterable[Reply]) -> bool:
 
 def _is_stuck(task: Task, reply: Reply) -> bool:
     """Tell whether the reply only repeats itself, as a canary does with no context. Its first token is prefill's."""
+    if len(task.answer) == 1:
+        return False
     return len(set(without_spelling(reply.tokens[1:]))) <= min(2, len(set(without_spelling(task.answer))) - 1)
 
 
