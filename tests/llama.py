@@ -10,7 +10,8 @@ from pathlib import Path
 from tests.support import ROOT, unavailable
 from tqconf.servers.client import Client
 from tqconf.servers.engines.llama import LlamaServer
-from tqconf.servers.process import Command, ServerProcess, free_port
+from tqconf.servers.ports import reserve_port
+from tqconf.servers.process import Command, ServerProcess
 from tqconf.servers.transport import Transport
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -34,7 +35,7 @@ def recipe(folder, flags, model="dense-canary"):
 @contextmanager
 def running(model, flags, folder):
     """Yields its URL."""
-    port = free_port()
+    port = reserve_port()
     words = [str(llama_server()), "-m", str(model), "-t", "1", "--host", "127.0.0.1", "--port", str(port)]
     process = ServerProcess(Command([*words, *flags.split()]), folder / f"{port}.log")
     try:

@@ -16,7 +16,8 @@ from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.servers.pool import ServerPool
-from tqconf.servers.process import Command, ServerProcess, free_port
+from tqconf.servers.ports import reserve_port
+from tqconf.servers.process import Command, ServerProcess
 from tqconf.servers.server_spec import ServerSpec
 
 SCRIPT = str(Path(__file__).with_name("scripted_server.py"))
@@ -72,7 +73,7 @@ def wait_until(condition):
 
 
 def test_servers_boot_together_are_shared_and_leave_nothing_behind(tmp_path, monkeypatch):
-    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{reserve_port()}")
     lines = []
     with servers(tmp_path, tested="stubborn", wanted=[TESTED, CONTROL], progress=lines.append) as running:
         assert running.get(TESTED).generate([7], 1).tokens == [7]
@@ -194,8 +195,9 @@ def test_server_is_stopped_and_cleaned_up_when_memory_runs_low(tmp_path):
 def test_the_tree_ends_when_the_suite_is_killed_outright(tmp_path):
     program = f"""
 import pathlib, sys
-from tqconf.servers.process import Command, ServerProcess, free_port
-command = [sys.executable, {SCRIPT!r}, str(free_port()), "stubborn"]
+from tqconf.servers.ports import reserve_port
+from tqconf.servers.process import Command, ServerProcess
+command = [sys.executable, {SCRIPT!r}, str(reserve_port()), "stubborn"]
 server = ServerProcess(Command(command), pathlib.Path({str(tmp_path)!r}, "a.log"))
 input()
 """

@@ -9,7 +9,8 @@ from tqconf.servers.containers import in_container, starts_container
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launch_files.launch import remember_secrets
 from tqconf.servers.placement import gpus_of
-from tqconf.servers.process import HOST, Command
+from tqconf.servers.ports import HOST
+from tqconf.servers.process import Command
 
 SPARE_BYTES = 4 * GIB  # with less than this available, a machine with unified memory is about to freeze
 

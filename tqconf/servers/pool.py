@@ -14,7 +14,8 @@ from tqconf.servers.client import Client
 from tqconf.servers.engines.base import Fallback, Recipe
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.placement import gpus_of
-from tqconf.servers.process import HOST, ServerProcess, free_port
+from tqconf.servers.ports import HOST, reserve_port
+from tqconf.servers.process import ServerProcess
 from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSource, ServerSpec
 from tqconf.servers.transport import Transport
@@ -204,7 +205,7 @@ class ServerPool(ServerSource):
     def _start(self, recipe: Recipe) -> None:
         self._upcoming = [other for other in self._upcoming if other != recipe]
         self._boots += 1
-        port = free_port()
+        port = reserve_port()
         process = ServerProcess(self._launcher.command(recipe, port), self._logs / f"{self._boots}-{recipe.name}.log")
         explain = partial(process.root_cause, recipe.engine.owned_by)
         transport = Transport(f"http://{HOST}:{port}", self._limits.silence, explain=explain)

@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -25,7 +24,6 @@ from tqconf.diagnosis import diagnose
 from tqconf.servers import guard
 from tqconf.spec.catalog import ANY_ENGINE
 
-HOST = "127.0.0.1"
 _LOG_PREFIX = re.compile(r"^.*?\[[\w./]+:\d+\] ")
 
 
@@ -46,12 +44,6 @@ class WorkDone:
     cpu_seconds: float = 0
     moved_bytes: int = 0  # read or written, anywhere
     stored_bytes: int = 0  # written to a disk
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
 
 
 class ServerProcess:

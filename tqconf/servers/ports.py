@@ -1,0 +1,30 @@
+"""Give each server a port of its own.
+
+A server takes seconds to start listening, and its port looks free until then. If a second one got that port, the
+control could answer for the server under test.
+"""
+
+import random
+import socket
+
+from tqconf.core.errors import HarnessError
+
+HOST = "127.0.0.1"
+PORTS = range(20_000, 30_000)  # below those that Linux hands out by itself, as it does to vLLM's engine
+_reservations: list[socket.socket] = []
+
+
+def reserve_port() -> int:
+    """Return a free port, which no run on this machine gets again while this process lives."""
+    for port in random.Random().sample(PORTS, len(PORTS)):
+        reservation = socket.socket(socket.AF_UNIX)
+        try:
+            reservation.bind(f"\0tqconf-port-{port}")  # an abstract name has one owner, and leaves no file behind
+            with socket.socket() as probe:
+                probe.bind((HOST, port))
+        except OSError:
+            reservation.close()
+        else:
+            _reservations.append(reservation)
+            return port
+    raise HarnessError(f"no port from {PORTS[0]} to {PORTS[-1]} is free for a server")
