@@ -27,7 +27,7 @@ from reference_kernels.prefill import MixedAttention, scratch_floats
 from reference_kernels.store import store
 from tqconf.attention.checks.output import deviation, expect
 from tqconf.attention.checks.slots import assert_stored
-from tqconf.attention.device import copy_rate
+from tqconf.attention.device import LARGE_BUFFER_FLOATS, copy_rate
 from tqconf.core.errors import HarnessError, Violation
 from tqconf.core.gpus import choose_gpus
 from tqconf.spec.attention import Layer
@@ -62,7 +62,7 @@ PREFILLS = [Shape(1, length, 24, 4, 256) for length in (8192, 32768, 98304)]  # 
 
 def interleaved(works: dict[str, Callable[[], object]]) -> dict[str, float]:
     """Microseconds for each. The L2 cache is emptied by reading, since writing would leave it lines to write back."""
-    graphs, events, filler = {}, defaultdict(list), torch.zeros(2**26, device=GPU)
+    graphs, events, filler = {}, defaultdict(list), torch.zeros(LARGE_BUFFER_FLOATS, device=GPU)
     for name, work in works.items():
         graphs[name] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graphs[name]):
