@@ -1,4 +1,4 @@
-"""Another process's load on a GPU, against a clock that only moves when something waits or works."""
+"""Another process's load on a GPU, and what it does to the verdict on a kernel's speed."""
 
 import random
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from tests import scripted_gpus
+from tests.shared_gpu import SharedGpu
 from tqconf.attention.checks import speed
 from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
 from tqconf.core import gpu_load
@@ -17,32 +18,14 @@ from tqconf.spec.floors import Floors
 FLOORS = Floors.of(None, 90)
 
 
-class SharedGpu:
-    """Another process uses it for `on` seconds after every `off` seconds, and work then takes three times as long."""
-
-    name = "shared"
-
-    def __init__(self, monkeypatch, on, off, start=0.0):
-        self._on, self._off, self.now = on, off, start
-        monkeypatch.setattr(gpu_load, "monotonic", lambda: self.now)
-        monkeypatch.setattr(gpu_load, "sleep", self.wait)
-        monkeypatch.setitem(speed.RATES, "matmul", lambda device: 1.0)
-
-    def wait(self, seconds):
-        self.now += seconds
-
-    def busy_percent(self):
-        return 100 if self.now % (self._on + self._off) < self._on else 0
-
-    def time(self):
-        seconds = 3 if self.busy_percent() else 1
-        self.wait(0.5)
-        return seconds
+@pytest.fixture(autouse=True)
+def matmul_rate(monkeypatch):
+    monkeypatch.setitem(speed.RATES, "matmul", lambda device: 1.0)
 
 
 def judge_prefill(gpu, times_its_floor, baseline=()):
     work = times_its_floor * FLOORS.ratio("prefill_over_matmul")
-    assert_paths_fast_enough([TimedPath("prefill", gpu.time, 90, "matmul", work)], "k8v4", FLOORS, gpu, dict(baseline))
+    assert_paths_fast_enough([TimedPath("prefill", gpu.work, 90, "matmul", work)], "k8v4", FLOORS, gpu, dict(baseline))
 
 
 def test_only_a_gpu_that_stays_busy_is_unfit_for_timing(monkeypatch):

@@ -17,30 +17,39 @@ WATCH_SECONDS = 3
 POLL_SECONDS = 0.1
 
 
-def require_idle(gpu: Gpu, within_seconds: float = IDLE_WITHIN_SECONDS) -> None:
-    """Wait for a moment at which the GPU is idle. Raise Inconclusive if none comes."""
+def require_idle(gpu: Gpu, within_seconds: float = IDLE_WITHIN_SECONDS) -> int:
+    """Wait for a moment at which the GPU is idle, and return its busy percent. Raise Inconclusive if none comes."""
     give_up = monotonic() + within_seconds
     while (percent := gpu.busy_percent()) > IDLE_PERCENT:
         if monotonic() >= give_up:
             raise Inconclusive(f"another process keeps {gpu.name} {percent}% busy, so no speed is taken")
         sleep(POLL_SECONDS)
+    return percent
 
 
-def _require_staying_idle(gpu: Gpu) -> None:
+def require_idle_after_own_work(gpu: Gpu) -> None:
+    require_idle(gpu, within_seconds=OWN_LOAD_SECONDS)
+
+
+def _watch(gpu: Gpu) -> list[int]:
+    """Return how busy the GPU is at each moment of some seconds. Raise Inconclusive unless it stays idle."""
+    percents = []
     end = monotonic() + WATCH_SECONDS
     while monotonic() < end:
         sleep(POLL_SECONDS)
-        require_idle(gpu, within_seconds=0)
+        percents.append(require_idle(gpu, within_seconds=0))
+    return percents
 
 
 @contextmanager
-def undisturbed(gpu: Gpu) -> Iterator[None]:
+def undisturbed(gpu: Gpu) -> Iterator[list[int]]:
     """Raise Inconclusive unless the GPU is idle for some seconds, both before the code inside and right after it.
 
     A load that comes in bursts passes `require_idle`. That check is enough for a pass, but an alarm needs this one.
+    Yield a list that gets every reading of those seconds, in percent. They show a light load, such as a desktop's.
     """
     require_idle(gpu)
-    _require_staying_idle(gpu)
-    yield
-    require_idle(gpu, within_seconds=OWN_LOAD_SECONDS)
-    _require_staying_idle(gpu)
+    percents = _watch(gpu)
+    yield percents
+    require_idle_after_own_work(gpu)
+    percents += _watch(gpu)

@@ -4,11 +4,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Protocol
 
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.gpu_load import require_idle, undisturbed
+from tqconf.core.gpu_load import require_idle, require_idle_after_own_work, undisturbed
 from tqconf.core.gpus import Gpu
 from tqconf.core.measurements import assert_at_least
 from tqconf.core.output import excerpt
@@ -128,10 +129,21 @@ class Timing:
     gpu: Gpu | None  # the one that they run on, if that is known
     tested: Series = field(default_factory=Series)
     control: Series = field(default_factory=Series)
+    light_load: float = 0  # the largest share of the GPU's time that other processes took around a series
 
     @property
     def is_side_by_side(self) -> bool:
         return self.served.source.fits_with_control(self.served.spec)
+
+    @property
+    def _watched_gpu(self) -> Gpu | None:
+        """The GPU, if it is idle whenever the server is. A rank that waits for another can keep its own busy."""
+        return self.gpu if self.gpu and self.served.settings.gpus == 1 else None
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        """Whether the first series is over. More are only timed if it could not decide, and may raise an alarm."""
+        return bool(self.tested.runs)
 
     def speeds(self) -> list[float]:
         return self.tested.rates
@@ -143,21 +155,22 @@ class Timing:
     def add_series(self) -> None:
         """Time more runs, on new prompts. They are kept only if nothing else is using the GPU."""
         done = len(self.tested.rates)
-        with self._alone_on_the_gpu(in_doubt=done > 0):
+        with self._alone_on_the_gpu():
             tested, control = self._side_by_side(done) if self.is_side_by_side else self._in_turns(done)
         self.tested.runs += tested.runs
         self.control.runs += control.runs
 
     @contextmanager
-    def _alone_on_the_gpu(self, *, in_doubt: bool) -> Iterator[None]:
-        if not self.gpu or self.served.settings.gpus > 1:  # a rank that waits for another can keep its GPU busy
+    def _alone_on_the_gpu(self) -> Iterator[None]:
+        if not self._watched_gpu:
             yield
-        elif in_doubt:
-            with undisturbed(self.gpu):
+        elif self._is_in_doubt:
+            with undisturbed(self._watched_gpu) as percents:
                 yield
+            self.light_load = max(self.light_load, fmean(percents) / 100)
         else:
             yield
-            require_idle(self.gpu)
+            require_idle(self._watched_gpu)
 
     def _side_by_side(self, done: int) -> tuple[Series, Series]:
         """Time the server and its control, one run of each at a time, so that drift hits both."""
@@ -187,5 +200,7 @@ class Timing:
         if run == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
             del seeds[1:]
         timed = self.workload.run(served, context, seeds)
+        if self._watched_gpu and self._is_in_doubt and served is self.served:  # a burst can last just one series
+            require_idle_after_own_work(self._watched_gpu)
         if run >= 0:
             series.runs.append(timed)
