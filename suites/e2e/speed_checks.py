@@ -11,7 +11,7 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.speed_verdict import Floor, time_until_decided
 from tqconf.e2e.timing import Timing, Workload
 from tqconf.plugin.state import Run
-from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND
+from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND, SpeedFloor
 
 
 @cache
@@ -33,20 +33,34 @@ def _beside_a_fair_control(timing: Timing, floor: Floor) -> Timing:
     if not timing.control.rates or not (fallback := timing.served.own_fallback()):
         return timing
     share = median(timing.shares())
-    note("fallback", f"the server chose {fallback.name}, and has {share:.2f} of a control's speed without that")
+    cost = f"the server chose {fallback.name}, and has {share:.2f} of a control's speed without that"
     if floor.interval(timing).low >= floor.least:
+        note("fallback", cost)
         return timing
+    note("fallback", f"{cost}; a control with that setting decides")
     return timed(timing.served.with_control_changed(fallback), timing.workload, timing.seed, timing.gpu)
 
 
-def _note_timing(timing: Timing) -> None:
+def _note_timing(timing: Timing, first: Timing) -> None:
+    """Note the timing that decides. A plot's control is that of the first, so that it is the same at every depth."""
     note("prompt tokens", timing.tested.runs[0].prompt_tokens)
     note("first token", f"{1000 * median(run.first_seconds for run in timing.tested.runs):.0f} ms")
     note("speed", Interval.of(timing.speeds()))
     note_series("tested", timing.tested.rates)
+    if first.control.rates:
+        note_series("control", first.control.rates)
     if timing.control.rates:
         note("speed over the control's", Interval.of(timing.shares()))
-        note_series("control", timing.control.rates)
+        if timing is not first:
+            note_series("control with the same fallback", timing.control.rates)
+
+
+def _own_floor(own: SpeedFloor, timing: Timing) -> Floor:
+    """Return the floor for this card and recipe. If the control is below it too, a failure says so."""
+    source = own.source
+    if timing.control.rates and (control := median(timing.control.rates)) < own.tokens_per_second:
+        source += f"; the control has only {control:.4g} too, so the cause may be this machine or the rest of the build"
+    return Floor(TOKENS_PER_SECOND, own.tokens_per_second, Timing.speeds, source)
 
 
 def assert_fast_enough(
@@ -55,14 +69,14 @@ def assert_fast_enough(
     recipe = served.spec.floor_name
     for name, value in {"card": run.card, "recipe": recipe, "workload": workload}.items():
         note(name, value)
-    timing = _beside_a_fair_control(timed(served, workload, seed, run.target.gpu), by_control)
+    first = timed(served, workload, seed, run.target.gpu)
+    timing = _beside_a_fair_control(first, by_control)
 
     floors: dict[str, Floor] = {}
     if timing.control.rates:
         floors["compared with the control"] = by_control
     if own := run.floors.speed(run.card, recipe, str(workload)):
-        least = own.tokens_per_second
-        floors[f"its floor is {least:g}"] = Floor(TOKENS_PER_SECOND, least, Timing.speeds, own.source)
+        floors[f"its floor is {own.tokens_per_second:g}"] = _own_floor(own, first)
     failing = list(floors.values())  # whether it is slower than the baseline is for the report to say
     if earlier := run.baseline_speeds(case_id).get(TOKENS_PER_SECOND):
         floors["compared with the baseline"] = Floor(TOKENS_PER_SECOND, SLOWER * earlier, Timing.speeds)
@@ -71,7 +85,7 @@ def assert_fast_enough(
     try:
         missed = time_until_decided(timing, list(floors.values()))
     finally:
-        _note_timing(timing)
+        _note_timing(timing, first)
     note_speed(TOKENS_PER_SECOND, median(timing.speeds()))
     for floor in failing:
         if floor in missed or not missed:

@@ -69,6 +69,16 @@ def test_bundle_has_floors_only_from_right_output(bundled):
     assert f"{CARD}, sm_86, driver 580.65" in (folder / "doctor.txt").read_text()
 
 
+@pytest.mark.parametrize("fact", ["ballast", "fallback"])
+def test_architectures_ratio_is_from_the_small_canary_in_its_usual_graph_mode(bundled, fact):
+    unusual = timed("deep x1", 40)
+    unusual.facts[fact] = "yes"
+
+    _, folder = bundled([timed("shallow x1", 100), unusual])
+
+    assert yaml.safe_load((folder / "fixtures" / "architectures.yaml").read_text()) == {"sm86": {"over_control": 0.25}}
+
+
 def test_bundle_has_no_secret_and_no_users_name(bundled):
     _, folder = bundled([failure("ENG-12 crash", message="HF_TOKEN=PLANTED-41 in /home/someone/vllm/a.py")])
 

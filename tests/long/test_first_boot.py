@@ -1,10 +1,13 @@
 """A first run with a real llama-server, behind a wrapper that stands for the download: `make test-servers`."""
 
+from statistics import median
+
 import pytest
 
 from tests import llama, scripted_gpus
 from tests.plugin.test_serving import boots, shipped_recipe_on_a_stand_in
 from tests.support import Ran, outcomes
+from tqconf.spec.floors import SpeedFloor, record_floors
 
 TIMEOUT = 4
 
@@ -56,14 +59,33 @@ def test_vllm_recipes_own_cases_reach_a_verdict_in_three_boots(tmp_path, flags, 
     assert {len(series) for result in speeds for series in result["series"].values()} == {runs}
 
 
-@pytest.mark.parametrize(("flags", "symptom"), [("", None), ("--slow-when-quantized", "too-slow")])
-def test_giving_up_full_graphs_is_a_cost_and_hides_no_other_slowness(tmp_path, flags, symptom):
-    file = shipped_recipe_on_a_stand_in(tmp_path, f"--gives-up-graphs {flags}")
+@pytest.mark.parametrize(
+    ("mode", "flags", "symptom"),
+    [("PIECEWISE", "", None), ("NONE", "", None), ("PIECEWISE", "--slow-when-quantized", "too-slow")],
+)
+def test_giving_up_full_graphs_is_a_cost_and_hides_no_other_slowness(tmp_path, mode, flags, symptom):
+    file = shipped_recipe_on_a_stand_in(tmp_path, f"--gives-up-graphs={mode} {flags}")
 
     ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", "decode_speed and shallow and 1]")
 
-    assert [result["symptom"] for result in ran.report["results"]] == [symptom], ran.output
-    assert "the server chose -cc.cudagraph_mode=PIECEWISE, and has 0." in ran.output
+    (result,) = ran.report["results"]
+    assert result["symptom"] == symptom, ran.output
+    assert f"the server chose -cc.cudagraph_mode={mode}, and has 0." in ran.output
+    assert min(result["series"]["control"]) > 2 * median(result["series"]["control with the same fallback"])
+
+
+@pytest.mark.parametrize(("floor", "control_misses"), [(5000, True), (600, False)])
+def test_missed_floor_says_whether_the_control_misses_it_too(tmp_path, floor, control_misses):
+    """The stand-in decodes about 300 tokens/s, and its control 1,200."""
+    file = shipped_recipe_on_a_stand_in(tmp_path, "--gives-up-graphs=NONE")
+    own = SpeedFloor(card="unknown", recipe="recipe", workload="shallow x1", tokens_per_second=floor, source="made up")
+    record_floors(tmp_path / "floors.toml", [own])
+
+    ran = Ran(tmp_path, f"--tq-recipe={file}", "--tq-floors=floors.toml", "-k", "decode_speed and shallow and 1]")
+
+    (result,) = ran.report["results"]
+    assert (result["symptom"], result["limit"]) == ("too-slow", floor), ran.output
+    assert ("the cause may be this machine" in result["message"]) == control_misses
 
 
 def test_speed_on_a_gpu_that_another_process_loads_is_not_judged(tmp_path):

@@ -1,7 +1,7 @@
 """A stand-in for `vllm serve` with a real model that can only count, so that every other case asks the control.
 
 With --slow-when-quantized, the server with a quantized cache also sets off each alarm for speed.
-With --gives-up-graphs, it does as the cured vLLM does under speculation: it says that it has, and is slower for it.
+With --gives-up-graphs=MODE, it says that it has, and is slower for it, like the cured vLLM under speculation.
 """
 
 import json
@@ -14,11 +14,12 @@ from pathlib import Path
 given = " ".join(sys.argv)
 context = int(re.search(r"--max-model-len[ =](\d+)", given)[1])
 quantized = "--kv-cache-dtype" in given
-gives_up_graphs = quantized and "--gives-up-graphs" in given
+gives_up_graphs = quantized and re.search(r"--gives-up-graphs[ =](\w+)", given)
 seconds = 0.05  # for decoding a count
 if gives_up_graphs:
-    print(Path(__file__).with_name("gives-up-graphs.txt").read_text(), flush=True)
-if gives_up_graphs or re.search(r"cudagraph_mode\W+PIECEWISE", given):
+    warning = Path(__file__).with_name("gives-up-graphs.txt").read_text()
+    print(warning.replace("=PIECEWISE", f"={gives_up_graphs[1]}"), flush=True)
+if gives_up_graphs or re.search(r"cudagraph_mode\W+(PIECEWISE|NONE)", given):
     seconds *= 4
 if quantized and "--slow-when-quantized" in given:
     seconds *= 6

@@ -19,7 +19,8 @@ SHIPPED_SHARE = 0.5  # a shipped floor has to hold on other people's machines to
 
 def _ratio_entry(target: str | None, timed: list[Result]) -> str | None:
     """Return the lines of fixtures/architectures.yaml for the lowest speed over a control's, if any was measured."""
-    compared = [result for result in timed if result.series.get("control") and "ballast" not in result.facts]
+    usual = [result for result in timed if "ballast" not in result.facts and "fallback" not in result.facts]
+    compared = [result for result in usual if result.series.get("control")]
     if not compared:
         return None
     lowest = min(median(result.series["tested"]) / median(result.series["control"]) for result in compared)
