@@ -34,11 +34,12 @@ def _beside_a_fair_control(timing: Timing, floor: Floor) -> Timing:
         return timing
     share = median(timing.shares())
     cost = f"the server chose {fallback.name}, and has {share:.2f} of a control's speed without that"
+    note("fallback", cost)
     if floor.interval(timing).low >= floor.least:
-        note("fallback", cost)
         return timing
-    note("fallback", f"{cost}; a control with that setting decides")
-    return timed(timing.served.with_control_changed(fallback), timing.workload, timing.seed, timing.gpu)
+    fair = timed(timing.served.with_control_changed(fallback), timing.workload, timing.seed, timing.gpu)
+    note("fallback", f"{cost}; a control with that setting {'decides' if fair.control.rates else 'does not boot'}")
+    return fair
 
 
 def _note_timing(timing: Timing, first: Timing) -> None:

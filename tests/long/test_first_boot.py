@@ -74,6 +74,16 @@ def test_giving_up_full_graphs_is_a_cost_and_hides_no_other_slowness(tmp_path, m
     assert min(result["series"]["control"]) > 2 * median(result["series"]["control with the same fallback"])
 
 
+def test_giving_up_full_graphs_is_not_judged_where_no_control_boots_without_them(tmp_path):
+    file = shipped_recipe_on_a_stand_in(tmp_path, "--gives-up-graphs=NONE --needs-full-graphs")
+
+    ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", "decode_speed and shallow and 1]")
+
+    (result,) = ran.report["results"]
+    assert ran.report["verdict"] == "incomplete", ran.output
+    assert result["facts"]["fallback"].endswith("a control with that setting does not boot")
+
+
 @pytest.mark.parametrize(("floor", "control_misses"), [(5000, True), (600, False)])
 def test_missed_floor_says_whether_the_control_misses_it_too(tmp_path, floor, control_misses):
     """The stand-in decodes about 300 tokens/s, and its control 1,200."""

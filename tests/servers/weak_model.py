@@ -2,6 +2,7 @@
 
 With --slow-when-quantized, the server with a quantized cache also sets off each alarm for speed.
 With --gives-up-graphs=MODE, it says that it has, and is slower for it, like the cured vLLM under speculation.
+With --needs-full-graphs, it does not boot when it is told to do without them.
 """
 
 import json
@@ -19,7 +20,10 @@ seconds = 0.05  # for decoding a count
 if gives_up_graphs:
     warning = Path(__file__).with_name("gives-up-graphs.txt").read_text()
     print(warning.replace("=PIECEWISE", f"={gives_up_graphs[1]}"), flush=True)
-if gives_up_graphs or re.search(r"cudagraph_mode\W+(PIECEWISE|NONE)", given):
+told_to_give_up_graphs = re.search(r"cudagraph_mode\W+(PIECEWISE|NONE)", given)
+if told_to_give_up_graphs and "--needs-full-graphs" in given:
+    sys.exit("RuntimeError: this server needs full graphs")
+if gives_up_graphs or told_to_give_up_graphs:
     seconds *= 4
 if quantized and "--slow-when-quantized" in given:
     seconds *= 6
