@@ -24,6 +24,7 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.servers.api import Counters, Reply, ServerInfo
 from tqconf.servers.client import Client
 from tqconf.servers.engines.llama import LlamaServer
+from tqconf.servers.engines.vllm import VLLM
 from tqconf.servers.room import Room
 from tqconf.servers.transport import Transport
 
@@ -127,4 +128,13 @@ def test_ballast_is_as_large_as_the_gpu_allows(gib, width):
     server = ballast_server(ballast_width(gpu), "mtp")
 
     assert server.canary.width == width
-    assert Room(gpu, gpu.free_bytes, 64 * GIB).capacity(server.control.recipe) >= 1
+    room = Room(gpu, gpu.free_bytes, 64 * GIB)
+    assert min(room.capacity(server.recipe), room.capacity(server.control.recipe)) >= 1
+
+
+@pytest.mark.parametrize(("width", "tested_gib", "control_gib"), [(2560, 25.6, 26.9), (1024, 13.7, 15.7)])
+def test_estimates_cover_what_the_servers_held_on_an_h200_after_100k(width, tested_gib, control_gib):
+    server = ballast_server(width)
+
+    assert VLLM.canary_bytes(server.recipe) >= tested_gib * GIB
+    assert VLLM.canary_bytes(server.control.recipe) >= control_gib * GIB

@@ -40,6 +40,7 @@ from tqconf.spec.models import attention_heads, layer_types
 CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
 GDN_PREFILL = "--gdn-prefill-backend"
 HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
+_LONG_PREFILL_BYTES = 3 * 2**30  # with ballast, a prompt of 100K takes 2.6 GiB beyond the estimate if it is quantized
 _USUAL_HEAD_DIMS = (64, 128, 256)
 _LOWERS_GRAPH_MODE = re.compile(r"(?:[Ss]etting|Overriding) (?:cudagraph_mode ?)?(?:=|to )(PIECEWISE|NONE)\b")
 _COST_OF_GRAPH_MODE = {
@@ -207,8 +208,10 @@ class Vllm(ServingEngine):
         return recipe.with_flags(GDN_PREFILL, "triton").with_untested("FlashInfer's Gated DeltaNet prefill")
 
     def canary_bytes(self, recipe: Recipe) -> int:
-        weights = ballast.weight_bytes(recipe.canary) if recipe.canary and recipe.canary.width else 0
-        return super().canary_bytes(recipe) + weights + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
+        needed = super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
+        if recipe.canary and recipe.canary.width:
+            needed += ballast.weight_bytes(recipe.canary) + (_LONG_PREFILL_BYTES if recipe.settings.cache else 0)
+        return needed
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
         recipe = recipe.without_flags("--disable-log-stats")  # cases read the counters, and no answer depends on them
