@@ -1,20 +1,29 @@
-"""Tell whether another process is using a GPU, by how busy it is once this one has stopped using it.
+"""Tell whether another process is using a GPU, by looking at it once this one has stopped using it.
 
 The list of a GPU's processes would not do: in a container it lacks the others, and an idle one is harmless.
 """
 
+import os
+import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import median
 from time import monotonic, sleep
 
 from tqconf.core.errors import Inconclusive
 from tqconf.core.gpus import Gpu
+from tqconf.core.measurements import note
+from tqconf.core.paths import PACKAGE
 
 IDLE_PERCENT = 10  # of the time in which a kernel runs; allows for a desktop on the same GPU
 OWN_LOAD_SECONDS = 2  # NVML looks back up to a second, so it shows this process's work for a while
 IDLE_WITHIN_SECONDS = 10  # a server that boots uses the GPU in bursts
+HARMLESS_SHARE = 0.02  # a load can cost nearly twice its share, and the closest floors allow 5%
 WATCH_SECONDS = 3
 POLL_SECONDS = 0.1
+PROBE_SECONDS = 120  # importing torch can be slow
 
 
 def require_idle(gpu: Gpu, within_seconds: float = IDLE_WITHIN_SECONDS) -> int:
@@ -31,25 +40,56 @@ def require_idle_after_own_work(gpu: Gpu) -> None:
     require_idle(gpu, within_seconds=OWN_LOAD_SECONDS)
 
 
-def _watch(gpu: Gpu) -> list[int]:
-    """Return how busy the GPU is at each moment of some seconds. Raise Inconclusive unless it stays idle."""
+def probe(gpu: Gpu) -> float:
+    """Measure the share of its time that a busy process loses on this GPU. If that cannot be done, say why and give 0.
+
+    NVML does not count the GPU's switches between processes, so a load that wakes often can read 0% and cost 15%.
+    The probe has a process of its own, so that this one holds no memory that a server may need.
+    """
+    command = [sys.executable, "-m", "tqconf.core.gpu_probe"]
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": gpu.uuid}
+    try:
+        done = subprocess.run(command, cwd=PACKAGE.parent, env=variables, capture_output=True, timeout=PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Inconclusive(f"a second of work on {gpu.name} did not end within {PROBE_SECONDS} seconds") from None
+    if done.returncode == 0:
+        return float(done.stdout.split()[-1])
+    errors = re.findall(r"^[\w.]*Error: .*", done.stderr.decode(errors="replace"), re.MULTILINE)
+    reason = errors[-1] if errors else f"it ended with status {done.returncode}"
+    note("light load", f"only NVML could look for one, since the probe does not run: {reason}")
+    return 0
+
+
+def _require_harmless(gpu: Gpu, share: float) -> None:
+    if share > HARMLESS_SHARE:
+        raise Inconclusive(f"another process takes {share:.0%} of the time of {gpu.name}, so a low speed is not judged")
+
+
+def require_no_light_load(gpu: Gpu) -> None:
+    _require_harmless(gpu, probe(gpu))
+
+
+def _watch(gpu: Gpu) -> None:
+    """Raise Inconclusive unless NVML shows an idle GPU for some seconds."""
     percents = []
     end = monotonic() + WATCH_SECONDS
     while monotonic() < end:
         sleep(POLL_SECONDS)
         percents.append(require_idle(gpu, within_seconds=0))
-    return percents
+    _require_harmless(gpu, median(percents) / 100)
 
 
 @contextmanager
-def undisturbed(gpu: Gpu) -> Iterator[list[int]]:
-    """Raise Inconclusive unless the GPU is idle for some seconds, both before the code inside and right after it.
+def undisturbed(gpu: Gpu) -> Iterator[None]:
+    """Raise Inconclusive unless no other process uses the GPU, both before the code inside and right after it.
 
-    A load that comes in bursts passes `require_idle`. That check is enough for a pass, but an alarm needs this one.
-    Yield a list that gets every reading of those seconds, in percent. They show a light load, such as a desktop's.
+    A light load passes `require_idle`, and so do bursts. That check is enough for a pass, but an alarm needs this one.
     """
+    sleep(OWN_LOAD_SECONDS)  # an idle reading may be from before this process's work, which the next one then shows
     require_idle(gpu)
-    percents = _watch(gpu)
-    yield percents
-    require_idle_after_own_work(gpu)
-    percents += _watch(gpu)
+    _watch(gpu)
+    require_no_light_load(gpu)
+    yield
+    require_no_light_load(gpu)
+    sleep(OWN_LOAD_SECONDS)
+    _watch(gpu)

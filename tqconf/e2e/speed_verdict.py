@@ -25,17 +25,6 @@ class Floor:
         return Interval.of(self.values(timing))
 
 
-def _despite_a_light_load(timing: Timing, missed: Sequence[Floor]) -> list[Floor]:
-    """Return the floors that are missed by more than other processes took. Raise Inconclusive if there are none."""
-    if clearly := [floor for floor in missed if floor.interval(timing).high < floor.least * (1 - timing.light_load)]:
-        return clearly
-    floor = missed[0]
-    raise Inconclusive(
-        f"another process keeps the GPU {timing.light_load:.0%} busy, which may be why {floor.figure} is "
-        f"{floor.interval(timing)}, below its floor of {floor.least:.4g}"
-    )
-
-
 def time_until_decided(timing: Timing, floors: Sequence[Floor]) -> list[Floor]:
     """Add runs until the floors can be judged, and return those that are missed. Raise Inconclusive at the limit."""
     most_runs = timing.workload.runs * (MOST_SERIES if timing.is_side_by_side else MOST_SERIES_IN_TURNS)
@@ -43,7 +32,7 @@ def time_until_decided(timing: Timing, floors: Sequence[Floor]) -> list[Floor]:
         runs = len(timing.tested.rates)
         missed = [floor for floor in in_doubt if floor.interval(timing).high < floor.least]
         if missed and runs >= timing.workload.runs * SERIES_FOR_AN_ALARM:
-            return _despite_a_light_load(timing, missed)
+            return missed
         if runs >= most_runs:
             floor = in_doubt[0]
             raise Inconclusive(

@@ -4,12 +4,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Protocol
 
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.gpu_load import require_idle, require_idle_after_own_work, undisturbed
+from tqconf.core.gpu_load import require_idle, require_idle_after_own_work, require_no_light_load, undisturbed
 from tqconf.core.gpus import Gpu
 from tqconf.core.measurements import assert_at_least
 from tqconf.core.output import excerpt
@@ -21,6 +20,7 @@ from tqconf.servers.api import Prompt, Reply, Server
 from tqconf.spec.needs import Need
 
 WARM_UPS, RUNS = 2, 20
+RUNS_BETWEEN_PROBES = 5
 ANSWER_TOKENS, DEEP_PROMPT_TOKENS = 64, 8000
 
 
@@ -129,7 +129,6 @@ class Timing:
     gpu: Gpu | None  # the one that they run on, if that is known
     tested: Series = field(default_factory=Series)
     control: Series = field(default_factory=Series)
-    light_load: float = 0  # the largest share of the GPU's time that other processes took around a series
 
     @property
     def is_side_by_side(self) -> bool:
@@ -165,9 +164,8 @@ class Timing:
         if not self._watched_gpu:
             yield
         elif self._is_in_doubt:
-            with undisturbed(self._watched_gpu) as percents:
+            with undisturbed(self._watched_gpu):
                 yield
-            self.light_load = max(self.light_load, fmean(percents) / 100)
         else:
             yield
             require_idle(self._watched_gpu)
@@ -202,5 +200,7 @@ class Timing:
         timed = self.workload.run(served, context, seeds)
         if self._watched_gpu and self._is_in_doubt and served is self.served:  # a burst can last just one series
             require_idle_after_own_work(self._watched_gpu)
+            if run % RUNS_BETWEEN_PROBES == 0:
+                require_no_light_load(self._watched_gpu)
         if run >= 0:
             series.runs.append(timed)
