@@ -8,6 +8,7 @@ import torch
 
 KERNELS_IN_A_PIECE = 100  # tiny ones, so on any GPU a piece is much shorter than a process's turn of about 2 ms
 PIECES = 4000
+WARM_UP_PIECES = 1000  # of those; an idle GPU first has to raise its clock
 
 
 def time_pieces() -> list[float]:
@@ -22,7 +23,7 @@ def time_pieces() -> list[float]:
         piece.replay()
         end.record()
     torch.cuda.synchronize()
-    return [earlier.elapsed_time(later) for earlier, later in pairwise(ends)]
+    return [earlier.elapsed_time(later) for earlier, later in pairwise(ends[WARM_UP_PIECES:])]
 
 
 def share_lost(times: Sequence[float]) -> float:
