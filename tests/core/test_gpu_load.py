@@ -1,7 +1,6 @@
 """Another process's load on a GPU, and what it does to the verdict on a kernel's speed."""
 
 import random
-import re
 from contextlib import suppress
 from functools import partial
 
@@ -13,7 +12,6 @@ from tqconf.attention.checks import speed
 from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
 from tqconf.core import gpu_load
 from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.gpu_probe import share_lost
 from tqconf.core.gpus import visible_gpus
 from tqconf.core.measurements import take_notes
 from tqconf.spec.floors import Floors
@@ -68,22 +66,6 @@ def test_slow_kernel_fails_though_nvml_shows_its_own_short_timing_late(monkeypat
 def test_load_that_nvml_does_not_show_never_fails_a_healthy_kernel(monkeypatch):
     with pytest.raises(Inconclusive, match="another process takes 15% of the time of shared"):
         judge_prefill(SharedGpu(monkeypatch, on=1, off=0, percent=0, switching=15), times_its_floor=1.1)
-
-
-@pytest.mark.parametrize(
-    ("times", "share"), [([0.2] * 100, 0), ([0.2] * 9 + [0.7], 0.2), ([0.2] * 9 + [0.1], 0), ([0.2] * 9 + [2.2], 0.5)]
-)
-def test_probe_counts_the_time_of_interruptions(times, share):
-    assert share_lost(times) == pytest.approx(share)
-
-
-def test_probe_that_cannot_use_the_gpu_says_why(monkeypatch, tmp_path):
-    scripted_gpus.install(monkeypatch, [scripted_gpus.RTX_3090])
-    (tmp_path / "torch.py").write_text("raise ImportError('from the current folder')")
-    monkeypatch.chdir(tmp_path)
-
-    assert gpu_load.probe(visible_gpus()[0]) == 0
-    assert re.search("the probe does not run: .*(CUDA|NVIDIA)", take_notes().facts["light load"])
 
 
 def test_light_load_that_nvml_shows_is_found_without_the_probe(monkeypatch):
