@@ -311,3 +311,13 @@
       new: 'HOPPER_TILINGS'
       layer: kernels
       suspect: compile and 4bit_nc
+    first-chunk-tiles-sized-for-hopper:
+      old: 'workspace, out, self.tiling)'
+      new: 'workspace, out, HOPPER_TILINGS[self.paged.width] if requests.lengths[0] == len(queries) else self.tiling)'
+      layer: kernels
+      suspect: compile and 4bit_nc
+    mixed-batch-tiles-sized-for-hopper:
+      old: 'workspace, out, self.tiling)'
+      new: 'workspace, out, HOPPER_TILINGS[self.paged.width] if plan.decodes else self.tiling)'
+      layer: kernels
+      suspect: compile and 4bit_nc

@@ -13,18 +13,29 @@ from tqconf.emulation.compiler import Resources, compiling
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 
 CPU = torch.device("cpu")
+CHUNKS = (8, 16, 32, 64, 128, 256)  # launchers choose kernels and tiles by a chunk's size, mostly in powers of two
+CACHED = 32
 
 
-def _run_chunks(subject: Subject, layer: Layer) -> None:
-    """Run a verify step and a long chunk, for which a backend may have more kernels."""
+def _run_batches(subject: Subject, layer: Layer) -> None:
+    """Run each shape of batch for which a backend may have another kernel, or another variant of one."""
     config = EngineConfig(layer, speculation="ngram")
     with subject_code(configuring=True):
         backend = subject.backend(config)
-    cache = PagedCache(layer, backend.slot_bytes, math.ceil(config.max_context / layer.page_size), CPU, Placement())
+    pages = math.ceil(config.max_context / layer.page_size)
+    cache = PagedCache(layer, backend.slot_bytes, config.max_requests * pages, CPU, Placement())
     runner = BatchRunner(backend, config, [cache])
-    for count in (config.decode_len, 160):
+
+    def work(count: int, cached: int = CACHED, request: int = 0) -> Work:
         qkv = torch.zeros(1, count, sum(runner.head_counts), layer.head_size, dtype=layer.dtype)
-        runner.run([Work(cache.blocks, 32, qkv, prefilling=count > config.decode_len)], host_slack=0, eager=True)
+        blocks = cache.blocks[request * pages : (request + 1) * pages]
+        return Work(blocks, cached, qkv, prefilling=count > config.decode_len)
+
+    verify_steps = [work(config.decode_len, request=request) for request in range(config.max_requests)]
+    chunks = [[work(count, cached)] for count in CHUNKS for cached in (0, CACHED)]
+    mixed = [*verify_steps[1:], work(max(CHUNKS))]
+    for batch in (verify_steps[:1], verify_steps, *chunks, mixed):
+        runner.run(batch, host_slack=0, eager=True)
 
 
 def compile_kernels(subject: Subject, layer: Layer) -> list[Resources]:
@@ -35,7 +46,7 @@ def compile_kernels(subject: Subject, layer: Layer) -> list[Resources]:
             slots = driver.store(driver.inputs.vectors(32), driver.inputs.vectors(32))
             driver.decode(driver.inputs.queries(1), [slots])
             if hasattr(subject, "backend"):
-                _run_chunks(subject, layer)
+                _run_batches(subject, layer)
         except Violation as violation:
             # A kernel in CUDA C++ cannot be launched here, which is no fault. The Triton kernels before it still count.
             if "no CUDA-capable device" not in violation.message:
