@@ -18,7 +18,7 @@ CACHED = 32
 
 
 def _run_batches(subject: Subject, layer: Layer) -> None:
-    """Run each shape of batch for which a backend may have another kernel, or another variant of one."""
+    """Run verify steps, chunks and a mixed batch, for which a backend may have more kernels or other variants."""
     config = EngineConfig(layer, speculation="ngram")
     with subject_code(configuring=True):
         backend = subject.backend(config)
