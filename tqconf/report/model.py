@@ -80,6 +80,15 @@ class Scope:
 
 
 @dataclass(frozen=True)
+class OpenQuestion:
+    """Something that bears on the verdict, and that was assumed, dropped or left unjudged. It rules out a pass."""
+
+    found: str  # a sentence
+    to_settle: str  # the command that would settle it, or else what to change
+    about_the_subject: bool = False  # another build or model may have run, so a failure proves nothing either
+
+
+@dataclass(frozen=True)
 class Change:
     id: str
     how: str

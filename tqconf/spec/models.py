@@ -1,6 +1,7 @@
 """The model shapes of `fixtures/models.yaml`, as Hugging Face configs."""
 
 import copy
+import re
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -20,6 +21,15 @@ class Heads(NamedTuple):
     query: int
     kv: int
     head_dim: int
+
+
+def model_named_in(name: str) -> str | None:
+    """Return the entry of the table that a repository's or a file's name stands for."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", text.lower())
+
+    return next((entry for entry in load_fixture("models") if letters(entry) in letters(name)), None)
 
 
 def model_config(name: str, depth: int | None = None) -> dict[str, Any]:

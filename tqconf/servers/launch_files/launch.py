@@ -18,7 +18,7 @@ from tqconf.servers.launch_files.formats import Format
 from tqconf.servers.launch_files.places import Word, texts
 from tqconf.servers.launch_files.reading import Container, FoundServer, Reading, is_unknown, known_part, refusal
 from tqconf.servers.launch_files.recipe_yaml import DEFAULT_LAUNCH
-from tqconf.spec.catalog import load_fixture
+from tqconf.spec.models import model_named_in
 
 _OURS_TO_SET = r"--(model|host|port|api-key|api-key-file|uds|slot-save-path)"
 _NO_ANSWER_DEPENDS_ON = re.compile(  # so the value of such a flag need not be known
@@ -87,14 +87,6 @@ def remember_secrets(recipe: Recipe) -> None:
     for name, *values in recipe.flags.items:
         for value in values:
             remember({name: value})
-
-
-def _known_geometry(model: str) -> str | None:
-    def letters(name: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", name.lower())
-
-    spelling = letters(model)
-    return next((name for name in load_fixture("models") if letters(name) in spelling), None)
 
 
 def _anchored(word: str, folders: Sequence[Path]) -> str:
@@ -273,7 +265,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         flags=flags,
         environment=tuple(environment.items()),
         launch=() if engine.is_installed_build(launch) else tuple(known_part(word, "?") for word in launch),
-        geometry=server.geometry or _known_geometry(model),
+        geometry=server.geometry or model_named_in(model),
         untested=("the commands before the server",) if server.setup else (),
     )
     remember_secrets(recipe)
