@@ -13,8 +13,9 @@ from tqconf.core.errors import NotApplicable
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.deployment import Deployment
 
+from .shared_checks import LONG_CHUNK
+
 pytestmark = for_deployments
-LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
 
 
 def start(drivers: Drivers, deployment: Deployment) -> EngineDriver:

@@ -19,8 +19,9 @@ from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
+from .shared_checks import LONG_CHUNK, memory_of_long_chunks
+
 LAYER = Layer(query_heads=2, kv_heads=1)
-LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
 SPARE_BYTES = 0.03 * 24 * GIB  # most recipes take 97% of the GPU, and an RTX 3090 has 24 GiB
 gpu = needs(Need.GPU)
 
@@ -120,16 +121,6 @@ def test_workspace_stays_where_graphs_captured_it(drivers: Drivers) -> None:
 
     moved = engine.workspace().data_ptr() != captured.data_ptr()
     assert_at_most("moves of the workspace", int(moved), 0, "workspace-moved")
-
-
-def memory_of_long_chunks(engine: EngineDriver) -> tuple[int, float]:
-    """Return the bytes that the first long chunk takes, and those that a later one holds for each cached token."""
-    short, long = 256, 512
-    engine.prefill(lengths=[16, short, long])
-    first = engine.step_memory([LONG_CHUNK, 0, 0])  # what is allocated once would hide the growth
-    on_short = engine.step_memory([0, LONG_CHUNK, 0])
-    on_long = engine.step_memory([0, 0, LONG_CHUNK])
-    return first.peak, (on_long.peak - on_short.peak) / (long - short)
 
 
 @requirement("ENG-10")
