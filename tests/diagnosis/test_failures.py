@@ -80,7 +80,7 @@ ENDINGS = {
     "[rank1]:[F ProcessGroupNCCL.cpp:9] something new": None,
     "[rank1]:[F506 10:00:00.1 ProcessGroupNCCL.cpp:9] something new": None,
     "radv/amdgpu: The CS has been cancelled because the context is lost.": None,
-    "NVRM: GPU 0000:01:00.0: GPU has fallen off the bus.": None,
+    "NVRM: GPU 0000:01:00.0: GPU has fallen off the bus.": "gpu-unavailable",
     "update_slots : failed to decode the batch, n_batch = 1, ret = 1": None,
     "0.09.000.000 E decode: something new": None,
     "libggml-base.so(ggml_print_backtrace+0x21f)[0x7f00]": None,

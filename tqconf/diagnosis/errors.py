@@ -38,7 +38,7 @@ _PHRASES = (
     "free():", "malloc():", "corrupt", "munmap_chunk", "smashing", "access fault", "Xid", "0x0000", "Faulting",
     "ERROR", "CRITICAL", "FATAL", "rror", "failed", "xception", "couldn't", "unable to", "insufficient", "invalid",
     "xit code", "xit Code", "xit status", "exited", "exiting due", "died", "Dumping", '1.1" 50',
-    "context is lost", "fallen off the bus", "panicked at",
+    "context is lost", "fallen off the bus", "panicked at", "size limit exceeded",
 )
 # fmt: on
 _SIGNALS = (
@@ -47,6 +47,7 @@ _SIGNALS = (
 )
 _DEATH = re.compile(
     rf"(^|^zsh: |(^|: |\]\+?) *\d* +){_SIGNALS}(: \d+)?($|  | \(core| [\w./\"$-]*(llama|vllm|python|server))"  # shells
+    r"|(?i:file size limit exceeded)|SIGXFSZ"
     r"|\(core dumped\)|Segmentation fault|Segfault encountered|Fatal Python error|Windows fatal exception"
     r"|\bSIG(KILL|SEGV|ABRT|ILL|BUS|FPE)\b|signal:? \(?(4|6|7|8|9|11|killed|aborted|segmentation)\b"
     r"|(?i:exit(ed with)? ?(code|status( code)?))\W{1,3}(13[24-79]|-(4|6|7|8|9|11)|-1073\d+|3221\d+|0xc0+\w+)\b"
@@ -74,7 +75,7 @@ _MESSAGE = re.compile(
     r"^[\w.]*(Error|Exception): |^([a-z_]\w*\.)+[A-Z]\w*(?<!Warning): "
     r"|^(\S+( serve)?: )?(error\b|ERROR:|FATAL:)|(CUDA|ROCm|HIP) error|\[(ERROR|FATAL)\]"
     r"|level=ERROR|^.{0,60}\b(ERROR|CRITICAL)\b.* [\w.]*Error: |error (while )?loading|symbol lookup error"
-    r"|failed to decode the"
+    r"|failed to decode the|Error response from daemon"
     # llama.cpp and Lucebox print no level unless they are asked to, but name the function or the part.
     r"|^((srv|slot) +)?([\w()~]+:|\[[\w-]+\]) (.{0,200}\b)?"
     r"(error\b|failed|couldn't|unable to|invalid(?!at)|insufficient memory)"
