@@ -67,7 +67,7 @@ def run_doctor(tmp_path, monkeypatch, capsys):
 
 
 def test_every_sample_has_an_answer():
-    assert {path.name for path in SAMPLES.iterdir()} == {*VLLM, *LLAMA, *REFUSED}
+    assert {path.name for path in SAMPLES.iterdir() if path.is_file()} == {*VLLM, *LLAMA, *REFUSED}
 
 
 @pytest.mark.parametrize("name", VLLM)
