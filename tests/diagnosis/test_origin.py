@@ -40,7 +40,7 @@ def test_another_backends_reason_is_not_turboquants():
 def test_no_engine_gets_anothers_advice():
     illegal = "CUDA error: an illegal memory access was encountered"
 
-    assert "cudagraph_mode" in shown(RUNNING["vllm"] + illegal)
+    assert "CUDA_LAUNCH_BLOCKING" in shown(RUNNING["vllm"] + illegal)
     assert "workaround" not in shown(RUNNING["llama"] + illegal)
     assert "workaround" not in shown(RUNNING["vllm"] + "OSError: libcuda.so.1 not found")
     assert "workaround" not in shown("[server] listening on http://127.0.0.1:80\nggml/src/fattn.cu:9: fatal error")

@@ -1,12 +1,10 @@
 """`tqconf diagnose LOG`"""
 
-import io
 import json
 import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tqconf.core.errors import BadInput
@@ -14,9 +12,6 @@ from tqconf.diagnosis import Diagnosis, Finding, diagnose
 from tqconf.diagnosis.course import FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import ENGINES
-from tqconf.servers.launch_files.launch import launch_of
-from tqconf.servers.launch_files.reading import Reading
-from tqconf.servers.launch_files.server_log import read_log
 from tqconf.spec.catalog import faults
 
 SHOWN_LINES = 40
@@ -29,14 +24,9 @@ def _silent_faults(found: Diagnosis) -> list[str] | None:
     silent = [fault for fault in silent if found.engine and fault.can_be_in(found.engine.name)]
     if found.status != "clean" or not silent or found.cache.turboquant is False:
         return []
-    try:
-        servers = read_log((found.arguments or "").encode(), io.BytesIO())
-        recipe = launch_of(Reading(Path("log"), {}), "log", servers[0], None).recipe if servers else None
-    except BadInput:
-        recipe = None
-    if recipe is None:
+    if found.conditions is None:
         return None
-    met = {name for name, is_met in recipe.engine.conditions(recipe).items() if is_met}
+    met = {name for name, is_met in found.conditions.items() if is_met}
     return [f.slug for f in silent if found.cache.turboquant and f.only_with and met.issuperset(f.only_with)]
 
 
@@ -106,7 +96,7 @@ def _beyond_the_log(found: Diagnosis, log: str) -> Iterator[str]:
 
 def _paragraphs(found: Diagnosis, log: str = "-") -> Iterator[str]:
     if found.cause:
-        yield _explain("Root cause", found.cause, found)
+        yield _explain("The server is sick" if found.cause.is_sickness else "Root cause", found.cause, found)
     elif found.failure:
         lines = [*found.failure.lines, *[line for line in found.failure.after if line.strip()][:LINES_AFTER]]
         shown = lines if len(lines) <= SHOWN_LINES else [lines[0], "  ...", *lines[2 - SHOWN_LINES :]]

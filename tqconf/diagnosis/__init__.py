@@ -1,12 +1,15 @@
-"""Find the root cause in a server's log. It is read once, in pieces, by the three readers of this package."""
+"""Find the root cause in a server's log. It is read once, in pieces, by the readers of this package."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
 
+from tqconf.diagnosis.advice import fitted, is_ruled_out
 from tqconf.diagnosis.course import Course, FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import Cache, Engine, OriginReader
+from tqconf.diagnosis.progress import ProgressReader
 from tqconf.diagnosis.reading import pieces
+from tqconf.diagnosis.settings import SettingsReader
 from tqconf.diagnosis.signatures import Finding, SignatureReader, faults_of_error, most_specific, with_spelling_checked
 
 __all__ = ["Diagnosis", "Finding", "diagnose"]
@@ -22,15 +25,16 @@ class Diagnosis:
     death: FirstError | None  # the first abort, signal or kill
     earlier: FirstError | None  # how a start failed that came before the one with the cause, or with `failure`
     doubt: str | None  # why the log does not show a server that came up and stayed up
-    arguments: str | None = field(repr=False)  # as `OriginReader.arguments`
+    conditions: dict[str, bool] | None  # of the latest start, if the log has all of its arguments
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.fault.kind == kind]
 
     @property
     def cause(self) -> Finding | None:
-        """The first known fault. What follows is, as a rule, other processes dying of it."""
-        return next(iter(self.of_kind("fault")), None)
+        """The first known fault. What follows is, as a rule, other processes dying of it. A sickness comes last."""
+        faults = sorted(self.of_kind("fault"), key=lambda finding: finding.is_sickness)
+        return next((finding for finding in faults if not (finding.is_sickness and self.failure)), None)
 
     @property
     def status(self) -> Literal["known", "unknown", "clean"]:
@@ -48,24 +52,38 @@ class Diagnosis:
 
 
 def diagnose(log: BinaryIO) -> Diagnosis:
-    origin, course, signatures = OriginReader(), Course(), SignatureReader()
+    origin, settings, course, signatures = OriginReader(), SettingsReader(), Course(), SignatureReader()
+    progress = ProgressReader(settings)
     for piece in pieces(log):
-        origin.read(piece)
-        course.read(piece)
-        signatures.read(piece)
+        for reader in (origin, settings, course, signatures, progress):
+            reader.read(piece)
 
     failure = course.failure
+    doubt = course.doubt or (
+        "the engine's last report shows work that makes no progress" if progress.is_stalled else None
+    )
     engine = origin.engine(failed=failure is not None)
 
     def can_be(finding: Finding) -> bool:
-        if finding.fault.kind == "echo" and finding.level == "WARNING" and not (failure or course.doubt):
+        if finding.fault.kind == "echo" and finding.level == "WARNING" and not (failure or doubt):
             return False  # the server got over it
         if engine and not finding.fault.can_be_in(engine.name):
+            return False
+        if is_ruled_out(finding.fault, conditions_at(finding.position)):
             return False
         return not finding.fault.blames_turboquant or cache_at(finding.position).turboquant is not False
 
     def cache_at(position: int | None) -> Cache:
-        return origin.cache(course.run_around(position))
+        cache = origin.cache(course.run_around(position))
+        is_default = cache.turboquant is None and settings.at(position).values.get("kv_cache_dtype") == "auto"
+        return Cache("auto", turboquant=False) if is_default else cache
+
+    def conditions_at(position: int | None) -> dict[str, bool]:
+        return settings.at(position).conditions() | cache_at(position).conditions()
+
+    def with_its_advice(finding: Finding) -> Finding:
+        at = finding.position
+        return replace(finding, fault=fitted(finding.fault, finding.text, conditions_at(at), settings.at(at).version))
 
     findings = [
         with_spelling_checked(found, failure) for found in most_specific([*filter(can_be, signatures.findings)])
@@ -76,14 +94,15 @@ def diagnose(log: BinaryIO) -> Diagnosis:
         findings += [*filter(can_be, faults_of_error(failure))][:1]
     findings.sort(key=lambda finding: finding.line)
     shown = next((found for found in findings if found.fault.kind == "fault"), failure)
+    findings = sorted(findings + progress.findings(can_be), key=lambda finding: finding.line)
     return Diagnosis(
         engine=engine,
         cache=cache_at(failure.position if failure else None),
-        findings=findings,
-        unproven=unproven,
+        findings=[*map(with_its_advice, findings)],
+        unproven=[*map(with_its_advice, unproven)],
         failure=failure,
         death=course.death,
         earlier=course.failure_before(shown.position) if shown else None,
-        doubt=course.doubt,
-        arguments=origin.arguments,
+        doubt=doubt,
+        conditions=conditions_at(None) if settings.at(None).are_complete else None,
     )

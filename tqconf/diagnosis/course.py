@@ -49,19 +49,6 @@ _BEGINS_REQUEST = _phrases(
 _ENDS_REQUEST = _phrases("stop processing:", "all slots are idle", "send_error:", "cleaning up before exit")
 # It also comes up after its warm-up has left the GPU's backend unusable, and then fails every request.
 _FAILED_COMPUTATION = re.compile(r"failed to decode, ret = -3|command buffer \d+ failed")
-# A vLLM that hangs says so only at the level INFO. Its Rust frontend has shorter words for that.
-_STALL = re.compile(
-    rb"Avgpromptthroughput:0\.0tokens/s,Avggenerationthroughput:0\.0tokens/s,Running:[1-9]|Noavailablesharedmemory"
-    rb"|Avgprompttput:0\.0toks/s,Avggenerationtput:0\.0toks/s,ReqsRunning:[1-9]"
-)
-_PROGRESS_OR_STALL = _phrases(
-    "Avg prompt throughput",
-    "Avg prompt tput",
-    "Application startup complete",
-    "server is ready to accept requests",
-    'completions HTTP/1.1" 200',
-    "No available shared memory broadcast block found in 60 seconds",
-)
 
 
 @dataclass(frozen=True)
@@ -105,7 +92,7 @@ class Course:
         self._last_error_line = 0
         self._starts: list[int] = []
         self._lost_at: int | None = None  # the line of a start that follows no shutdown
-        self._in_request = self._stalled = self._has_router = False
+        self._in_request = self._has_router = False
 
     def read(self, piece: Piece) -> None:
         self._has_router |= _ROUTER in piece.squeezed
@@ -123,8 +110,6 @@ class Course:
         begun = max(piece.squeezed.rfind(phrase) for phrase in _BEGINS_REQUEST)
         if begun >= 0 or self._in_request:
             self._in_request = begun >= max(piece.squeezed.rfind(phrase) for phrase in _ENDS_REQUEST)
-        if (latest := max(piece.squeezed.rfind(phrase) for phrase in _PROGRESS_OR_STALL)) >= 0:
-            self._stalled = _STALL.match(piece.squeezed, latest) is not None
 
     def _notice_serving(self, piece: Piece, start: int, stop: int) -> None:
         """Take an answer as a sign that the server is up. The log may be a tail, or lack the line that says so."""
@@ -184,8 +169,6 @@ class Course:
         """Why the log does not show a server that came up and stayed up, even if it has no error."""
         if self._lost_at:
             return f"at line {self._lost_at} the server starts again, and it had not shut down"
-        if self._stalled:
-            return "the engine's last report shows work that makes no progress"
         if self._in_request:
             return "the log ends in the middle of a request"
         if self._phase in (Phase.UNKNOWN, Phase.STARTING):

@@ -8,7 +8,6 @@ from itertools import islice
 from tqconf.diagnosis.reading import Piece
 
 MOST_SETTINGS = 10_000
-_ARGUMENTS = "non-default args: {"
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,15 @@ class Cache:
     type: str | None = None  # "KEYS/VALUES" if the two differ
     turboquant: bool | None = None  # None if the log does not show it
 
+    def conditions(self) -> dict[str, bool]:
+        met = {} if self.turboquant is None else {"turboquant": self.turboquant}
+        if self.type:
+            met |= {"8-bit-keys": self.type.endswith("k8v4"), "two-cache-types": "/" in self.type}
+        return met
+
 
 class OriginReader:
     def __init__(self) -> None:
-        self.arguments: str | None = None  # the latest line in which vLLM lists its arguments; it may hold secrets
         self._marked: dict[Engine, int] = {}  # by the position of the first mark
         self._named: list[Engine] = []
         self._settings: deque[tuple[int, str | None]] = deque(maxlen=MOST_SETTINGS)  # None for one of `_TRACES`
@@ -93,8 +97,6 @@ class OriginReader:
             for at in piece.offsets(phrase):
                 if found := pattern.match(piece.squeezed, at, at + 100):
                     self._settings.append((piece.position + at, b"/".join(dict.fromkeys(found.groups())).decode()))
-        for at in deque(piece.offsets(_ARGUMENTS), maxlen=1):
-            self.arguments = next(piece.lines_from(at)).text
         for trace in _TRACES:
             self._settings.extend((piece.position + at, None) for at in piece.offsets(trace))
 

@@ -22,7 +22,7 @@ _COLOUR = re.compile(TERMINAL_CODE.encode())
 _TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d) "
 _UNIT = rb"\S{1,64} [\w.@-]{1,64}\[\d+\]: ?"
 _WRAPPER = re.compile(
-    rb"\n(?:[\w.-]+ +\| "  # docker compose
+    rb"\n((?:[\w.-]+ +\| "  # docker compose
     rb"|\[pod/[^\]\n]+\] "  # kubectl logs --prefix
     rb"|" + _TIME + rb"(?:std(?:out|err) [FP] |" + _UNIT + rb")?"  # --timestamps, and a node's own container logs
     rb"|(?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d(?:\.\d+)? (?:\| )?"  # Docker Desktop, and consoles of CI systems
@@ -30,7 +30,7 @@ _WRAPPER = re.compile(
     rb"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:[\d.]+ " + _UNIT + rb"|\[ ?\d{4,5}\] "  # journald; llama-server's router
     rb"|\((?=[\w =:-]{0,100}pid=\d)[^)\n]{0,200}\) ?"  # vLLM's and Ray's workers
     rb"|\(\w{1,64}\([\w()]{1,100} pid=\d[^)\n]{0,100}\) ?"  # Ray Data's
-    rb"|\[rank\d+\]: ?)+"
+    rb"|\[rank\d+\]: ?)*)"
 )
 _JSON_LINE = re.compile(rb'(?m)^\{"log":"(.*?)(?:\\r)?(?:\\n)?","stream":.*')  # Docker's own log files
 _JSON_ESCAPES = {rb"\u001b": b"\x1b", rb"\u003c": b"<", rb"\u003e": b">", rb"\"": b'"', rb"\t": b"\t"}
@@ -83,6 +83,7 @@ class Piece:
     first_line: int
     position: int  # of `squeezed` in the whole log, squeezed
     fresh: range  # offsets in `squeezed` that no other piece answers for, and that have the overlap on both sides
+    prefixes: list[bytes]  # what containers and workers had put before each line
 
     @cached_property
     def squeezed(self) -> bytes:
@@ -93,6 +94,15 @@ class Piece:
         """How many squeezed bytes, and how many newlines, come before each block."""
         blocks = [self.text[at : at + BLOCK_BYTES] for at in range(0, len(self.text), BLOCK_BYTES)]
         return [0, *accumulate(len(squeeze(b)) for b in blocks)], [0, *accumulate(b.count(b"\n") for b in blocks)]
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [*accumulate(map(len, self.text.translate(None, b" \t\r").split(b"\n")))]
+
+    def line_around(self, offset: int) -> tuple[int, bytes, int]:
+        """Return the number, the prefix and the start of the line that holds this offset of `squeezed`."""
+        index = bisect_right(self._line_starts, offset) - 1
+        return self.first_line + index, self.prefixes[index], self._line_starts[index]
 
     def offsets(self, phrase: str) -> Iterator[int]:
         """Yield the offsets in `squeezed` of a phrase, however it is spaced or wrapped."""
@@ -139,15 +149,16 @@ def _utf8(log: BinaryIO) -> Iterator[bytes]:
         data = log.read(PIECE_BYTES)
 
 
-def _cleaned(log: BinaryIO) -> Iterator[bytes]:
-    """Yield runs of whole lines, each after its newline, unless one is longer than a piece."""
+def _cleaned(log: BinaryIO) -> Iterator[tuple[bytes, list[bytes]]]:
+    """Yield runs of whole lines, each after its newline, unless one is longer than a piece. Their prefixes go apart."""
 
-    def clean(text: bytes) -> bytes:
+    def clean(text: bytes) -> tuple[bytes, list[bytes]]:
         if b'\n{"log":"' in text:
             text = _JSON_LINE.sub(rb"\1", text)
             for escape, character in _JSON_ESCAPES.items():
                 text = text.replace(escape, character)
-        return _WRAPPER.sub(b"\n", _COLOUR.sub(b"", text))
+        parts = _WRAPPER.split(_COLOUR.sub(b"", text))
+        return b"\n".join(parts[::2]), parts[1::2]
 
     rest = b"\n"
     for data in _utf8(log):
@@ -161,16 +172,20 @@ def _cleaned(log: BinaryIO) -> Iterator[bytes]:
 def pieces(log: BinaryIO) -> Iterator[Piece]:
     before = pending = b""
     lines = position = 0
+    prefixes: list[bytes] = []  # of the lines so far, back to the one in which `before` starts
 
     def piece(body: bytes, after: bytes) -> Piece:
         start = len(squeeze(before))
         text = before + body + after
         opened = text if text.startswith(b"\n") else b"\n" + text
         first_line = lines - before.count(b"\n") + text.startswith(b"\n")
-        return Piece(opened, first_line, position - start, range(start, start + len(squeeze(body))))
+        fresh = range(start, start + len(squeeze(body)))
+        del prefixes[: -opened.count(b"\n")]
+        return Piece(opened, first_line, position - start, fresh, prefixes.copy())
 
-    for text in _cleaned(log):
+    for text, its_prefixes in _cleaned(log):
         pending += text
+        prefixes += its_prefixes
         if len(pending) > 2 * OVERLAP_BYTES:
             body, pending = pending[:-OVERLAP_BYTES], pending[-OVERLAP_BYTES:]
             yield (last := piece(body, pending))

@@ -24,6 +24,7 @@ class Finding:
     text: str
     position: int
     level: str | None = None
+    is_sickness: bool = False  # the server reported no error
 
 
 def _surroundings(piece: Piece, at: int) -> bytes:

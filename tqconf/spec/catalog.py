@@ -55,6 +55,7 @@ class Fault:
     log_after: str | None = None
     log_is_vague: bool = False
     first_error: str | None = None  # a regular expression
+    figure: str | None = None  # a regular expression
     any_cache: bool = False
     of_the_machine: bool = False  # so it says nothing about the build
     case: str | None = None
