@@ -69,20 +69,19 @@ class Client:
         With `chat_only`, a prompt goes as a user's message.
         """
         self.transport = transport
+        transport.health_paths = {engine.health_path for engine in engines}
         self._engines = engines
         self._chat_only = chat_only
         self.known_info: ServerInfo | None = None
         self._counted_in_replies: list[Counters] = []
 
     def healthy(self) -> bool:
-        paths = {engine.health_path for engine in self._engines}
-        return not self.transport.broken and any(map(self.transport.optional, paths))
+        return not self.transport.broken and any(map(self.transport.optional, self.transport.health_paths))
 
     def assert_alive(self) -> None:
         """Fail if the server has died since its last answer. One that has failed a case already is passed over."""
-        for path in {engine.health_path for engine in self._engines}:
-            if not self.transport.broken:
-                self.transport.assert_alive(path)
+        if not self.transport.broken:
+            self.transport.assert_alive()
 
     def model_entry(self) -> dict[str, Any]:
         with _openai_format():
