@@ -1,21 +1,23 @@
 """Write a canary as a Hugging Face model folder, and as GGUF files beside it."""
 
+import fcntl
 import hashlib
 import json
 import re
-import tempfile
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tqconf.canaries import CANARIES, Canary, ballast, dense, dflash, gemma4, hybrid, nemotron_h, vocabulary
+from tqconf.canaries.checksums import is_intact, write_checksums
 from tqconf.canaries.hybrid_layers import Weights
 from tqconf.canaries.sparse_file import save_sparse
-from tqconf.core.errors import BadInput
+from tqconf.core.errors import BadInput, HarnessError
 from tqconf.core.paths import CACHE
 
 WEIGHTS = "model.safetensors"
@@ -100,7 +102,7 @@ def _write_configs(folder: Path, configs: dict[str, dict[str, Any]]) -> None:
 
 def _write_model(folder: Path, configs: dict[str, dict[str, Any]], weights: Weights) -> None:
     _write_configs(folder, configs)
-    save_file(weights, folder / WEIGHTS, {"format": "pt"})
+    (folder / WEIGHTS).write_bytes(save(weights, {"format": "pt"}))  # `save_file` ignores the umask, and uses 0600
 
 
 def _write_tokenizer(canary: Canary, folder: Path) -> None:
@@ -113,7 +115,7 @@ def _write_tokenizer(canary: Canary, folder: Path) -> None:
     _write_configs(folder, {"tokenizer_config": config})
     tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
 
 
 def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
@@ -156,15 +158,38 @@ def canary_meant_by(model: str | Canary) -> Canary | None:
     return None
 
 
+def _write_anew(canary: Canary, folder: Path, *, gguf: bool) -> None:
+    """Put a whole canary in the folder's place. A server that has the old files open keeps them."""
+    draft = folder.with_name(f"{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
+    try:
+        write_checksums(write_canary(canary, draft, gguf=gguf))
+        for path in (draft, *draft.rglob("*")):  # for a container's user, whatever the umask; nothing here is secret
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        if folder.exists():
+            shutil.rmtree(folder)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def cached_canary(canary: Canary, *, gguf: bool = False) -> Path:
-    """Return the canary's folder, written if needed. It is stable, since vLLM keys its compiled graphs by it."""
+    """Return the canary's folder, written if it is missing or damaged.
+
+    Its path is stable, since vLLM keys its compiled graphs by it.
+    """
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     name = f"{canary.name}-gguf" if gguf else canary.name
     folder = CACHE / "canaries" / f"{name}-{hashlib.sha256(source).hexdigest()[:8]}"
-    if not folder.exists():
+    if is_intact(folder):
+        return folder
+    try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = write_canary(canary, Path(scratch, "canary"), gguf=gguf)
-            with suppress(OSError):  # another run was faster
-                draft.rename(folder)
+        with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not is_intact(folder):  # another process may have been faster
+                _write_anew(canary, folder, gguf=gguf)
+    except OSError as error:
+        advice = "Make room or lift the limit, or name another folder in XDG_CACHE_HOME"
+        raise HarnessError(f"cannot write the canary {folder}: {error.strerror or error}. {advice}") from None
     return folder

@@ -4,10 +4,12 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 ELEMENT_BYTES = 2
+PAGE_ELEMENTS = 256  # much less than the file system's page, with which a tensor's start is not aligned
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,18 @@ class Sparse:
     part: Filled | None = None
 
 
-def _write_part(whole: np.ndarray, part: Filled) -> None:
-    """Write only the elements that are not zero, so that no other page of the file is touched."""
+def _write_part(file: BinaryIO, start: int, shape: tuple[int, ...], part: Filled) -> None:
+    """Write only the pages that are not zero. Through a memory map, a full disk would end the process by SIGBUS."""
     indices = np.nonzero(part.values)
-    whole[tuple(places[index] for places, index in zip(part.places, indices, strict=True))] = part.values[indices]
+    places = tuple(places[index] for places, index in zip(part.places, indices, strict=True))
+    page_of, place_in_page = np.divmod(np.ravel_multi_index(places, shape), PAGE_ELEMENTS)
+    numbers, row_of = np.unique(page_of, return_inverse=True)
+    pages = np.zeros((len(numbers), PAGE_ELEMENTS), "<f2")
+    pages[row_of, place_in_page] = part.values[indices]
+    for number, page in zip(numbers.tolist(), pages, strict=True):
+        first = number * PAGE_ELEMENTS
+        file.seek(start + ELEMENT_BYTES * first)
+        file.write(page[: math.prod(shape) - first].tobytes())
 
 
 def save_sparse(tensors: dict[str, Sparse], path: Path) -> None:
@@ -46,6 +56,6 @@ def save_sparse(tensors: dict[str, Sparse], path: Path) -> None:
         file.write(len(header).to_bytes(8, "little") + header)
         data_start = file.tell()
         file.truncate(data_start + size)
-    for name, tensor in tensors.items():
-        if tensor.part:
-            _write_part(np.memmap(path, "<f2", "r+", data_start + starts[name], tensor.shape), tensor.part)
+        for name, tensor in tensors.items():
+            if tensor.part:
+                _write_part(file, data_start + starts[name], tensor.shape, tensor.part)

@@ -1,8 +1,11 @@
 """`tqconf canary DIR`"""
 
+import errno
 import json
 import shlex
 from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
 
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import (
@@ -12,23 +15,37 @@ from tqconf.canaries.files import (
     GGUF,
     GGUF_FILES,
     GGUF_WITH_MTP,
+    WEIGHTS,
     canary_in,
     write_canary,
 )
-from tqconf.core.errors import BadInput
+from tqconf.core.errors import BadInput, HarnessError
+
+_WRONG_PATH = (errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ENAMETOOLONG, errno.EACCES)
+
+
+def _remove_weights(folder: Path) -> None:
+    for name in (WEIGHTS, *GGUF_FILES, f"{DRAFTER_FOLDER}/{WEIGHTS}", f"{DRAFTER_FOLDER}/config.json"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def main(options: Namespace) -> int:
     folder = options.folder
     canary = CANARIES[options.kind]
-    files = ("config.json", "model.safetensors", "tokenizer.json", DRAFTER_FOLDER, *GGUF_FILES)
+    files = ("config.json", WEIGHTS, "tokenizer.json", DRAFTER_FOLDER, *GGUF_FILES)
     if not canary_in(folder) and any((folder / name).exists() for name in files):
         raise BadInput(f"{folder} holds another model, which the canary would overwrite")
-    for name in GGUF_FILES:  # a dense canary would leave an earlier hybrid's drafters beside it
-        (folder / name).unlink(missing_ok=True)
-    for name in ("config.json", "model.safetensors"):
-        (folder / DRAFTER_FOLDER / name).unlink(missing_ok=True)
-    write_canary(canary, folder, gguf=True)
+    try:
+        _remove_weights(folder)  # a dense canary would leave an earlier hybrid's drafters beside it
+        write_canary(canary, folder, gguf=True)
+    except OSError as error:
+        with suppress(OSError):  # so that no half of a canary gets served, or is taken for another model
+            _remove_weights(folder)
+            for name in ("config.json", "tokenizer.json"):
+                (folder / name).unlink(missing_ok=True)
+            (folder / DRAFTER_FOLDER).rmdir()
+        kind = BadInput if error.errno in _WRONG_PATH else HarnessError
+        raise kind(f"cannot write the canary to {folder}: {error.strerror or error}") from None
     print(f"Wrote the {options.kind} canary. To serve it:")
     hybrid = " --language-model-only" if options.kind == "hybrid" else ""
     print(f"  vllm serve {folder} --kv-cache-dtype turboquant_4bit_nc --max-model-len 16384{hybrid}")
