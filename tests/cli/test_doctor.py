@@ -27,6 +27,26 @@ def test_mistakes_are_seen_before_a_boot(tmp_path, flags, found):
 
 
 @pytest.mark.parametrize(
+    ("flags", "unified", "levels"),
+    [
+        ("", False, []),
+        ("--gpu-memory-utilization 0.95", False, ["warning"]),
+        ("--no-enable-extensible-kv-cache", False, ["problem"]),
+        ("--kv-cache-memory-bytes 1000000000", False, ["problem"]),
+        ("--kv-cache-memory-bytes 1000000000 --gpu-memory-utilization 0.8", False, []),
+        ("--enable-prefix-caching", False, ["warning"]),
+        ("", True, ["warning"]),
+        ("--gpu-memory-utilization 0.5", True, []),
+    ],
+)
+def test_only_what_stops_the_server_is_a_problem_with_21_of_24_gib_free(tmp_path, flags, unified, levels):
+    recipe = replace(load(tmp_path, f"vllm serve Qwen/Qwen3.6-27B --kv-cache-dtype turboquant_k8v4 {flags}"), launch=())
+    gpu = replace(GPU, total_bytes=24 * 2**30, free_bytes=21 * 2**30, unified=unified)
+
+    assert [level for level, _ in check_recipe(recipe, [gpu])] == levels
+
+
+@pytest.mark.parametrize(
     ("arch", "driver", "cuda", "built_for", "levels"),
     [
         (86, "580.1", "13.0", "sm_80 sm_90", ["ok"]),

@@ -11,6 +11,8 @@ from tqconf.spec.architectures import architecture
 from tqconf.spec.models import attention_heads, model_config, text_config
 
 GENESIS_TOKEN_BUDGET = 4096
+DEFAULT_SHARE = 0.92  # of a GPU's memory, where the cache is not sized from what is free
+_FIXES_THE_CACHE_SIZE = ("--kv-cache-memory-bytes", "--num-gpu-blocks-override", "--enable-elastic-ep")
 
 
 def _block_tokens(recipe: Recipe) -> int | None:
@@ -30,7 +32,7 @@ def lint_flags(recipe: Recipe) -> Iterator[Remark]:
         yield "problem", f"{flags.value(CACHE)} is no preset: choose turboquant_{', turboquant_'.join(PRESETS)}"
     if (block := _block_tokens(recipe)) and settings.chunk < block and "--enable-prefix-caching" in flags:
         sizes = f"a block has about {block} tokens, and --max-num-batched-tokens is {settings.chunk}"
-        yield "problem", f"{sizes}: many builds refuse that"
+        yield "warning", f"{sizes}: some builds refuse that, and `tqconf check` tells whether yours does"
     drafts_asynchronously = settings.speculation and flags.switch("--async-scheduling") is not False
     if drafts_asynchronously and not graph_mode(recipe).startswith("FULL"):
         yield "warning", "turning full graphs off does not cure speculation unless --no-async-scheduling is set too"
@@ -47,16 +49,33 @@ def lint_flags(recipe: Recipe) -> Iterator[Remark]:
         yield "warning", f"Genesis may size its buffers too small: set GENESIS_PREALLOC_TOKEN_BUDGET={settings.chunk}"
 
 
+def _lint_share(recipe: Recipe, share: float | None, gpu: Gpu) -> Iterator[Remark]:
+    """By default vLLM sizes its cache from the free memory, and the share is only a cap. Otherwise it must be free."""
+    flags = recipe.flags
+    is_cap = flags.switch("--enable-extensible-kv-cache") is not False
+    is_cap &= not any(flag in flags for flag in _FIXES_THE_CACHE_SIZE)
+    spare = gpu.free_bytes - (share or DEFAULT_SHARE) * gpu.total_bytes
+    too_much = (
+        f"it takes {share or DEFAULT_SHARE:g} of {gpu.name}, of which only {gpu.free_bytes / GIB:.1f} GiB are free"
+    )
+    if spare < 0 and not is_cap:
+        yield "problem", too_much
+    elif gpu.unified and is_cap and share is None:
+        yield "warning", "without --gpu-memory-utilization it may take all unified memory, and the machine can freeze"
+    elif gpu.unified and spare < 8 * GIB:
+        left = max(spare, 0) / GIB
+        yield "warning", f"it leaves the host {left:.1f} GiB, and a machine with unified memory can freeze"
+    elif spare < 0 and share is not None:
+        yield "warning", f"{too_much}: it gets a smaller cache, and a build that cannot shrink it does not start"
+
+
 def lint_memory(recipe: Recipe, gpus: list[Gpu]) -> Iterator[Remark]:
-    share = recipe.flags.value("--gpu-memory-utilization") or "0.9"
-    if not share.replace(".", "", 1).isdigit() or not 0 < float(share) <= 1:
+    share = recipe.flags.value("--gpu-memory-utilization")
+    if share and not (share.replace(".", "", 1).isdecimal() and 0 < float(share) <= 1):
         yield "problem", f"--gpu-memory-utilization is a share between 0 and 1, not {share}"
         return
     for gpu in gpus:
-        spare = gpu.free_bytes - float(share) * gpu.total_bytes
-        if not recipe.canary and spare < 0:
-            yield "problem", f"it takes {share} of {gpu.name}, of which only {gpu.free_bytes / GIB:.1f} GiB are free"
-        elif not recipe.canary and gpu.unified and spare < 8 * GIB:
-            yield "warning", f"it leaves the host {spare / GIB:.1f} GiB, and a machine with unified memory can freeze"
+        if not recipe.canary:
+            yield from _lint_share(recipe, float(share) if share else None, gpu)
         if recipe.settings.cache == "k8v4" and not architecture(gpu.arch).native_fp8:
             yield "warning", f"on {gpu.name}, vLLM clips the keys of k8v4: tqconf repro ampere-key-clip"
