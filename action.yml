@@ -54,11 +54,13 @@ runs:
 
         # The variables go by standard input, so that no secret shows in the list of processes.
         # With `--ipc host`, runs on one machine share each GPU's lock.
+        # /root/.nv keeps what the driver compiles from PTX, as it must for FlashAttention on sm_120 and sm_121.
         in_image() {
           docker run --rm --init --name "${report##*/}" --ipc host "${devices[@]}" \
             --env TQCONF_PATCH --env-file /dev/stdin \
             --volume "$GITHUB_ACTION_PATH:/tqconf:ro" --volume "$report:/report" --volume "$GITHUB_WORKSPACE:/checkout:ro" \
-            --volume tqconf-cache:/root/.cache --volume tqconf-triton:/root/.triton --workdir /checkout \
+            --volume tqconf-cache:/root/.cache --volume tqconf-triton:/root/.triton \
+            --volume tqconf-cuda-jit:/root/.nv --workdir /checkout \
             --entrypoint /tqconf/tools/run-in-image.sh "$INPUT_IMAGE" "$@" <<< "$INPUT_VARIABLES"
         }
         run=(-m "$INPUT_TARGET" --tq-report=/report --junitxml=/report/junit.xml "${options[@]}")

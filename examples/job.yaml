@@ -9,6 +9,8 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      enableServiceLinks: false  # a Service named vllm would set VLLM_PORT to a URL, which stops each engine
+      runtimeClassName: nvidia  # k3s needs it. Remove it if `kubectl get runtimeclass` does not list it
       containers:
         - name: tqconf
           image: localhost/vllm-tqconf:1  # built from examples/Dockerfile
