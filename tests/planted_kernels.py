@@ -80,6 +80,17 @@ class Raises(TorchKernels):
         super().__init__(layer, device)
 
 
+class MeetsAnOldDriver(TorchKernels):
+    """Only the first error is the machine's."""
+
+    def __init__(self, layer, device):
+        if layer.preset == "k8v4":
+            raise RuntimeError("CUDA error: the provided PTX was compiled with an unsupported toolchain.")
+        if layer.preset == "4bit_nc":
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        super().__init__(layer, device)
+
+
 class AllNan(TorchKernels):
     def decode(self, queries, cache, block_table, lengths, out):
         out.fill_(float("nan"))

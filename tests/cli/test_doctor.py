@@ -1,4 +1,5 @@
 import sys
+import sysconfig
 from dataclasses import replace
 
 import pynvml
@@ -70,3 +71,14 @@ def test_driver_mismatch_is_named(monkeypatch, statuses):
     _, remarks = check_machine()
 
     assert [level for level, text in remarks if "driver mismatch" in text or "no GPU" in text] == ["problem"]
+
+
+def test_what_triton_lacks_is_named(monkeypatch, tmp_path):
+    scripted_gpus.install(monkeypatch, [scripted_gpus.RTX_3090], CC="no-such-cc", CPATH="", C_INCLUDE_PATH="")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *names: str(tmp_path))
+
+    problems = "\n".join(text for level, text in check_machine()[1] if level == "problem")
+
+    assert "finds no no-such-cc" in problems
+    assert "needs Python.h" in problems

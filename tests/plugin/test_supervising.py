@@ -39,6 +39,13 @@ def test_subjects_exception_is_its_own_whatever_its_words_and_its_folder(tmp_pat
     assert "(at kernels.py:" in ran.output
 
 
+def test_old_driver_is_the_machines_fault_and_a_missing_kernel_the_builds(tmp_path):
+    ran = Ran(tmp_path, planted("MeetsAnOldDriver"), SLOT_SIZES)
+
+    assert [result["outcome"] for result in ran.report["results"]] == ["error", "failed", "passed", "passed"]
+    assert "update the driver" in ran.report["results"][0]["message"]
+
+
 def test_crash_in_the_compiling_process_fails_its_case(tmp_path):
     ran = Ran(tmp_path, planted("EndsItsProcess"), "suites/kernels/test_architecture.py", "-k", "k8v4 and 128")
 

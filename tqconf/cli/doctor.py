@@ -1,13 +1,15 @@
-"""`tqconf doctor [RECIPE]`. It makes no CUDA context, so it is safe beside a running server."""
+"""`tqconf doctor [RECIPE]`. It uses a GPU only if that has room for a run, so it is safe beside a running server."""
 
 import os
 import re
 import shlex
 import shutil
+import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from reference_kernels.formats import PRESETS
@@ -18,6 +20,7 @@ from tqconf.servers.engines.base import CANARY_SERVER_BYTES, Recipe, Remark
 from tqconf.servers.launch_files.launch import Launch
 from tqconf.servers.recipe_files import read_launch
 from tqconf.spec.catalog import faults
+from tqconf.subjects.first_calls import first_calls
 
 OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 NEEDED_BYTES = 2 * CANARY_SERVER_BYTES + GIB  # a canary's server and its control
@@ -60,10 +63,34 @@ def _check_gpus(gpus: list[Gpu]) -> Iterator[Remark]:
         yield "problem", f"torch does not import: {describe(error)}"
         return
     built_for = (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split()
-    for gpu in {gpu.arch: gpu for gpu in gpus}.values():
+    for gpu in {gpu.arch: gpu for gpu in sorted(gpus, key=lambda gpu: gpu.free_bytes)}.values():  # the emptiest
         yield from check_torch(gpu, torch.version.cuda, built_for)
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        yield "problem", "Triton needs a C compiler, and there is none"
+        yield from _check_first_calls(gpu)
+
+
+def _check_first_calls(gpu: Gpu) -> Iterator[Remark]:
+    if gpu.free_bytes < NEEDED_BYTES:  # a CUDA context might take the memory that a running server is about to need
+        yield "warning", f"no kernel was tried on {gpu.name}: free its memory, and run this again"
+        return
+    for call in first_calls(gpu, with_vllm=find_spec("vllm") is not None):
+        if call.outcome == "works":
+            yield "ok", f"a call of {call.library} works on {gpu.name}"
+        elif call.outcome == "unfinished":
+            yield "warning", f"{call.library} was not judged on {gpu.name}: {call.why}"
+        elif call.outcome != "absent":
+            yield "problem", f"a call of {call.library} fails on {gpu.name}: {call.why}"
+
+
+def _what_triton_lacks() -> Iterator[str]:
+    """On a GPU, Triton builds a small C module for Python. Emulation needs none."""
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        yield f"Triton needs a C compiler, and finds no {' or '.join(compilers)}: install gcc, or name one in CC"
+    folders = [sysconfig.get_path("include", "posix_prefix")]
+    folders += [folder for name in ("CPATH", "C_INCLUDE_PATH") for folder in os.environ.get(name, "").split(os.pathsep)]
+    if not any(Path(folder, "Python.h").exists() for folder in folders if folder):
+        package = f"python{sysconfig.get_python_version()}-dev"
+        yield f"Triton needs Python.h, which is not in {folders[0]}: install Python's headers, such as {package}"
 
 
 def check_hami(variables: Mapping[str, str]) -> Iterator[Remark]:
@@ -145,7 +172,8 @@ def check_machine() -> tuple[list[Gpu], list[Remark]]:
         gpus = visible_gpus()
     except HarnessError as error:
         return [], [("problem", str(error)), *_check_vllm()]
-    return gpus, [*_check_gpus(gpus), *_check_vllm()]
+    lacking: list[Remark] = [("problem" if gpus else "warning", text) for text in _what_triton_lacks()]
+    return gpus, [*_check_gpus(gpus), *lacking, *_check_vllm()]
 
 
 def as_text(remarks: list[Remark]) -> str:

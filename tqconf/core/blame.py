@@ -18,7 +18,8 @@ NOT_TURBOQUANT = "wrong-without-turboquant"  # the symptom of a failure that the
 # How CUDA and torch's allocator say that the machine is short of something. They have no exception types for it.
 _SHORTAGE = re.compile(r"out of memory|can't allocate memory|NVIDIA driver|No CUDA GPUs")
 _CHECKS_OF_A_KERNEL = ("check_axis", "check_tensor")  # where Triton's interpreter refuses what its compiler refuses too
-_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)  # as when memory runs out
+# As when memory runs out, or a limit of `ulimit` is passed.
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU, signal.SIGXFSZ)
 
 
 def blame_by_control(

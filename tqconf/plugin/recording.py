@@ -8,21 +8,33 @@ from typing import Any
 
 import pytest
 
+from tqconf.core.blame import NOT_TURBOQUANT
 from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Refused, Violation, describe
 from tqconf.core.measurements import Notes, take_notes
+from tqconf.diagnosis.machine import machine_fault_in_message
 from tqconf.e2e.logits import NoLogprobs
 from tqconf.plugin.markers import server_of
 from tqconf.plugin.state import Run
 from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
 from tqconf.spec.catalog import known_fault, requirements
 
+_QUOTE_AN_ERROR = ("crash", "hang", "compile-error", NOT_TURBOQUANT)  # these symptoms' messages do
+
 
 def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
+def _unless_the_machines(error: BaseException | None) -> BaseException | None:
+    """Return a HarnessError in place of a crash or a refusal whose words show that the machine is at fault."""
+    is_an_error = isinstance(error, Refused) or (isinstance(error, Violation) and error.symptom in _QUOTE_AN_ERROR)
+    fault = machine_fault_in_message(str(error)) if is_an_error else None
+    return HarnessError(fault) if fault else error
+
+
 def result_of(run: Run, case: str, error: BaseException | None, notes: Notes, engine: str | None = None) -> Result:
     """Return a case's result. Only a Violation or a refusal counts against the subject; other exceptions are ours."""
+    error = _unless_the_machines(error)
     requirement = run.collected.cases[case]
     result = Result(case, requirement, "passed", facts=notes.facts, speeds=notes.speeds, series=notes.series)
     result.message = str(error or "")

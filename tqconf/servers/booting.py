@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from tqconf.servers.ports import HOST, accepts_connections
 from tqconf.servers.process import ServerProcess, WorkDone
 
 BOOT_SECONDS = 3600  # one cold boot on a GB10 was reported at 17 minutes
 IDLE_FACTOR = 10  # times the silence that a serving server is allowed: what a container does cannot be seen
 BUSY_SHARE = 0.02  # of a core; a process that only waits takes less
 DOWNLOAD_RATE = 100_000  # bytes a second to the disk
+UNREACHABLE_SECONDS = 20  # after a server has said that it listens
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,22 @@ class BootWatch:
         self._age = 0.0  # of the process, at the last look
         self._idle_seconds = 0.0
         self._download_seconds = 0.0
+        self._announced_at: float | None = None  # the age at which it was first seen to say that it listens
+        self._was_reached = False
+
+    def unreachable(self, port: int) -> str | None:
+        """Say so if the server has listened for a while, on a loopback that is not this machine's."""
+        if self._was_reached or port not in self._process.announced_ports:
+            return None
+        self._announced_at = self._announced_at or self._process.age
+        self._was_reached = accepts_connections(port)
+        if self._was_reached or self._process.age - self._announced_at < UNREACHABLE_SECONDS:
+            return None
+        return (
+            f"the server says that it listens on {HOST}:{port}, but nothing answers there, so its container is not on "
+            "this machine's network. In Docker Desktop, turn on Settings > Resources > Network > Enable host "
+            "networking. With a rootless or remote daemon, run the suite inside the image"
+        )
 
     def overdue(self) -> str | None:
         """Look at the server, and say which limit it has passed, if any. The time of a download does not count."""

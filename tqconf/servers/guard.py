@@ -17,6 +17,8 @@ import psutil
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 5
 LOW_MEMORY = "the server was stopped because the machine's available memory ran low"
+NOT_RUN = "the server's command could not be run"
+NOT_RUN_STATUSES = (125, 126, 127)  # of docker, podman, env and shells: it failed itself, may not run, or is not found
 
 
 def _end_descendants() -> None:
@@ -34,17 +36,28 @@ def _clean_up(cleanup: list[str]) -> None:
             subprocess.run(cleanup, capture_output=True, timeout=60)
 
 
+def _say_how_it_ended(status: int) -> None:
+    number = -status if status < 0 else status - 128  # a shell or a container's client reports a signal so
+    if status in NOT_RUN_STATUSES:
+        print(f"tqconf: error: {NOT_RUN} (status {status})", flush=True)
+    elif number in set(signal.Signals):
+        print(f"tqconf: error: the server was ended by {signal.Signals(number).name}", flush=True)
+
+
 def main(spare_bytes: int, cleanup: list[str], command: list[str]) -> int:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in the tree, as our children
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        try:
+            server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        except OSError as error:
+            print(f"{error}\ntqconf: error: {NOT_RUN}", flush=True)
+            return 1
         while server.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
             if spare_bytes and psutil.virtual_memory().available < spare_bytes:
                 print(f"tqconf: error: {LOW_MEMORY}", flush=True)  # before the server stops answering
                 return 1
-        if server.returncode and server.returncode < 0:
-            print(f"tqconf: error: the server was ended by {signal.Signals(-server.returncode).name}", flush=True)
+        _say_how_it_ended(server.returncode or 0)
         return 1 if server.returncode else 0
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -37,6 +37,7 @@ class _OutOfTime(Violation):
 class _Started:
     process: ServerProcess
     client: Client
+    port: int
     ready: bool = False
 
 
@@ -210,7 +211,7 @@ class ServerPool(ServerSource):
         explain = partial(process.root_cause, recipe.engine.owned_by)
         transport = Transport(f"http://{HOST}:{port}", self._limits.silence, explain=explain)
         client = Client(transport, [recipe.engine], chat_only=not recipe.engine.has_completions)
-        self._started[recipe] = _Started(process, client)
+        self._started[recipe] = _Started(process, client, port)
         self._say(f"starting server {recipe.name}; its log is {process.log}")
 
     def _wait(self, recipe: Recipe) -> None:
@@ -223,10 +224,17 @@ class ServerPool(ServerSource):
             if overdue or not process.alive:
                 self._give_up(recipe, overdue)
                 return
+            if problem := watch.unreachable(server.port):
+                self._stop(recipe)
+                self._failures[recipe] = DoesNotBoot(f"{problem} (log: {process.log})")
+                return
             if process.age > next_word:
                 next_word = process.age + PROGRESS_SECONDS
                 self._say(f"{recipe.name} is booting ({watch}): {process.last_line}")
             time.sleep(0.2)
+        if process.log_problem:  # the log also says whether the server turned a setting down
+            self._stop_failed(recipe)
+            return
         server.ready = True
         self._clients[recipe] = server.client
         self._fallbacks_taken[recipe] = recipe.engine.fallback_taken(process.log.read_text("utf-8", "replace"))
@@ -241,11 +249,13 @@ class ServerPool(ServerSource):
             self._failures[recipe] = (_OutOfTime if overdue else Violation)("crash", message, fault=fault)
 
     def _stop_failed(self, recipe: Recipe) -> None:
-        """Stop a server that failed. One that ran the machine out of memory would do so again, so it stays down."""
+        """Stop a server that failed. If the machine is at fault, it would fail again, so it stays down."""
         process = self._started[recipe].process
         self._stop(recipe)
-        if shortage := process.shortage:
-            self._failures[recipe] = DoesNotBoot(shortage)
+        try:
+            process.root_cause()
+        except HarnessError as problem:
+            self._failures[recipe] = DoesNotBoot(str(problem))
 
     def _stop(self, recipe: Recipe) -> None:
         self._started.pop(recipe).process.stop()
