@@ -53,7 +53,7 @@ FILES = {
     "alias-cycle.recipe": ("model: &a [*a]", "not valid YAML"),
     "no-character.recipe": ('model: "\\UFFFFFFFF"', "not valid YAML"),
     "variable-bomb.recipe": (f"A0=x\n{DOUBLINGS}vllm serve $A40", "limit of 128 KiB"),
-    "wide-variable-bomb.recipe": (f"A={'x' * 60_000} vllm serve {'$A' * 30_000}", "limit of 128 KiB"),
+    "wide-variable-bomb.recipe": (f"A={'x' * 60_000}; vllm serve {'$A' * 30_000}", "limit of 128 KiB"),
     "open-variables.recipe": ("vllm serve " + "${a-" * 30_000, "no closing }"),
     "null.recipe": ("vllm serve ~\0x and so on", "null character"),
     "only-newlines.recipe": ("\n" * MIB, "is empty"),

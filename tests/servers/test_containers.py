@@ -107,13 +107,13 @@ def test_variables_get_through_sudo_and_no_secret_is_in_the_command(containers):
 
 
 def test_canary_is_mounted_and_the_words_after_the_image_are_not_taken_for_options(containers):
-    text = "A=1 docker run -dite B=2 --entrypoint python3 vllm/vllm-openai -i -m vllm.entrypoints.openai.api_server"
+    text = "A=1 C=3 docker run -e A -dite B=2 --entrypoint python3 vllm/vllm-openai -i -m"
 
-    with started(containers, f"{text} --model dense-canary", None) as container:
+    with started(containers, f"{text} vllm.entrypoints.openai.api_server --model dense-canary", None) as container:
         *program, folder = container["arguments"][:5]
         assert program == ["-i", "-m", "vllm.entrypoints.openai.api_server", "--model"]
         assert container["volume"] == [f"{folder}:{folder}:ro"]
-        assert (container["env"]["A"], container["env"]["B"]) == ("1", "2")
+        assert [container["env"].get(name) for name in "ABC"] == ["1", "2", None]
 
 
 def test_relative_paths_start_at_the_recipes_folder(containers):

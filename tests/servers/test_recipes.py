@@ -16,11 +16,10 @@ from tqconf.servers.variants import applied, fallbacks_of, search, smallest_fail
 
 GPU = Gpu(1, "GPU-b", "NVIDIA GeForce RTX 5090 Laptop GPU", 120, "580.65", 24 * GIB, 24 * GIB, unified=False)
 PASTED = """\
-#!/bin/sh
 export OMP_NUM_THREADS=1  # a comment
-$ MODEL=Lorbus/Qwen3.6-27B-int4 vllm serve $MODEL \\\x20
+$ MODEL=Lorbus/Qwen3.6-27B-int4
+$ vllm serve $MODEL \\\x20
   --kv_cache_dtype=turboquant_k8v4 --port 8000 --max-model-len 32K \\
-  # --enforce-eager \\
   --quantization auto_round -sc '{"method": "qwen3_next_mtp",
     "num_speculative_tokens": 2}' 2>&1 | tee log
 """

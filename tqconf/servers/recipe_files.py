@@ -46,26 +46,25 @@ def _about(path: Path, error: BadInput) -> BadInput:
     return BadInput(one_line(str(error) if names_the_file else f"{path}: {error}"))
 
 
-def read_launch(name: str, service: str | None = None) -> Launch:
-    """Return the server that a file starts. Raise BadInput, which names the line, unless that is certain."""
+def read_launch(name: str, service: str | None = None, *, option: str = "--service") -> Launch:
+    """Return the server that a file starts. Raise BadInput, which names the line, unless that is certain.
+
+    `option` is how the user chooses among several servers.
+    """
     path = _path_of(name)
     try:
-        launch = _read(path, service, "--service")
-        if launch.server.slips:
-            raise BadInput(launch.server.slips[0])
+        return _read(path, service, option)
     except BadInput as error:
         raise _about(path, error) from None
-    return launch
+
+
+def recipe_to_start(launch: Launch, *, on_canary: bool = False) -> Recipe:
+    """Return a file's server for the suite to start. Raise BadInput if the suite cannot start it as the file does."""
+    if launch.obstacle:
+        raise _about(launch.path, refusal(launch.obstacle, "the suite needs that to start the server"))
+    recipe = launch.recipe
+    return recipe.engine.on_canary(recipe) if on_canary or recipe.canary else recipe
 
 
 def load_recipe(name: str, *, on_canary: bool = False, service: str | None = None, option: str = "--service") -> Recipe:
-    """Return a file's server for the suite to start. No shell starts it, so a slip in a script is read as meant."""
-    path = _path_of(name)
-    try:
-        launch = _read(path, service, option)
-        if launch.obstacle:
-            raise refusal(launch.obstacle, "the suite needs that to start the server")
-    except BadInput as error:
-        raise _about(path, error) from None
-    recipe = launch.recipe
-    return recipe.engine.on_canary(recipe) if on_canary or recipe.canary else recipe
+    return recipe_to_start(read_launch(name, service, option=option), on_canary=on_canary)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.servers.launch_files.files import command, read
 from tqconf.core.errors import BadInput
-from tqconf.servers.recipe_files import load_recipe
+from tqconf.servers.recipe_files import load_recipe, read_launch
 
 FAKE_VLLM = """#!/bin/sh\nprintf '%s\\0' "${VLLM_A-unset}" "$@" >> "$RECORD"\n"""
 SOURCED = 'A=sourced; HERE=$(dirname "${BASH_SOURCE[0]}"); [[ ${BASH_SOURCE[0]} == "$0" ]] && A=main'
@@ -46,7 +46,7 @@ UNCERTAIN = {
     "A=0\nif [[ a == b && a == a || a == a ]]; then A=1; fi\nvllm serve m --x $A": "the branch at line 2",
     "N=$(nproc); A=0\nif (( N > 0 )); then A=1; fi\nvllm serve m --x $A": "the branch at line 2",
     "N=0; A=0\n(( N++ > 0 )) && A=1\nvllm serve m --x $A": "the condition at line 2",
-    "vllm serve m \\\n --x 1 \\  # why\n --enforce-eager": "line 2: a backslash before a comment continues no line",
+    "vllm serve m \\\n --x 1 \\  # why\n --enforce-eager": "line 3: a shell ends the command above this line",
     "case a in a) A=1;& b) A=2;; esac\nvllm serve m --x $A": "the branch at line 1",
     "if nvidia-smi; then\n vllm serve m\nfi": "line 2: whether this server starts depends on the branch at line 1",
     "ls x && exec vllm serve a\nvllm serve b": "it has 2 servers: choose with --service among 1 (line 1), 2 (line 2)",
@@ -65,7 +65,7 @@ UNCERTAIN = {
     "echo\ndocker compose run --rm vllm serve m": "line 2: the entry point and the variables of this service",
     "bash <<EOF\nvllm serve m\nEOF": "although line 2 names one",
     "FROM vllm/vllm-openai\nCMD vllm serve m": "line 1: a Dockerfile",
-    "[Service]\nExecStart=vllm serve m": "line 2: the suite does not read systemd's units",
+    "[Service]\nExecStart=vllm serve m": "line 1: the suite does not read systemd's units",
     "llama-server -m m.gguf ^\n -c 8": "line 1: the suite reads no batch files",
 }
 
@@ -99,21 +99,34 @@ def test_uncertain_script_is_refused(script, reason, tmp_path):
         "Start it so:\n```bash\nvllm serve m \\\n  --x '{\"a\": 1}'\n```\nIt's done.",
         "(venv) me@box:~$ vllm serve m \\\n> --x '{\"a\": 1}'",
         "vllm\u00a0serve m --x \u2018{\u201ca\u201d: 1}\u2019",
-        "$ vllm serve m \\  # why\n --x '{\"a\": 1}'",
-        "vllm serve m\n  --x '{\"a\": 1}'",
+        "$ vllm serve m \\  \n --x '{\"a\": 1}'",
         '[ -n "${UNSET:-}" ] || { A=2; exit 1; }\nvllm serve m --x "{\\"a\\": ${A:-1}}"',
     ],
-    ids=["markdown", "terminal", "blog", "annotated", "no-backslashes", "guard"],
+    ids=["markdown", "terminal", "blog", "padded", "guard"],
 )
 def test_text_is_read_as_meant(text, tmp_path):
     assert command(read(tmp_path, text)) == "m --x '{\"a\": 1}'"
 
 
-def test_flags_that_a_shell_would_lose_are_refused_but_can_be_run(tmp_path):
-    with pytest.raises(BadInput, match="line 3: a shell ends the command above this line"):
-        read(tmp_path, "vllm serve m \\\n  # --x \\\n  --enforce-eager")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve m \\\n  # --x \\\n  --enforce-eager",
+        "exec vllm serve m \\\n  # --x \\\n  --enforce-eager",
+        "vllm serve m \\\n  --x 1\n  --enforce-eager",
+        "vllm serve m\n\n  --enforce-eager",
+        "#!/bin/bash\nvllm serve m \\ \n  --enforce-eager",
+        "$ vllm serve m \\\n --x 1 \\ # why\n  --enforce-eager",
+        "docker run --rm \\\n  # -it \\\n  -e A=1 vllm/vllm-openai --model m",
+    ],
+    ids=["comment", "exec", "one-backslash", "every-backslash", "space", "pasted", "docker"],
+)
+def test_flags_that_a_shell_would_lose_are_refused_by_every_command(text, tmp_path):
+    (tmp_path / "mine").write_text(text)
 
-    assert load_recipe(str(tmp_path / "mine")).arguments == ["m", "--enforce-eager"]
+    for reader in (read_launch, load_recipe):
+        with pytest.raises(BadInput, match="line 3: a shell ends the command above this line"):
+            reader(str(tmp_path / "mine"))
 
 
 def test_word_after_a_number_is_refused_unless_the_flag_takes_both(tmp_path):
@@ -137,13 +150,11 @@ def test_nothing_is_run(tmp_path):
     [
         ("vllm serve ${MODEL:-m}", "these variables not set: MODEL"),
         ("vllm serve ${1:-m}", "given no arguments"),
-        ("pip install -U vllm\nvllm serve m", "may change its build: pip (line 1)"),
-        ("docker exec box vllm serve m", "`docker` runs it in a container"),
-        ("docker run vllm/vllm-openai vllm serve m", "would take `vllm` for a model"),
     ],
 )
-def test_assumption_is_noted(script, note, tmp_path):
+def test_callers_part_is_noted(script, note, tmp_path):
     launch = read(tmp_path, script)
 
     assert command(launch) == "m"
     assert note in " ".join(launch.notes)
+    assert launch.open_questions == ()

@@ -123,7 +123,7 @@ def _applied(launch: Launch, changed: Recipe, difference: _Difference) -> Launch
     def rest(one: Launch) -> tuple[object, ...]:
         """Return what must not change, with the flags that a recipe leaves to the suite, such as --port."""
         others = [flag.item for flag in one.written if flag.item[0] not in one.recipe.flags]
-        return one.recipe.engine, one.image, one.server.program, one.server.slips, others
+        return one.recipe.engine, one.image, one.server.program, others
 
     is_as_asked = _difference(launch, changed) == _Difference([], [], [], {})
     if (

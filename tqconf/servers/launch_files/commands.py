@@ -1,128 +1,184 @@
-"""Find the servers among a script's commands, and in containers."""
+"""Find the servers among a script's commands and in containers, and the commands that run before them."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import MOST_NESTING, check_entries
+from tqconf.report.model import OpenQuestion
 from tqconf.servers.containers import engine_position, starts_container
 from tqconf.servers.engines import all_engines
 from tqconf.servers.launch_files.docker_run import read_docker_run
+from tqconf.servers.launch_files.environment import Environment
+from tqconf.servers.launch_files.harmless import holds_no_code, is_harmless, only_handles_text
+from tqconf.servers.launch_files.other_servers import why_not_launched
 from tqconf.servers.launch_files.places import Excerpt, Word, assignment, texts
 from tqconf.servers.launch_files.reading import GIVE_THE_LOG, Container, FoundServer, Reading, is_unknown, known_part
-from tqconf.servers.launch_files.shell_script import Call, calls_in
+from tqconf.servers.launch_files.server_words import (
+    names_a_cache,
+    note_wrapper,
+    program_length,
+    seems_to_serve,
+    server_of,
+    wrapper_length,
+)
+from tqconf.servers.launch_files.shell_script import Call, follow_script
 from tqconf.servers.launch_files.shell_state import Shell
+from tqconf.servers.launch_files.shell_syntax import as_meant
+from tqconf.servers.launch_files.wrappers import program_name, wrappers_of
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
-_TRANSPARENT = ("exec", "nohup", "env", "time", "setsid")  # they change nothing about the server
-_HARMLESS = re.compile(  # they neither start a server nor change its build, whatever they name
-    r"echo|printf|:|true|false|\[|test|trap|wait|sleep|date|clear|ulimit|umask|(p|e|f)?grep|p?kill(all)?|pidof|ps|lsof"
-    r"|fuser|which|type|hash|whereis|ls|stat|file|ldd|head|tail|tee|cat|wc|cut|tr|sort|awk|jq|find|mkdir|touch|chmod"
-    r"|chown|rm|basename|dirname|hostname|nproc|logger|curl|wget|nvidia-smi|systemctl|journalctl|alias|disown|exec"
-    r"|break|continue"
+_STARTS_NO_SERVER = re.compile(  # whatever it names
+    r"cp|mv|ln|sed|awk|find|chmod|chown|install|tar|unzip|wget|curl|patch|git|c?make|ninja|pip\d?|apt(-get)?|hf"
+    r"|huggingface-cli|systemctl|source|\.|eval"
 )
-_SETUP = re.compile(r"cp|mv|ln|sed|install|tar|unzip|patch|git|c?make|ninja|pip\d?|apt(-get)?|hf|huggingface-cli")
 _LIKE_A_PROGRAM = re.compile(r"\.(sh|py)$|(^|/)s?bin/|^(python[\d.]*|vllm|serve|env|exec)$")
-_OTHER_PROGRAM = re.compile(r"llama-(cli|bench|perplexity|quantize|imatrix)|(sglang|lmdeploy|aphrodite|trtllm)\b.*")
-_REWRITING = ("ssh", "xargs", "parallel")  # they split the command's words again, or add more
-_RUNS_A_SERVICE = re.compile(r"(sudo )?(docker|podman)[ -]compose (\S+ ){0,12}?(run|up)( |$)")
+_RUNS_A_SERVICE = re.compile(r"(docker|podman)[ -]compose (\S+ ){0,12}?(run|up)( |$)")
 _GIVE_THE_COMPOSE_FILE = "give that file with the server's command in it, or the server's log"
-_ELSEWHERE = ("docker", "podman", "nerdctl", "kubectl", "oc", "apptainer", "singularity", "enroot")
-_SETTING = re.compile(r"(?:--env=)?(\w+)=(.*)", re.DOTALL)
-_ONLY_PRINTS = ("--help", "-h", "--version", "--list-devices")
 
 
 def _name(word: Word) -> str:
-    return PurePath(known_part(word.text)).name
+    return program_name(word.text)
 
 
-def servers_in_script(
-    reading: Reading,
-    excerpt: Excerpt,
-    inherited: Mapping[str, str],
-    folder: Path | None,
-    arguments: Sequence[Word] | None = None,
-    unseen_variables: str | None = None,
-    depth: int = 0,
-) -> list[FoundServer]:
-    check_entries(depth, "the script", "levels of functions and scripts", MOST_NESTING)
-    found: list[FoundServer] = []
-    setup: list[str] = []
-    touched: list[str] = []
-    shell = Shell(reading, inherited, folder, arguments)
-    if unseen_variables:
-        shell.overwrite(unseen_variables)
-    may_have_left: str | None = None  # the branch in which another server takes the shell's place
-    for call in calls_in(shell, excerpt):
-        servers = list(_servers_in_call(reading, call, inherited, depth))
-        for server in servers:
-            if doubt := call.uncertain or may_have_left:
+def _unreadable(where: str, reason: str, advice: str = GIVE_THE_LOG, *, is_sure: bool = True) -> FoundServer:
+    return FoundServer([], [], where, is_sure=is_sure, refusal=f"{where}: {reason}: {advice}")
+
+
+class _Search:
+    """Goes through the commands of one script or container, in the order in which they run."""
+
+    def __init__(self, reading: Reading, depth: int, *, on_host: bool) -> None:
+        check_entries(depth, "the script", "levels of functions and scripts", MOST_NESTING)
+        self.found: list[FoundServer] = []
+        self.setup: list[str] = []
+        self._touched: list[str] = []
+        self._reading = reading
+        self._depth = depth
+        self._on_host = on_host
+        self._may_have_left: str | None = None  # the branch in which another server takes the shell's place
+
+    def script(self, shell: Shell, excerpt: Excerpt) -> None:
+        def run(call: Call) -> None:
+            for server in self.command(call):
+                server.notes = [*shell.assumptions(server.environment), *server.notes]
+                server.questions = [*shell.questions, *server.questions]
+                shell.has_started_server |= server.is_sure
+
+        follow_script(shell, excerpt, run)
+
+    def command(self, call: Call) -> list[FoundServer]:
+        """Take note of a command, and return the servers that it starts."""
+        words = call.words[wrappers_of(texts(call.words)).length :]
+        servers = self._servers(call) if words else None
+        for server in servers or []:
+            if doubt := call.uncertain or self._may_have_left:
                 server.refusal = f"{server.where}: whether this server starts depends on {doubt}: {GIVE_THE_LOG}"
             elif call.placeholder:
                 server.refusal = f"{call.placeholder}: write its value in its place"
-            server.notes = call.notes + server.notes
-            server.slips = call.slips + server.slips
-            if not server.container:
-                server.setup = setup + server.setup
-            server.touched = touched + server.touched
+            server.setup = self.setup + server.setup
+            server.touched = self._touched + server.touched
         if servers and call.words[0].text == "exec":
-            may_have_left = may_have_left or call.uncertain
-        found += servers
-        check_entries(len(found), "the file", "servers", 200)
-        touched += call.redirected
-        if not servers and not _HARMLESS.fullmatch(name := _name(call.words[0])):
-            setup.append(f"{name or '?'} ({call.words[0].where})")
-            touched += texts(call.words)
-        elif _name(call.words[0]) in ("tee", "curl", "wget"):
-            touched += texts(call.words)
-    return found
+            self._may_have_left = self._may_have_left or call.uncertain
+        self.found += servers or []
+        check_entries(len(self.found), "the file", "servers", 200)
+
+        is_a_program = servers is None or not all(server.is_sure for server in servers)
+        may_write = is_a_program and bool(words) and not is_harmless(texts(words))
+        self._touched += [*call.written_files, *(texts(words) if may_write else [])]
+        if may_write or (not servers and not all(map(holds_no_code, call.written_files))):
+            self.setup.append(call.text)
+        return servers or []
+
+    def _servers(self, call: Call) -> list[FoundServer] | None:
+        """Return the servers that a command starts, or None if it is an ordinary program."""
+        wrappers = wrappers_of(texts(call.words))
+        words = call.words[wrappers.length :]
+        first = words[0]
+        if only_handles_text(first.text) or _STARTS_NO_SERVER.fullmatch(_name(first)) or is_harmless(texts(words)):
+            return None
+        if _RUNS_A_SERVICE.match(" ".join([_name(first), *texts(words[1:])])):
+            reason = "the entry point and the variables of this service are in a compose file"
+            return [_unreadable(first.where, reason, _GIVE_THE_COMPOSE_FILE, is_sure=seems_to_serve(texts(words)))]
+
+        if run := _docker_run_in(words):
+            start, end = run
+            servers = self._in_docker_run(call, words[start:end], words[end:], wrappers.passed_on(call.environment()))
+            for container in filter(None, (server.container for server in servers)):
+                container.run = _sudo_in(call.words) + container.run
+        elif script := _script_of_shell(words):
+            start, excerpt, arguments = script
+            environment = wrappers.passed_on(call.environment())
+            servers = self._in_shell(call, words[start:], excerpt, arguments, environment)
+            if not servers and not start:
+                return []  # its commands have been noted one by one
+        elif plain := server_of(words):
+            start = wrapper_length(plain.program)
+            servers = [self._started_by(call, plain, wrappers.passed_on(call.environment()))]
+            if plain.program:
+                plain.program[:0] = texts(call.words[wrappers.not_needed : wrappers.length])
+        else:
+            return self._hidden_in(words)
+
+        for server in servers if start else []:
+            note_wrapper(server, words[:start])
+        return servers or None
+
+    def _started_by(self, call: Call, server: FoundServer, environment: Environment) -> FoundServer:
+        server.environment = environment
+        server.folder, server.has_moved = call.folder, call.has_moved
+        if first := call.first_word:
+            server.add_variable = lambda text, name, value: first.preceded_by(text, assignment(name, value))
+        return server
+
+    def _in_docker_run(self, call: Call, run: list[Word], rest: list[Word], outside: Environment) -> list[FoundServer]:
+        try:
+            container = read_docker_run(self._reading, run, rest, outside, call.folder if self._on_host else None)
+        except BadInput as error:
+            return [FoundServer([], [], run[0].where, is_sure=seems_to_serve(texts(rest)), refusal=str(error))]
+        return servers_in_container(self._reading, container, self._depth)
+
+    def _in_shell(
+        self, call: Call, words: list[Word], excerpt: Excerpt, arguments: list[Word], environment: Environment
+    ) -> list[FoundServer]:
+        """Return the servers of a `sh -c`."""
+        shell = Shell(self._reading, environment, call.folder, arguments, sees_files=self._on_host)
+        shell.scope.has_moved = call.has_moved
+        shell.program = _name(words[0])
+        options = texts(words[1 : len(words) - len(arguments) - 1])
+        shell.set_options(options)
+        if self._on_host and any(re.fullmatch(r"-\w*[li]\w*|--login", option) for option in options):
+            found = f"{words[0].where}: this shell first reads your profile, which may set variables."
+            shell.questions.append(OpenQuestion(found, "start it without -l and -i"))
+        inner = _Search(self._reading, self._depth + 1, on_host=self._on_host)
+        inner.script(shell, excerpt)
+        if not inner.found:
+            self.setup += inner.setup
+            self._touched += inner._touched
+        return inner.found
+
+    def _hidden_in(self, words: list[Word]) -> list[FoundServer] | None:
+        """Return a server that cannot be read, if the command may start one."""
+        first = words[0]
+        if reason := why_not_launched(command=" ".join(texts(words))):
+            return [FoundServer([], [], first.where, is_sure=False, refusal=f"{first.where}: {reason}")]
+        if is_unknown(first.text) and not _name(first):
+            reason = str(self._reading.why_unknown(first.text))
+            return [FoundServer([], [], first.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]
+        if hidden := next((word for word in words if " -" in word.text and program_length(word.text.split())), None):
+            return [_unreadable(hidden.where, f"the server's command is a string that `{_name(first)}` runs")]
+        return None
 
 
-def _unwrapped(call: Call, inherited: Mapping[str, str]) -> tuple[list[Word], dict[str, str], dict[str, str]]:
-    """Return the command without `exec`, `env` and the like, the variables that the script gives it, and all it has."""
-    words, variables, others = list(call.words), dict(call.variables), dict(inherited)
-    while len(words) > 1:
-        name, rest = _name(words[0]), words[1:]
-        if name == "sudo":
-            if rest[0].text in ("-E", "--preserve-env"):
-                rest.pop(0)
-            else:
-                variables, others = {}, {}
-            if not (rest and (starts_container(texts(rest)) or _name(rest[0]) == "env")):
-                break
-        elif name == "env":
-            while len(rest) > 1 and rest[0].text in ("-i", "--ignore-environment", "-u", "--unset"):
-                if rest.pop(0).text in ("-u", "--unset"):
-                    variables.pop(rest[0].text, None)
-                    others.pop(rest.pop(0).text, None)
-                else:
-                    variables, others = {}, {}
-        elif name not in _TRANSPARENT:
-            break
-        if rest and rest[0].text.startswith("-"):
-            break
-        words = rest
-        while name == "env" and words and (setting := _SETTING.fullmatch(words[0].text)):
-            variables[setting[1]] = setting[2]
-            words.pop(0)
-    return words, variables, others | variables
-
-
-def _servers_in_call(reading: Reading, call: Call, inherited: Mapping[str, str], depth: int) -> Iterator[FoundServer]:
-    words, variables, outside = _unwrapped(call, inherited)
-    if not words or _HARMLESS.fullmatch(_name(words[0])) or _SETUP.fullmatch(_name(words[0])):
-        return
-    for server in _servers_in_words(reading, replace(call, words=words, variables=variables), outside, depth):
-        if _name(words[0]) in _REWRITING:
-            reason = f"{words[0].where}: `{_name(words[0])}` may change the server's words and variables"
-            server.refusal = server.refusal or f"{reason}: {GIVE_THE_LOG}"
-        server.variables = variables | server.variables
-        if server.container:
-            server.container.run = _sudo_in(call.words) + server.container.run
-        yield server
+def _docker_run_in(words: list[Word]) -> tuple[int, int] | None:
+    """Return where the words `docker run` start and end."""
+    for index, word in enumerate(words):
+        after = texts(words[index + 1 : index + 3])
+        if (after[:1] == ["run"] or after == ["container", "run"]) and starts_container([known_part(word.text)]):
+            return index, index + after.index("run") + 2
+    return None
 
 
 def _sudo_in(words: list[Word]) -> list[str]:
@@ -134,114 +190,31 @@ def _sudo_in(words: list[Word]) -> list[str]:
     return []
 
 
-def _servers_in_words(reading: Reading, call: Call, outside: Mapping[str, str], depth: int) -> Iterator[FoundServer]:
-    words = call.words
-    if _RUNS_A_SERVICE.match(" ".join([_name(words[0]), *texts(words[1:])])):
-        reason = f"{words[0].where}: the entry point and the variables of this service are in a compose file"
-        is_sure = bool(_names_a_cache(texts(words)) or _program_length(texts(words)))
-        yield FoundServer([], [], words[0].where, is_sure=is_sure, refusal=f"{reason}: {_GIVE_THE_COMPOSE_FILE}")
-        return
-    for index, word in enumerate(words):
-        after = texts(words[index + 1 : index + 3])
-        if starts_container([known_part(word.text)]) and (after[:1] == ["run"] or after == ["container", "run"]):
-            end = index + after.index("run") + 2
-            yield from _servers_in_docker_run(reading, call.folder, words[index:end], words[end:], outside, depth)
-            return
-    if script := _script_of_shell(words):
-        text, arguments = script
-        folder = call.folder if _name(words[0]) in (*_SHELLS, "screen", "tmux") else None
-        for server in servers_in_script(reading, text, outside, folder, arguments, call.unseen_variables, depth + 1):
-            if folder is None and call.folder:
-                server.notes.append(f"{words[0].where}: the server runs through `{_name(words[0])}`")
-            yield server
-    elif plain := _server_of(words):
-        settings = map(_SETTING.fullmatch, plain.program)  # as in `sudo A=1 vllm serve` or `apptainer run --env A=1`
-        plain.variables = {setting[1]: setting[2] for setting in settings if setting}
-        if tool := next((word for word in plain.program if PurePath(word).name in _ELSEWHERE), None):
-            plain.notes.append(f"{plain.where}: `{tool}` runs it in a container, whose build and variables are unknown")
-        plain.folder = call.folder
-        plain.unseen_variables = call.unseen_variables
-        if first := call.first_word:
-            plain.add_variable = lambda text, name, value: first.preceded_by(text, assignment(name, value))
-        yield plain
-    elif is_unknown(words[0].text) and not _name(words[0]):
-        reason = str(reading.why_unknown(words[0].text))
-        yield FoundServer([], [], words[0].where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")
-    elif hidden := next((word for word in words if _program_length(word.text.split()) and " -" in word.text), None):
-        reason = f"{hidden.where}: the server's command is a string that `{_name(words[0])}` runs"
-        yield FoundServer([], [], hidden.where, refusal=f"{reason}: {GIVE_THE_LOG}")
-
-
-def _servers_in_docker_run(
-    reading: Reading, folder: Path | None, run: list[Word], rest: list[Word], outside: Mapping[str, str], depth: int
-) -> list[FoundServer]:
-    try:
-        container = read_docker_run(reading, run, rest, outside, folder)
-    except BadInput as error:
-        is_sure = bool(_names_a_cache(texts(rest)) or _program_length(texts(rest)))
-        return [FoundServer([], [], run[0].where, is_sure=is_sure, refusal=str(error))]
-    return servers_in_container(reading, container, depth)
-
-
-def _script_of_shell(words: list[Word]) -> tuple[Excerpt, list[Word]] | None:
-    """Return the script of a `sh -c`, and its arguments."""
+def _script_of_shell(words: list[Word]) -> tuple[int, Excerpt, list[Word]] | None:
+    """Return where a `sh -c` starts, its script, and its arguments."""
     start = next((index for index, word in enumerate(words) if _name(word) in _SHELLS), len(words))
-    options = ""
+    has_script = False
     for index, word in enumerate(words[start + 1 :], start + 1):
         if re.fullmatch(r"[-+]\w+|--[\w-]*", word.text) or re.fullmatch(r"[-+]\w*o", words[index - 1].text):
-            options += word.text if re.fullmatch(r"-\w+", word.text) else ""
-        elif "c" in options and (place := word.place or word.used_at):
-            return place.inside(word.text), words[index + 1 :]
+            has_script = has_script or bool(re.fullmatch(r"-\w*c\w*", word.text))
+        elif has_script and (place := word.place or word.used_at):
+            return start, place.inside(word.text), words[index + 1 :]
         else:
             break
     return None
 
 
-def _program_length(words: Sequence[str]) -> int:
-    """Return how many words come before the model and the flags, if they name a known server. Otherwise 0."""
-    for index, word in enumerate(words):
-        if any(engine.is_program(known_part(word)) for engine in all_engines()):
-            launch = [known_part(one) for one in words[max(index - 2, 0) : index + 1]]
-            if any(engine.is_named_by(launch) for engine in all_engines()):
-                return index + 1
-    return 0
+def _search_container(reading: Reading, container: Container, words: list[Word], depth: int) -> _Search:
+    search = _Search(reading, depth + 1, on_host=False)
+    folder = Path(container.workdir) if container.workdir else None
+    search.command(Call(words, shlex.join(texts(words)), lambda: container.environment, folder))
+    return search
 
 
-def _names_a_cache(words: Sequence[str]) -> bool:
-    names = {known_part(word).partition("=")[0].replace("_", "-") for word in words}
-    return any(engine.aliases.get(name, name) in engine.cache_flags for engine in all_engines() for name in names)
-
-
-def _server_of(words: list[Word]) -> FoundServer | None:
-    """Return the server that a plain command starts, if it seems to start one."""
-    spelt = texts(words)
-    runs_module = re.search("python", spelt[0], re.IGNORECASE) and spelt[1:2] == ["-m"] and len(spelt) > 2
-    if _OTHER_PROGRAM.fullmatch(_name(words[2 if runs_module else 0])):
-        return None
-    if any(word in _ONLY_PRINTS for word in spelt) or "bench" in spelt[:3]:
-        return None
-    if length := _program_length(spelt):
-        second = _name(words[1]) if length > 2 else ""
-        if second != "exec" and (_SETUP.fullmatch(second) or _HARMLESS.fullmatch(second)):
-            return None  # as in `sudo pkill llama-server`
-        if length == len(words) and length > 1 and spelt[length - 1] != "serve":
-            return None  # as in `docker stop llama-server`
-        return FoundServer(spelt[:length], words[length:], words[0].where)
-    # A program of the user's own, or only flags. Python's -m names a module, and not a model.
-    names = [word.partition("=")[0] for word in spelt]
-    ends = [index + 1 for index, word in enumerate(spelt) if any(engine.is_program(word) for engine in all_engines())]
-    ends += [names.index(flag) for flag in ("--model", "-m") if flag in names and not (runs_module and flag == "-m")]
-    if spelt[0].startswith("-"):
-        return FoundServer([], words, words[0].where, is_sure=False) if ends else None
-    if not ends and not _names_a_cache(spelt):
-        return None
-    server = FoundServer(spelt[: ends[0]] if ends else spelt, words[ends[0] :] if ends else [], words[0].where)
-    server.is_sure = _names_a_cache(spelt)
-    if not ends or _names_a_cache(server.program) or (runs_module and not server.is_sure):
-        server.refusal = (
-            f"{server.where}: the suite does not know what this program does with its flags: {GIVE_THE_LOG}"
-        )
-    return server
+def setup_in_container(reading: Reading, container: Container, words: list[Word]) -> list[str]:
+    """Return what may change a build, of a command that a hook or an init container runs."""
+    search = _search_container(reading, container, words, 0)
+    return [shlex.join(texts(words))] if search.found else search.setup
 
 
 def servers_in_container(reading: Reading, container: Container, depth: int = 0) -> list[FoundServer]:
@@ -251,47 +224,52 @@ def servers_in_container(reading: Reading, container: Container, depth: int = 0)
     is_engines_image = any(re.search(engine.image, image) for engine in all_engines())
     only_arguments = not spelt or spelt[0].startswith("-") or (is_engines_image and _is_model(spelt[0], image))
     found: list[FoundServer] = []
-    if container.entrypoint is None and only_arguments:
+    if (reason := why_not_launched(image=image)) and not program_length(" ".join(spelt).split()):
+        found = [FoundServer([], [], container.where, is_sure=False, refusal=f"{container.where}: {reason}")]
+    elif container.entrypoint is None and only_arguments:
         has_model = any(word.partition("=")[0] in ("--model", "-m") for word in spelt)
-        if is_engines_image or has_model or _names_a_cache(spelt):
-            found = [FoundServer([], words, container.where, is_sure=is_engines_image or _names_a_cache(spelt))]
-        if spelt[:1] == ["-c"] and len(spelt) > 1 and not spelt[1].isdigit():
-            reason = f"{container.where}: what `-c` means depends on the image's entry point"
-            found = [FoundServer([], [], container.where, refusal=f"{reason}: {GIVE_THE_LOG}")] if found else []
-    elif script := _script_of_shell(words):
-        variables = container.variables
-        found = servers_in_script(reading, script[0], variables, None, script[1], container.unseen_variables, depth + 1)
+        if is_engines_image or has_model or names_a_cache(spelt):
+            is_sure = is_engines_image or names_a_cache(spelt)
+            found = [FoundServer([], words, container.where, container.environment, is_sure=is_sure)]
+        if found and spelt[:1] == ["-c"] and len(spelt) > 1 and not spelt[1].isdigit():
+            found = [_unreadable(container.where, "what `-c` means depends on the image's entry point")]
     elif words:
-        found = list(_servers_in_call(reading, Call(words), container.variables, depth + 1))
-        if not found and (is_engines_image or _names_a_cache(spelt)) and not _HARMLESS.fullmatch(_name(words[0])):
-            reason = f"{words[0].where}: the container runs `{_name(words[0])}`, which the suite cannot see into"
-            found = [FoundServer([], [], container.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]
+        found = _search_container(reading, container, words, depth).found
+        is_opaque = not (_script_of_shell(words) or only_handles_text(spelt[0]))
+        if not found and is_opaque and (is_engines_image or names_a_cache(spelt)):
+            reason = f"the container runs `{_name(words[0])}`, which the suite cannot see into"
+            found = [_unreadable(words[0].where, reason, is_sure=False)]
     starts_by_itself = container.entrypoint is None and any(re.search(one.server_image, image) for one in all_engines())
     for server in found:
+        if server.container:
+            server.refusal = f"{server.where}: one container starts another: give the inner `docker run` by itself"
         if starts_by_itself and not only_arguments:
-            reason = f"{words[0].where}: read as meant, but such an image starts the server by itself"
-            server.notes.append(f"{reason}, and would take `{_name(words[0])}` for a model: set the entry point")
+            reason = f"such an image starts the server by itself, and would take `{_name(words[0])}` for a model"
+            server.questions.append(OpenQuestion(f"{words[0].where}: {reason}.", "set the container's entry point"))
         is_as_written = container.is_command and server.arguments == words[len(words) - len(server.arguments) :]
         if is_as_written:  # with any `env` or `exec` in it
             server.program = spelt[: len(words) - len(server.arguments)]
-        server.container = replace(
-            container, variables=container.variables | server.variables, is_command=is_as_written
-        )
-        server.variables = {}
+        server.container = replace(container, is_command=is_as_written)
         server.names = container.names
         server.notes = container.notes + server.notes
-        server.unseen_variables = server.unseen_variables or container.unseen_variables
+        server.questions = container.questions + server.questions
+        server.setup = container.setup + server.setup
         server.add_variable = container.add_variable
     return found
 
 
 def _is_model(word: str, image: str) -> bool:
     """Tell whether the first argument of an engine's image is a model, and not a program to run in it."""
-    if _LIKE_A_PROGRAM.search(word) or word in _SHELLS or _HARMLESS.fullmatch(word) or _program_length([word]):
+    if _LIKE_A_PROGRAM.search(word) or word in _SHELLS or only_handles_text(word) or program_length([word]):
         return False
     return "/" in word or is_unknown(word) or any(re.search(engine.server_image, image) for engine in all_engines())
 
 
 def read_script(reading: Reading) -> list[FoundServer]:
-    file = reading.file(reading.path)
-    return servers_in_script(reading, file.excerpt(), os.environ, reading.path.absolute().parent)
+    excerpt = reading.file(reading.path).excerpt()
+    shell = Shell(reading, Environment(is_inherited=True), reading.path.absolute().parent, None, sees_files=True)
+    if named := re.match(r"#!.*?\b(sh|dash|ash|zsh)\b", excerpt.text):
+        shell.program = named[1]
+    search = _Search(reading, 0, on_host=True)
+    search.script(shell, as_meant(excerpt, shell.questions))
+    return search.found

@@ -10,6 +10,7 @@ from dotenv import dotenv_values
 from tqconf.core.errors import BadInput
 from tqconf.core.redaction import remember
 from tqconf.servers.launch_files.commands import servers_in_container
+from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import InCommand, Word
 from tqconf.servers.launch_files.reading import Container, FoundServer, Reading, known_part, refusal
 from tqconf.servers.launch_files.word_lists import Interpolator, split_words
@@ -74,7 +75,7 @@ def _container(reading: Reading, name: str, service: Entry, variables: dict[str,
         image=text(service.get("image")),
         entrypoint=_command(service, "entrypoint", expand),
         arguments=_command(service, "command", expand) or [],
-        variables={},
+        environment=Environment(),
         where=service.where,
         names=[name, *filter(None, [text(service.get("container_name"))])],
         workdir=text(service.get("working_dir")),
@@ -88,6 +89,7 @@ def _container(reading: Reading, name: str, service: Entry, variables: dict[str,
         else:
             source, _, rest = (text(volume) or "").partition(":")
             target, _, mode = rest.partition(":")
+        container.mounts[target or source or "?"] = None
         if source and target:
             is_path = source.startswith(("/", ".", "~"))
             container.mounts[target] = path = Path(os.path.normpath(folder / os.path.expanduser(source)))
@@ -97,10 +99,11 @@ def _container(reading: Reading, name: str, service: Entry, variables: dict[str,
     for file in (files.items if files.is_list else [files]) if files else []:
         path = folder / (text(file.get("path") if file.is_mapping else file) or "")
         if os.path.isfile(path):
-            container.variables |= _env_file(reading, path)
+            container.environment = container.environment.changed(_env_file(reading, path))
         else:
             missing = known_part(path.name, "?")
-            container.unseen_variables = f"{file.where} takes variables from {missing}, which is not at hand"
+            reason = f"{file.where} takes variables from {missing}, which is not at hand"
+            container.environment = container.environment.overridden(reading.unknown(reason))
 
     environment = service.get("environment")
     if environment and not (environment.is_list or environment.is_mapping):
@@ -113,10 +116,10 @@ def _container(reading: Reading, name: str, service: Entry, variables: dict[str,
     for item in service.list_at("environment"):
         key, equals, value = (text(item) or "").partition("=")
         settings[key] = value if equals else None
-    for key, setting in settings.items():
-        if setting is not None or key in variables:  # a name alone takes its value from outside
-            container.variables[key] = variables[key] if setting is None else setting
-    remember(container.variables)
+    container.environment = container.environment.changed(  # a name alone takes its value from outside
+        {key: variables.get(key) if setting is None else setting for key, setting in settings.items()}
+    )
+    remember(container.environment.variables)
 
     def add_variable(whole: str, key: str, value: str) -> str:
         value = value.replace("$", "$$")

@@ -12,6 +12,7 @@ import yaml
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import parse_yaml
+from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines.vllm_flags import switch_off
 from tqconf.servers.launch_files.places import Excerpt, UserFile, Word
 from tqconf.servers.launch_files.reading import FoundServer, Reading, known_part, refusal
@@ -22,6 +23,10 @@ _COMMON_KEY = re.compile(
     r"|(no-)?(enforce-eager|async-scheduling|enable-.*)|dtype|quantization|served-model-name|trust-remote-code|host|port"
 )
 _TAKES_A_MAPPING = re.compile(r".*(config|kwargs|overrides|per-prompt|scaling|loras|pattern)")
+_OFF_BY_DEFAULT = re.compile(
+    r"enforce-eager|trust-remote-code|language-model-only|disable-.*"
+    r"|enable-(auto-tool-choice|expert-parallel|log-.*|lora|sleep-mode)"
+)
 _OF_OTHER_TOOLS = ("args", "extra-args", "command", "cmd", "env", "image", "container", "name", "engine", "backend")
 
 
@@ -71,7 +76,7 @@ def is_config(root: Entry) -> bool:
     return any(_COMMON_KEY.fullmatch(key.replace("_", "-")) for key in root.fields)
 
 
-def _words(root: Entry, text: str, notes: list[str]) -> list[Word]:
+def _words(root: Entry, text: str, questions: list[OpenQuestion]) -> list[Word]:
     """Return the flags that vLLM makes of the file."""
     try:
         values: dict[Any, Any] = yaml.safe_load(text)
@@ -92,7 +97,9 @@ def _words(root: Entry, text: str, notes: list[str]) -> list[Word]:
             if not (opposite := switch_off(plain)):
                 continue
             flag = opposite
-            notes.append(f"{key.where}: older releases of vLLM ignore `{name}: false`; all of them take {flag}")
+            if not _OFF_BY_DEFAULT.fullmatch(plain):
+                found = f"{key.where}: `{name}: false` was read as {flag}, but older releases of vLLM ignore it."
+                questions.append(OpenQuestion(found, f"write `{flag[2:]}: true`, which every release takes"))
         elif isinstance(value, dict):
             arguments = [json.dumps(value, default=str)]
         elif isinstance(value, list):
@@ -108,25 +115,34 @@ def _words(root: Entry, text: str, notes: list[str]) -> list[Word]:
 
 def read_config(root: Entry, text: str) -> FoundServer:
     """Read a file that was given by itself."""
-    server = FoundServer([], [], root.where, notes=["read as the whole of the flags: those of the command would win"])
-    server.arguments = _words(root, text, server.notes)
+    found = "This is a --config file. The command that names it may add flags and variables, and its flags win."
+    server = FoundServer([], [], root.where, questions=[OpenQuestion(found, "give the file that has that command")])
+    server.arguments = _words(root, text, server.questions)
     server.add_flag = lambda whole, words: root.with_entry(whole, _key_and_value(words))
     if "model" not in root.fields:
         server.refusal = "it names no model: give the command that has --config, or add a key `model`"
     return server
 
 
+def start_folders(file: Path, server: FoundServer) -> list[Path]:
+    """Return the folders that a relative path of a server on the host may start at, with the likelier one first."""
+    if server.has_moved:
+        return [server.folder] if server.folder else []
+    return [file.absolute().parent, Path.cwd()]
+
+
 def locate(file: Path, server: FoundServer, name: str) -> Path | str | None:
     """Return the path of the file that a server's command names, or its text if a manifest has that."""
     if not (container := server.container):
-        folders = [server.folder, file.absolute().parent, Path.cwd()]
-        return next((folder / name for folder in folders if folder and os.path.isfile(folder / name)), None)
-    inside = PurePosixPath(container.workdir or "", name)
-    for target in sorted(container.mounts, key=len, reverse=True):
+        folders = [Path("/")] if os.path.isabs(name) else start_folders(file, server)
+        return next((folder / name for folder in folders if os.path.isfile(folder / name)), None)
+    folder = server.folder if server.has_moved else container.workdir
+    inside = PurePosixPath(os.path.normpath(PurePosixPath(folder or "", name)))
+    for target in sorted(container.mounts, key=lambda target: len(PurePosixPath(target).parts), reverse=True):
         source = container.mounts[target]
         if inside.is_relative_to(target):
-            if isinstance(source, str):
-                return source
+            if not isinstance(source, Path):
+                return source if inside == PurePosixPath(target) else None
             path = source / inside.relative_to(target)
             return path if os.path.isfile(path) else None
     return None
@@ -137,6 +153,8 @@ def flags_of_config(reading: Reading, server: FoundServer, name: Word) -> list[W
     if reason := reading.why_unknown(name.text):
         raise refusal(reason)
     short = PurePosixPath(name.text).name
+    if not short.endswith((".yaml", ".yml")):
+        raise refusal(f"{name.where}: vLLM takes --config only from a .yaml or .yml file", f"rename {short}")
     if any(PurePosixPath(known_part(word)).name == short for word in server.touched):
         raise refusal(f"{name.where}: an earlier command may write {short}")
     found = locate(reading.path, server, name.text)
@@ -146,5 +164,5 @@ def flags_of_config(reading: Reading, server: FoundServer, name: Word) -> list[W
     file = reading.file(found) if isinstance(found, Path) else UserFile(Path(short), found, is_main=False)
     if not isinstance(parse_yaml(file.text, file.path), dict):
         raise BadInput(f"{name.where}: {short} should hold flags as keys with values")
-    words = _words(documents(file, file.text)[0], file.text, server.notes)
+    words = _words(documents(file, file.text)[0], file.text, server.questions)
     return words if isinstance(found, Path) else [replace(word, place=None) for word in words]

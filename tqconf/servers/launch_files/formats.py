@@ -26,8 +26,9 @@ _LOG_LINE = re.compile(r"(?m)^.{0,80}\b(INFO|WARNING|ERROR)\b[ :]+\d|^(llama_\w+
 _NAMES_A_SERVER = re.compile(r"(?m)^[^#\n]*?(vllm serve|vllm-openai|\.api_server|llama-server)")
 _GIVE_IT_RENDERED = "give what it is rendered to, as by `helm template`, or the server's log"
 _NOT_A_SHELL_SCRIPT = {
-    r"(?m)^FROM +\S": "a Dockerfile does not say what its container is run with",
-    r"(?m)^ExecStart=": "the suite does not read systemd's units",
+    r"(?m)^[ \t]*FROM +\S": "a Dockerfile does not say what its container is run with",
+    r"(?m)^[ \t]*(ExecStart[ \t]*=|\[(Service|Container)\][ \t]*$)": "the suite does not read systemd's units",
+    r"(?m)^[ \t]*\[program:.*\]": "the suite does not read supervisord's files",
     r"(?m) [\^`]$(?=\n[ \t]*-)": "the suite reads no batch files or PowerShell, and only a backslash continues a line",
 }
 

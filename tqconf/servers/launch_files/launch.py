@@ -3,17 +3,22 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path, PurePath
 
 from tqconf.canaries import CANARIES
+from tqconf.core.environment import is_tuning
 from tqconf.core.errors import BadInput
-from tqconf.core.redaction import is_secret, remember
+from tqconf.core.redaction import is_secret, redact, remember
+from tqconf.report.model import OpenQuestion
+from tqconf.servers.containers import run_option
 from tqconf.servers.engines import all_engines, engine_launched_by
 from tqconf.servers.engines.base import Recipe, ServingEngine
 from tqconf.servers.flags import Flags, is_flag
-from tqconf.servers.launch_files.config_file import flags_of_config
+from tqconf.servers.launch_files.config_file import flags_of_config, start_folders
+from tqconf.servers.launch_files.environment import FINDS_CODE
 from tqconf.servers.launch_files.formats import Format
 from tqconf.servers.launch_files.places import Word, texts
 from tqconf.servers.launch_files.reading import Container, FoundServer, Reading, is_unknown, known_part, refusal
@@ -26,11 +31,14 @@ _NO_ANSWER_DEPENDS_ON = re.compile(  # so the value of such a flag need not be k
     r"|threads(-batch|-http)?|root-path|master-addr|data-parallel-address)|-a|-t|-tb"
 )
 _SWITCH = re.compile(r"--(no-)?(enforce-eager|async-scheduling|enable-(prefix-caching|chunked-prefill))")
-_ONLY_SAYS_WHERE = re.compile(r"HOST|PORT|_IP|ADDR|DIR|ROOT|PATH|HOME|LOG|URL")
+_ONLY_SAYS_WHERE = re.compile(
+    r"_(HOST|PORT|IP|ADDR(ESS)?|DIR|ROOT|HOME|URL|IFNAME|VISIBLE_DEVICES)$|_LOG(GING)?_LEVEL$"
+)
 _READ_BY_DOCKER_ITSELF = re.compile(r"PATH|HOME|LD_.*|DOCKER_.*|XDG_.*")
 _LAUNCH_VARIABLE = re.compile(r"(?:--env=|-e=?)?(?P<name>[\w.-]+)=(?P<value>.*)", re.DOTALL)
 _NOT_AS_MEANT = {
-    r"\s+-.*|\s+|\\": "a backslash that continues no line has become part of a word",
+    r"\s+[-#].*|\s+|\\": "a backslash that continues no line has become part of a word",
+    r"(-[\w.-]+)?\u00a0.*|\S*\u00a0-.*": "a non-breaking space separates no words",
     r"[\u2013\u2014].*": "a flag starts with a typographic dash",
     r"(-[\w.-]+=)?[\u2018\u201c].*": "typographic quotes quote nothing",
     r"--[\w.-]+\s.*": "a flag and its value are one word, which the server does not accept",
@@ -54,16 +62,23 @@ class Launch:
     path: Path
     format: Format
     recipe: Recipe  # starts the server as the file does: in its container, or with its own program
-    variables: Mapping[str, str]  # that the file gives the server, inside any container
+    # What the file gives the server, inside any container. A search path has a ? for each part that is not known.
+    variables: Mapping[str, str]
     image: str | None  # of its container
     version: str | None  # that its log states
-    notes: tuple[str, ...]  # what was assumed or left out, to be shown to the user
+    notes: tuple[str, ...]  # how the file was read, where that has no bearing on a verdict
+    open_questions: tuple[OpenQuestion, ...]  # what was assumed or left out, where it has
+    setup: tuple[str, ...]  # the commands that run before the server, and may change its build
     obstacle: str | None  # why `recipe` cannot be started, although its settings are known
     # The rest is for writing changes back.
     service: str | None = field(repr=False)
     server: FoundServer = field(repr=False)
     written: Sequence[WrittenFlag] = field(repr=False)
     files: Mapping[Path, str] = field(repr=False)
+
+    def inherits(self, name: str) -> bool:
+        """Tell whether the server would get this variable from the shell that runs tqconf."""
+        return self.server.environment.inherits(name)
 
     @property
     def installed(self) -> Recipe:
@@ -140,52 +155,89 @@ def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine)
     return flags
 
 
-def _certain_flags(reading: Reading, flags: list[WrittenFlag], unknown: list[str]) -> list[WrittenFlag]:
-    """Drop the flags whose values neither are known nor matter, and add the reasons to `unknown`. Refuse any other."""
-    kept = []
-    for flag in flags:
-        name, *values = flag.item
-        for value in values:
-            remember({name: known_part(value)})
-        reason = reading.why_unknown(" ".join(flag.item))
-        if not reason:
-            kept.append(flag)
-        elif not _NO_ANSWER_DEPENDS_ON.fullmatch(name) or len(values) > 1 or "-" in known_part(values[0])[:1]:
-            raise refusal(reading.why_unknown(" ".join(values[1:])) or reason)
-        elif not re.fullmatch(_OURS_TO_SET, name):
-            unknown.append(reason)
+def _may_stay_unknown(flag: WrittenFlag) -> bool:
+    name, *values = flag.item
+    return bool(_NO_ANSWER_DEPENDS_ON.fullmatch(name)) and len(values) == 1 and known_part(values[0])[:1] != "-"
+
+
+def _may_change_answers(variable: str) -> bool:
+    return is_tuning(variable) and not _ONLY_SAYS_WHERE.search(variable) and not is_secret(variable)
+
+
+def _check_is_known(reading: Reading, server: FoundServer, flags: list[WrittenFlag], engine: ServingEngine) -> None:
+    """Refuse once, with every unknown value that the server's settings depend on."""
+    needed = [word for flag in flags if not _may_stay_unknown(flag) for word in flag.item]
+    for name, value in server.environment.variables.items():
+        needed += [name, value] if re.fullmatch(engine.own_variables, name) and _may_change_answers(name) else [name]
+    if reasons := reading.why_unknown("".join(needed)):
+        raise refusal(reasons)
+    if engine.variable_flags and (reason := reading.why_unknown(server.environment.unseen or "")):
+        raise refusal(f"{reason}, and this server reads its flags from variables too")
+
+
+def _known_variables(reading: Reading, server: FoundServer) -> dict[str, str]:
+    """Return the server's variables, and say of each unknown one whether that bears on a verdict."""
+    variables = {}
+    if reason := reading.why_unknown(server.environment.unseen or ""):
+        advice = "write those variables into the file, or run `tqconf` where their source is at hand"
+        server.questions.append(OpenQuestion(f"The server may have variables that were not seen: {reason}.", advice))
+    for name, value in server.environment.variables.items():
+        reason = reading.why_unknown(value)
+        if not reason or FINDS_CODE.fullmatch(name):
+            variables[name] = known_part(value, "?")
+        elif _may_change_answers(name):
+            found = f"{name} was left out, since its value is not known: {reason}."
+            server.questions.append(OpenQuestion(found, f"write the value of {name} into the file"))
+        else:
+            server.notes.append(f"{name} is left out, since {reason}")
+    remember(variables)
+    return variables
+
+
+def _question_program(server: FoundServer, engine: ServingEngine, folders: Sequence[Path]) -> None:
+    """Say what the server's own program may do beside what its words show."""
+    program = [known_part(word) for word in server.program]
+    if program and not engine.is_named_by(program):
+        found = f"{server.where}: the program is not a known server, and may add flags of its own."
+        advice = "give the command that this program runs, or test the running server with --tq-server"
+        server.questions.append(OpenQuestion(found, advice, about_the_subject=True))
+    may_have_package = not (folders and folders[0].is_dir()) or (folders[0] / f"{engine.package}/__init__.py").is_file()
+    if engine.package and "-m" in program and not server.container and may_have_package:
+        found = f"{server.where}: `python -m` would take a package {engine.package} from the folder that it starts in."
+        advice = f"start the server with `{' '.join(engine.installed_launch)}`"
+        server.questions.append(OpenQuestion(found, advice, about_the_subject=True))
+
+
+def _without_variables(run: list[str], is_dropped: Callable[[str], bool]) -> list[str]:
+    """Return a `docker run` without the options that set these variables. An --env-file counts as no name."""
+    words = iter(run[(start := run.index("run") + 1) :])
+    kept = run[:start]
+    for word in words:
+        option = run_option(word)
+        taken = [word, *islice(words, int(option.takes_next and word != "--"))]
+        name = (option.value or taken[-1]).partition("=")[0] if option.name == "--env" else ""
+        kept += [] if option.name in ("--env", "--env-file") and is_dropped(name) else taken
     return kept
 
 
-def _certain_variables(
-    reading: Reading, variables: Mapping[str, str], engine: ServingEngine, unknown: list[str]
-) -> dict[str, str]:
-    for name, value in variables.items():
-        if reason := reading.why_unknown(name + value):
-            matters = re.fullmatch(engine.own_variables, name) and not _ONLY_SAYS_WHERE.search(name)
-            if is_unknown(name) or (matters and not is_secret(name)):
-                raise refusal(reason)
-            unknown.append(f"{known_part(name)} is left out, since {reason}")
-    return {name: value for name, value in variables.items() if not is_unknown(value)}
-
-
-def _docker_run(server: FoundServer, container: Container, variables: dict[str, str], dropped: set[str]) -> list[str]:
-    """Return the command that starts the container. `variables` loses those that the command itself sets."""
-    options = []
-    for word in container.run:
-        setting = _LAUNCH_VARIABLE.fullmatch(word)
-        if not (setting and setting["name"] in dropped):
-            options.append(word)
-        elif options[-1] in ("-e", "--env"):
-            options.pop()
+def _docker_run(
+    server: FoundServer, container: Container, variables: Mapping[str, str], as_flags: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Return the command that starts the container, and the variables that the suite has to hand to it."""
     image = container.image or "?"
     if container.is_command:
-        return [*options, image, *server.program[len(container.entrypoint or []) :]]
-    for name in [name for name in variables if _READ_BY_DOCKER_ITSELF.fullmatch(name)]:
-        options += ["--env", f"{name}={variables.pop(name)}"]
+        options = _without_variables(container.run, as_flags.__contains__)
+        outside = {name: value for name, value in container.outside.items() if name not in as_flags}
+        return [*options, image, *server.program[len(container.entrypoint or []) :]], outside
+    options = _without_variables(container.run, lambda _: True)
+    handed = {name: value for name, value in variables.items() if not _READ_BY_DOCKER_ITSELF.fullmatch(name)}
+    for name in [name for name in variables if name not in handed]:
+        options += ["--env", f"{name}={variables[name]}"]
+    if server.has_moved and server.folder:
+        options += ["--workdir", str(server.folder)]
     if container.entrypoint is None and server.arguments == container.arguments[len(server.program) :]:
-        return [*options, image, *server.program]
-    return [*options, "--entrypoint", *server.program[:1], image, *server.program[1:]]
+        return [*options, image, *server.program], handed
+    return [*options, "--entrypoint", *server.program[:1], image, *server.program[1:]], handed
 
 
 def _check_values(recipe: Recipe, written: Sequence[WrittenFlag]) -> None:
@@ -217,17 +269,14 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
     if program and (reason := reading.why_unknown(PurePath(program[-1]).name)):
         raise refusal(reason)
     engine = _engine_of(program, container.image if container else None, texts(server.arguments))
-    notes = list(server.notes)
-    obstacles: list[str] = []
-
-    left_out: list[str] = []
-    variables = _certain_variables(reading, container.variables if container else server.variables, engine, left_out)
-    remember(variables)
-    if server.unseen_variables and engine.variable_flags:
-        raise refusal(f"{server.unseen_variables}, and this server reads its flags from variables too")
-    notes += [*left_out, *filter(None, [server.unseen_variables])]
+    every_flag = _written_flags(reading, server, engine)
+    for name, *values in (flag.item for flag in every_flag):
+        for value in values:
+            remember({name: known_part(value)})
+    _check_is_known(reading, server, every_flag, engine)
+    variables = _known_variables(reading, server)
     as_flags = {name: variables.pop(name) for name in engine.variable_flags if name in variables}
-    written = _certain_flags(reading, _written_flags(reading, server, engine), obstacles)
+    written = [flag for flag in every_flag if not is_unknown("".join(flag.item))]
     given = {flag.item[0] for flag in written}
     written[:0] = [
         WrittenFlag((flag, as_flags[name]), [])
@@ -235,26 +284,18 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         if name in as_flags and flag not in given
     ]
 
-    environment = dict(variables)
+    folders = start_folders(reading.path, server)
+    _question_program(server, engine, folders)
+    obstacles = [container.obstacle] if container else []
     if container:
-        if container.is_command:  # the suite hands the script's own variables on to the container
-            environment = {name: value for name, value in server.variables.items() if not is_unknown(value)}
-            environment = {name: value for name, value in environment.items() if name not in as_flags}
-        launch = _docker_run(server, container, environment, set(as_flags))
+        launch, environment = _docker_run(server, container, variables, as_flags)
         obstacles += [] if container.image else [f"{container.where}: the container has no image"]
     else:
-        folders = [*filter(None, [server.folder]), reading.path.parent, Path()]
-        launch = [_anchored(word, folders) for word in program]
+        launch, environment = [_anchored(word, folders) for word in program], variables
         written = [replace(flag, item=tuple(_anchored(word, folders) for word in flag.item)) for flag in written]
-    obstacles += filter(None, [reading.why_unknown(" ".join(launch))])
-    if server.program and not engine.is_named_by([known_part(word) for word in server.program]):
-        notes.append(f"{server.where}: the program is not a known server, and may add flags of its own")
-    if container and any("-packages/" in target for target in container.mounts):
-        notes.append(
-            f"{container.where}: files are mounted among the image's Python packages, and may change its build"
-        )
-    if server.setup:
-        notes.append(f"these run before the server, and may change its build: {', '.join(server.setup[:8])}")
+    needed = [word for flag in every_flag if not re.fullmatch(_OURS_TO_SET, flag.item[0]) for word in flag.item]
+    needed += [value for name, value in server.environment.variables.items() if FINDS_CODE.fullmatch(name)]
+    obstacles.append(reading.why_unknown("".join([*launch, *needed])))
 
     flags = Flags(tuple(flag.item for flag in written))
     model = flags.value("--model") or ""
@@ -279,8 +320,10 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         variables=variables,
         image=known_part(container.image, "?") if container and container.image else None,
         version=server.version,
-        notes=tuple(dict.fromkeys(notes)),
-        obstacle=next(iter(obstacles), None),
+        notes=tuple(dict.fromkeys(server.notes)),
+        open_questions=tuple(replace(one, found=redact(one.found)) for one in dict.fromkeys(server.questions)),
+        setup=tuple(redact(known_part(command, "?")) for command in dict.fromkeys(server.setup)),
+        obstacle=next(filter(None, obstacles), None),
         service=service,
         server=server,
         written=written,

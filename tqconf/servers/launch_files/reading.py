@@ -7,11 +7,14 @@ from pathlib import Path
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import check_entries, read_text
+from tqconf.report.model import OpenQuestion
+from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import UserFile, Word
 
 GIVE_THE_LOG = "give the command with its values written out, or the server's log, which prints its arguments"
 MOST_SCRIPTS = 200  # in one file, counting those of `sh -c` and `source`
 MOST_STEPS = 20_000  # commands, counting each call of a function
+MOST_WORK = 500_000  # words and variables, counting each time that one is expanded or handed on
 
 # A value that cannot be known is one character of Unicode's last private plane, which stands for the reason. It travels
 # through variables and nested scripts like any text, and only matters if it ends up in the server's settings.
@@ -23,11 +26,11 @@ AddFlag = Callable[[str, list[str]], str]
 
 
 def is_unknown(text: str) -> bool:
-    return _UNKNOWN.search(text) is not None
+    return not text.isascii() and _UNKNOWN.search(text) is not None
 
 
 def known_part(text: str, filler: str = "") -> str:
-    return _UNKNOWN.sub(filler, text)
+    return text if text.isascii() else _UNKNOWN.sub(filler, text)
 
 
 def refusal(reason: str, advice: str = GIVE_THE_LOG) -> BadInput:
@@ -40,8 +43,9 @@ class Reading:
     def __init__(self, path: Path, texts: Mapping[Path, str]) -> None:
         self.path = path
         self.files = {name: UserFile(name, text, name == path) for name, text in texts.items()}
-        self._reasons: dict[str, str] = {}
-        self._scripts = self._steps = 0
+        self._marks: dict[str, str] = {}  # by reason
+        self._reasons: dict[str, str] = {}  # by mark
+        self._scripts = self._steps = self._work = 0
 
     def file(self, path: Path) -> UserFile:
         if path not in self.files:
@@ -51,12 +55,14 @@ class Reading:
     def unknown(self, reason: str) -> str:
         """Return the text that stands for a value which cannot be known."""
         check_entries(len(self._reasons), "the file", "values that cannot be known")
-        return self._reasons.setdefault(reason, chr(_FIRST_UNKNOWN + len(self._reasons)))
+        mark = self._marks.setdefault(reason, chr(_FIRST_UNKNOWN + len(self._marks)))
+        self._reasons[mark] = reason
+        return mark
 
     def why_unknown(self, text: str) -> str | None:
-        found = _UNKNOWN.search(text)
-        reasons = (reason for reason, mark in self._reasons.items() if found and mark == found[0])
-        return next(reasons, "it has a character for private use") if found else None
+        """Return the reasons for all that is unknown in a text, in one phrase. None if all of it is known."""
+        marks = dict.fromkeys(_UNKNOWN.findall(text))
+        return "; ".join(self._reasons.get(mark, "it has a character for private use") for mark in marks) or None
 
     def count_script(self) -> None:
         self._scripts += 1
@@ -65,6 +71,10 @@ class Reading:
     def count_step(self) -> None:
         self._steps += 1
         check_entries(self._steps, "the script", "commands", MOST_STEPS)
+
+    def count_work(self, amount: int) -> None:
+        self._work += amount
+        check_entries(self._work, "the file", "words and variables in all", MOST_WORK)
 
 
 @dataclass
@@ -75,14 +85,18 @@ class Container:
     image: str | None  # None if the file builds it
     entrypoint: list[Word] | None  # None for the image's own
     arguments: list[Word]
-    variables: dict[str, str]
+    environment: Environment
     where: str
     names: list[str] = field(default_factory=list)
-    mounts: dict[str, Path | str] = field(default_factory=dict)  # by path inside: a path outside, or a file's text
+    # Each path inside at which something is mounted, with a path outside, a file's text, or None if it is not at hand.
+    mounts: dict[str, Path | str | None] = field(default_factory=dict)
     workdir: str | None = None
-    unseen_variables: str | None = None  # why it may have other variables too
+    outside: dict[str, str] = field(default_factory=dict)  # the variables of the file that `docker run` itself reads
     add_variable: AddVariable | None = None
     notes: list[str] = field(default_factory=list)
+    questions: list[OpenQuestion] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    obstacle: str | None = None  # why `run` cannot start it as the file does
     is_command: bool = False  # whether the file has the `docker run` itself, with its variables and its entry point
 
 
@@ -93,17 +107,17 @@ class FoundServer:
     program: list[str]  # the words before the model; none for an image's own entry point
     arguments: list[Word]
     where: str
-    variables: dict[str, str] = field(default_factory=dict)  # that the file sets outside a container
+    environment: Environment = field(default_factory=Environment)  # its own, inside any container
     names: list[str] = field(default_factory=list)  # by which --service can choose it
     container: Container | None = None
-    folder: Path | None = None  # where the script has gone, if that is known
+    folder: Path | None = None  # that it starts in, inside any container, if that is known
+    has_moved: bool = False  # whether a script has changed that folder
     is_sure: bool = True  # False if only its flags suggest that the program is a server
     refusal: str | None = None  # why it cannot be read
-    notes: list[str] = field(default_factory=list)
-    slips: list[str] = field(default_factory=list)  # where a shell would not do what was evidently meant
-    setup: list[str] = field(default_factory=list)  # the programs that run first, and might change the build
+    notes: list[str] = field(default_factory=list)  # how it was read, where that has no bearing on a verdict
+    questions: list[OpenQuestion] = field(default_factory=list)  # and where it has
+    setup: list[str] = field(default_factory=list)  # the commands that run first, and may change the build
     touched: list[str] = field(default_factory=list)  # words of earlier commands, which may name files that they write
-    unseen_variables: str | None = None
     add_variable: AddVariable | None = None
     add_flag: AddFlag | None = None  # for a format that does not add flags after its last word
     geometry: str | None = None

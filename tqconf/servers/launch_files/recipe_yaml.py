@@ -10,10 +10,13 @@ from tqconf.core.errors import BadInput
 from tqconf.core.user_files import Section, validate
 from tqconf.servers.containers import starts_container
 from tqconf.servers.launch_files.docker_run import read_docker_run
+from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, texts
 from tqconf.servers.launch_files.reading import FoundServer, Reading
-from tqconf.servers.launch_files.shell_syntax import as_typed
+from tqconf.servers.launch_files.server_words import note_wrapper, wrapper_length
+from tqconf.servers.launch_files.shell_syntax import with_plain_quotes
 from tqconf.servers.launch_files.word_lists import Interpolator, split_words
+from tqconf.servers.launch_files.wrappers import wrappers_of
 from tqconf.servers.launch_files.yaml_tree import Entry, InList, yaml_string
 from tqconf.spec.catalog import load_fixture
 
@@ -30,7 +33,7 @@ class _RecipeFile(Section):
 
 
 def _split(excerpt: Excerpt) -> list[Word]:
-    return split_words(as_typed(excerpt).blanked(r"(?m)(^|[ \t])#([ \t].*|--.*)?$").blanked(r"(?m)\\$"))
+    return split_words(with_plain_quotes(excerpt).blanked(r"(?m)(^|[ \t])#([ \t].*|--.*)?$").blanked(r"(?m)\\[ \t]*$"))
 
 
 def _expanded(reading: Reading, words: list[Word], variables: dict[str, str]) -> list[Word]:
@@ -72,14 +75,23 @@ def read_recipe(reading: Reading, root: Entry, data: Any) -> FoundServer:
     elif flags:
         words += _split(flags.excerpt)
 
-    server = FoundServer(texts(launch), _expanded(reading, words, {}), root.where, variables | file.environment)
+    environment = Environment(variables | file.environment, is_inherited=True)
+    server = FoundServer(texts(launch), _expanded(reading, words, {}), root.where, environment)
     server.geometry = file.geometry and file.geometry.lower()
     server.folder = reading.path.absolute().parent
     if starts_container(server.program) and "run" in server.program:
         end = server.program.index("run") + 1
-        server.container = read_docker_run(reading, launch[:end], launch[end:], os.environ, server.folder)
-        server.container.variables = server.variables | server.container.variables
+        server.container = read_docker_run(reading, launch[:end], launch[end:], environment, server.folder)
+        server.container.outside = environment.variables  # the suite hands a recipe's variables on to the container
+        inside = server.container.environment
+        server.environment = replace(inside, changes={**environment.variables, **inside.changes})
+        server.questions, server.folder = server.container.questions, None
         server.program = texts([*(server.container.entrypoint or []), *server.container.arguments])
+    else:
+        wrappers = wrappers_of(server.program)
+        server.environment = wrappers.passed_on(environment)
+        if length := wrapper_length(server.program[wrappers.length :]):
+            note_wrapper(server, launch[wrappers.length : wrappers.length + length])
     if not flags:
         server.add_flag = lambda text, new: root.with_entry(text, f"flags: {yaml_string(shlex.join(new))}")
     server.add_variable = lambda text, name, value: root.with_child(

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from tqconf.core.redaction import TERMINAL_CODE
 from tqconf.core.user_files import MIB, check_command_length, check_entries, encoding_of
+from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines.vllm_flags import switch_off
 from tqconf.servers.launch_files.places import Word
 from tqconf.servers.launch_files.reading import FoundServer, refusal
@@ -21,6 +22,9 @@ _STRING_OR_OBJECT = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|<\w+\.(
 _ONE_FLAG_FOR_EACH = ("middleware",)
 _EMPTY_IS_NOT_THE_DEFAULT = ("splitting_ops", "cudagraph_capture_sizes")
 _LIST_AS_JSON = ("allowed_origins", "allowed_methods", "allowed_headers")
+_NO_VARIABLES = OpenQuestion(
+    "A log does not show the server's environment variables.", "give the script or the file that starts the server"
+)
 
 
 def is_log(head: bytes) -> bool:
@@ -121,5 +125,5 @@ def read_log(head: bytes, rest: BinaryIO) -> list[FoundServer]:
             found[text] = FoundServer([], [Word(word, where) for word in _words(_arguments(text, where))], where)
     for server in found.values():
         server.version = next(iter(versions)) if len(versions) == 1 else None
-        server.notes.append("a log does not show the server's environment variables")
+        server.questions.append(_NO_VARIABLES)
     return list(found.values())

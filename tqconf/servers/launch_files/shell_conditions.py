@@ -25,20 +25,25 @@ _NOT_AS_IN_FNMATCH = re.compile(r"[\\~]|\[[\^:]|\[[^\]]*$")
 
 def succeeds(expander: Expander, statement: Syntax) -> bool | None:
     """Tell whether a statement that consists of `[ ]`, `[[ ]]`, `(( ))`, `test`, `true` and `false` succeeds."""
-    node = statement.get("Cmd", {})
+    node = {} if "Redirs" in statement or statement.get("Background") else statement.get("Cmd", {})
     result = None
     if node.get("Type") == "BinaryCmd" and node["Op"] in ("&&", "||"):
         result = _joined(succeeds, expander, node)
     elif node.get("Type") == "TestClause":
+        expander.shell.needs_bash("`[[`", expander.where(node))
         result = _holds(expander, node["X"])
     elif node.get("Type") == "ArithmCmd":
+        expander.shell.needs_bash("`((`", expander.where(node))
         result = _compared(expander, node.get("X", {}))
     elif node.get("Type") == "CallExpr" and "Assigns" not in node:
         match texts(expander.words(node["Args"][:1])):
             case ["true" | "false" as name]:
                 result = name == "true"
             case ["["]:
-                result = _test(texts(expander.words(node["Args"][1:-1])))
+                *operands, last = ["", *texts(expander.words(node["Args"][1:]))]
+                if "==" in operands:
+                    expander.shell.needs_bash("`==`", expander.where(node))
+                result = _test(operands[1:]) if last == "]" else None
             case ["test"]:
                 result = _test(texts(expander.words(node["Args"][1:])))
     return _negated(result) if statement.get("Negated") else result

@@ -1,4 +1,4 @@
-"""Follow a shell script from top to bottom without running it, and list the commands that it would run.
+"""Follow a shell script from top to bottom without running it, and hand over each command that it would run.
 
 A condition is decided only if it compares known values. What any other branch or a loop sets is unknown from then on,
 and a command in one is marked.
@@ -13,57 +13,57 @@ from pathlib import Path
 from typing import TypeVar
 
 from tqconf.core.user_files import MOST_NESTING, check_entries
+from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, texts
-from tqconf.servers.launch_files.reading import is_unknown, known_part
-from tqconf.servers.launch_files.shell_builtins import assigned, declare, follow_builtin, known_output
+from tqconf.servers.launch_files.reading import is_unknown, known_part, refusal
+from tqconf.servers.launch_files.shell_builtins import assignment_of, declare, follow_builtin, known_output
 from tqconf.servers.launch_files.shell_conditions import chosen_statements, succeeds
-from tqconf.servers.launch_files.shell_state import Exited, Fragment, Replaced, Returned, Shell, Value, value_of
-from tqconf.servers.launch_files.shell_syntax import (
-    Syntax,
-    as_typed,
-    has_prompts,
-    parse_script,
-    spelling,
-    without_frame,
+from tqconf.servers.launch_files.shell_state import (
+    Exited,
+    Fragment,
+    Function,
+    Replaced,
+    Returned,
+    Shell,
+    Value,
+    Variable,
+    value_of,
 )
+from tqconf.servers.launch_files.shell_syntax import Syntax, parse_script, spelling
 from tqconf.servers.launch_files.shell_words import Expander
 
 T = TypeVar("T")
 _TESTS = ("[", "test", "false", "command", "which", "type", "hash", "grep", "pgrep")
-_TAKEN_TO_SUCCEED = ("cd", "pushd", "source", ".", "echo", "printf", "set", "unset", "mkdir", "conda", "true", ":")
-_SETS_UP_TOOLS = re.compile(r"(.*/)?(\w*activate|conda\.sh|\.?bashrc|\.?(bash_)?profile|setvars\.sh|set_env\.sh)")
+_TAKEN_TO_SUCCEED = ("cd", "pushd", "echo", "printf", "set", "unset", "mkdir", "conda", "true", ":")
+_ACTIVATES_PYTHON = re.compile(r"(.*/)?(activate|conda\.sh)")  # it chooses a build, and sets nothing else of a server's
 _ANY_NAME = r"[A-Za-z_]\w*"
-_COMMENT_AFTER_BACKSLASH = re.compile(r"(?<!\\)\\[ \t]+#")
-_GIVEN_A_DEFAULT = r"\$\{(\w+):?="
+_WRITING = (">", ">>", ">|", "&>", "&>>", ">&", "<>")
 
 
 @dataclass
 class Call:
-    """One command of a script."""
+    """One command of a script. One without words only writes to files."""
 
     words: list[Word]
-    variables: dict[str, str] = field(default_factory=dict)  # that the script has exported, or set in front of it
+    text: str  # as it is written
+    environment: Callable[[], Environment]  # only valid until the script goes on
     folder: Path | None = None
+    has_moved: bool = False  # whether the script has left the folder that it started in
     uncertain: str | None = None  # why it may not run, or may run more than once
-    unseen_variables: str | None = None
     first_word: InCommand | None = None
-    redirected: list[str] = field(default_factory=list)  # the files that its input or output is redirected to
-    notes: list[str] = field(default_factory=list)
-    slips: list[str] = field(default_factory=list)
+    written_files: list[str] = field(default_factory=list)  # that its output is redirected to
     placeholder: str | None = None  # where it has something like <model>
 
 
-def calls_in(shell: Shell, excerpt: Excerpt) -> list[Call]:
-    script = _Script(shell, is_pasted=has_prompts(excerpt.text))
+def follow_script(shell: Shell, excerpt: Excerpt, run: Callable[[Call], None]) -> None:
     with suppress(Exited, Returned):
-        script.read(without_frame(excerpt))
-    return script.calls
+        _Script(shell, run).read(excerpt)
 
 
 def _may_fail(excerpt: Excerpt, statement: Syntax) -> bool:
     node = statement.get("Cmd", {})
     if node.get("Type") == "BinaryCmd":
-        return node["Op"] != "&&" or _may_fail(excerpt, node["X"]) or _may_fail(excerpt, node["Y"])
+        return node["Op"] != "&&" or _may_fail(excerpt, node["Y"]) or _may_fail(excerpt, node["X"])
     if node.get("Type") == "CallExpr" and "Args" in node:
         return spelling(excerpt, node["Args"][0]) not in _TAKEN_TO_SUCCEED
     if node.get("Type") == "CallExpr":  # an assignment fails if a command in it does
@@ -72,21 +72,20 @@ def _may_fail(excerpt: Excerpt, statement: Syntax) -> bool:
 
 
 class _Script:
-    def __init__(self, shell: Shell, *, is_pasted: bool) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, shell: Shell, run: Callable[[Call], None]) -> None:
         self._shell = shell
-        self._is_pasted = is_pasted  # from a terminal, so that no shell will read it as it is
-        self._functions: dict[str, tuple[Excerpt, Syntax, str | None]] = {}  # with the branch that defines each
-        self._as_written: dict[Excerpt, Excerpt] = {}  # each script before `as_typed`, which keeps every position
+        self._run = run
         self._depth = 0
-        self._last: tuple[Call, Excerpt, Syntax] | None = None  # the command that a line of flags would continue
         self._output: str | None = None  # of the last command, if that is known
+        self._has_failed = False  # whether the last command is known to have failed
+        self._is_tested = False  # whether a failure here only decides a condition, so that `set -e` ignores it
 
     def read(self, excerpt: Excerpt) -> None:
         self._shell.reading.count_script()
-        self._as_written[typed := as_typed(excerpt)] = excerpt
+        if self._shell.program == "zsh":
+            self._shell.needs_bash("the script", excerpt.where(0))
         with self._nested():
-            self._statements(typed, parse_script(typed))
+            self._statements(excerpt, parse_script(excerpt))
 
     @contextmanager
     def _nested(self) -> Iterator[None]:
@@ -97,13 +96,20 @@ class _Script:
         finally:
             self._depth -= 1
 
+    @contextmanager
+    def _tested(self) -> Iterator[None]:
+        before, self._is_tested = self._is_tested, True
+        try:
+            yield
+        finally:
+            self._is_tested = before
+
     def _expander(self, excerpt: Excerpt, prefix: Mapping[str, Value] = {}) -> Expander:
         def output_of(statements: list[Syntax]) -> str | None:
-            last = self._last
-            with self._shell.subshell():
+            with self._shell.subshell(), self._tested():
                 self._output = ""  # of a substitution that holds only a comment
                 self._statements(excerpt, statements)
-            self._last = last
+            self._has_failed = False
             return self._output if len(statements) <= 1 else None
 
         return Expander(self._shell, excerpt, output_of, prefix)
@@ -113,85 +119,120 @@ class _Script:
     def _statements(self, excerpt: Excerpt, statements: list[Syntax]) -> None:
         for statement in statements:
             if statement.get("Background") or statement.get("Coprocess"):
-                with self._shell.subshell():
+                with self._shell.subshell(), self._tested():
                     self._statement(excerpt, statement)
             else:
                 self._statement(excerpt, statement)
 
     def _statement(self, excerpt: Excerpt, statement: Syntax) -> None:
-        self._shell.reading.count_step()
-        node = statement.get("Cmd", {})
-        self._output = None
-        if node.get("Type") == "CallExpr":
+        shell, node = self._shell, statement.get("Cmd", {})
+        shell.reading.count_step()
+        self._output, self._has_failed = None, False
+        if node.get("Type") == "CallExpr" and "Args" in node:
             self._call(excerpt, statement)
-        elif node.get("Type") == "BinaryCmd":
-            for name, branch in self._pair(excerpt, node).items():
-                with self._shell.perhaps(branch):
-                    self._shell.assign(name, self._shell.scope.values.get(name))
-        elif node:
-            self._last = None
-            self._compound(excerpt, node)
+        else:
+            self._hand_over(excerpt, statement, [], {})
+            if node.get("Type") == "BinaryCmd":
+                for name, branch in self._pair(excerpt, node).items():
+                    with shell.perhaps(branch):
+                        shell.assign(name, shell.variable(name).value)
+            elif node:
+                self._compound(excerpt, node)
+        if node.get("Type") in ("CallExpr", "TestClause", "ArithmCmd") and not statement.get("Negated"):
+            self._check_failure(excerpt, statement)
+
+    def _check_failure(self, excerpt: Excerpt, statement: Syntax) -> None:
+        """Follow `set -e`, as far as a command is known to fail."""
+        shell = self._shell
+        if "e" in shell.scope.options and not self._is_tested and not shell.doubt:
+            is_test = self._is_test(excerpt, statement) and not self._has_failed
+            if self._has_failed or (is_test and self._decided(succeeds, excerpt, statement) is False):
+                self._has_failed = False
+                with shell.as_guard(excerpt.where(statement["Pos"])):
+                    raise Exited
 
     def _compound(self, excerpt: Excerpt, node: Syntax) -> None:
         shell, kind, where = self._shell, node["Type"], excerpt.where(node["Pos"])
+        expander = self._expander(excerpt)
 
-        def forget(names: str, part: Syntax, what: str) -> None:
-            for name in re.findall(names, spelling(excerpt, part)):
-                shell.assign(name, shell.unknown(f"${name} depends on the {what} at {where}"))
+        def forget(part: Syntax, what: str) -> None:
+            for name in re.findall(_ANY_NAME, spelling(excerpt, part)):
+                if not shell.variable(name).is_readonly:
+                    shell.assign(name, shell.unknown(f"${name} depends on the {what} at {where}"))
 
-        if kind == "DeclClause":
-            declare(self._expander(excerpt), node)
+        if kind == "CallExpr":
+            for assignment in node["Assigns"]:
+                assignment_of(self._expander(excerpt), assignment).make(shell)
+            self._output = None
+        elif kind == "DeclClause":
+            declare(expander, node)
         elif kind == "Block":
             self._statements(excerpt, node.get("Stmts", []))
-        elif kind == "Subshell":
-            with shell.subshell():
-                self._statements(excerpt, node.get("Stmts", []))
-        elif kind in ("TimeClause", "CoprocClause"):
+        elif kind == "TimeClause":
             self._statements(excerpt, [node["Stmt"]] if "Stmt" in node else [])
+        elif kind in ("Subshell", "CoprocClause"):
+            with shell.subshell():
+                self._statements(excerpt, [node["Stmt"]] if "Stmt" in node else node.get("Stmts", []))
         elif kind == "FuncDecl":
-            self._functions[node["Name"]["Value"]] = excerpt, node["Body"], shell.doubt
+            name = node["Name"]["Value"]
+            earlier = shell.scope.functions.get(name, []) if shell.doubt else []
+            check_entries(len(earlier), "the script", "definitions of one function", 200)
+            shell.scope.functions[name] = [*earlier, Function(excerpt, node["Body"], shell.doubt)]
         elif kind == "IfClause":
             self._if(excerpt, node)
         elif kind == "CaseClause" and (chosen := self._decided(chosen_statements, excerpt, node)) is not None:
-            with shell.as_guard():
+            with shell.as_guard(where):
                 self._statements(excerpt, chosen)
         elif kind == "CaseClause":
-            forget(_GIVEN_A_DEFAULT, node["Word"], "branch")
+            expander.pass_over([node["Word"], *(item["Patterns"] for item in node.get("Items", []))])
             with shell.perhaps(f"the branch at {where}"):
                 for item in node.get("Items", []):
                     self._statements(excerpt, item.get("Stmts", []))
         elif kind in ("WhileClause", "ForClause"):
             with shell.perhaps(f"the loop at {where}"):
                 if loop := node.get("Loop"):
-                    forget(_ANY_NAME, loop.get("Name", loop), "loop")
-                    forget(_GIVEN_A_DEFAULT, loop, "loop")
+                    forget(loop.get("Name", loop), "loop")
+                    expander.pass_over(loop)
                 self._statements(excerpt, node.get("Cond", []) + node.get("Do", []))
-        elif kind == "TestClause":
-            forget(_GIVEN_A_DEFAULT, node, "condition")
-        elif kind in ("ArithmCmd", "LetClause") and re.search(r"\+\+|--|[^=!<>]=[^=]", spelling(excerpt, node)):
-            forget(_ANY_NAME, node, "arithmetic")
+        elif kind in ("TestClause", "ArithmCmd", "LetClause"):
+            shell.needs_bash("this condition", where)
+            expander.pass_over(node)
+            if kind != "TestClause" and re.search(r"\+\+|--|[^=!<>]=[^=]|(<<|>>)=", spelling(excerpt, node)):
+                forget(node, "arithmetic")
 
     def _decided(self, decide: Callable[[Expander, Syntax], T | None], excerpt: Excerpt, node: Syntax) -> T | None:
-        """Decide a condition without following any command in it. In a loop, a later round may decide otherwise."""
-        return None if self._shell.doubt else decide(Expander(self._shell, excerpt, lambda _: None, {}), node)
+        """Decide a condition that runs no command. In a loop, a later round may decide otherwise."""
+        shell, commands = self._shell, list[list[Syntax]]()
+        if shell.doubt:
+            return None
+        with shell.noting_changes() as changed:
+            result = decide(Expander(shell, excerpt, commands.append, {}), node)
+            if result is None or commands:
+                changed.clear()  # the caller follows it again
+                return None
+        return result
 
     def _if(self, excerpt: Excerpt, node: Syntax) -> None:
         while node:
             conditions = node.get("Cond", [])  # an `else` has none
+            if len(conditions) > 1:
+                break
             is_taken = self._decided(succeeds, excerpt, conditions[0]) if conditions else True
-            if is_taken is None or len(conditions) > 1:
+            if is_taken is None:
                 break
             if is_taken:
-                with self._shell.as_guard():
+                with self._shell.as_guard(excerpt.where(node["Pos"])):
                     self._statements(excerpt, node.get("Then", []))
                 return
             node = node.get("Else", {})
         if node:
-            self._statements(excerpt, node["Cond"])
+            with self._tested():
+                self._statements(excerpt, node["Cond"])
             with self._shell.perhaps(f"the branch at {excerpt.where(node['Pos'])}"):
                 self._statements(excerpt, node.get("Then", []))
                 while node := node.get("Else", {}):
                     self._statements(excerpt, node.get("Cond", []) + node.get("Then", []))
+            self._has_failed = False
 
     def _pair(self, excerpt: Excerpt, node: Syntax) -> dict[str, str]:
         """Follow `a | b`, `a && b` or `a || b`. Within a chain of `&&`, a command that is no test succeeds.
@@ -199,34 +240,42 @@ class _Script:
         Return the variables that are set only if one does, each with that condition.
         """
         shell, first, second = self._shell, node["X"], node["Y"]
-        branch = f"the condition at {excerpt.where(node['Pos'])}"
+        where = excerpt.where(node["Pos"])
+        branch = f"the condition at {where}"
         if node["Op"] in ("|", "|&"):
             for side in (first, second):
-                with shell.subshell():
+                with shell.subshell(), self._tested():
                     self._statement(excerpt, side)
+            self._has_failed = False
         elif (result := self._decided(succeeds, excerpt, first)) is not None:
-            with shell.as_guard():
+            self._has_failed = not result
+            with shell.as_guard(where):
                 self._statements(excerpt, [second] if result == (node["Op"] == "&&") else [])
         elif node["Op"] == "||" or self._is_test(excerpt, first):
-            self._statement(excerpt, first)
+            with self._tested():
+                self._statement(excerpt, first)
             with shell.perhaps(branch):
                 self._statement(excerpt, second)
+            self._has_failed = False
         elif not _may_fail(excerpt, first):
             self._statements(excerpt, [first, second])
         else:
             in_doubt = {}
-            if first["Cmd"]["Type"] == "BinaryCmd":
-                in_doubt = self._pair(excerpt, first["Cmd"])
-            else:
-                self._statement(excerpt, first)
-            before = dict(shell.scope.values)
-            try:
-                with suppress(Exited):
-                    self._statement(excerpt, second)
-            except Returned:
-                shell.scope.may_have_returned = branch
-            changed = [name for name, value in shell.scope.values.items() if before.get(name, ()) is not value]
-            return dict.fromkeys([name for name in changed if name != "PWD"], branch) | in_doubt
+            with self._tested():
+                if first["Cmd"]["Type"] == "BinaryCmd":
+                    in_doubt = self._pair(excerpt, first["Cmd"])
+                else:
+                    self._statement(excerpt, first)
+            exported_all = "a" in shell.scope.options
+            with shell.noting_changes() as changed:
+                try:
+                    with suppress(Exited), self._tested():
+                        self._statement(excerpt, second)
+                except Returned:
+                    shell.scope.may_have_returned = branch
+            if exported_all != ("a" in shell.scope.options):
+                raise refusal(f"whether the script exports all its variables depends on {branch}")
+            return dict.fromkeys([name for name in changed if name not in ("PWD", "BASH_SOURCE")], branch) | in_doubt
         return {}
 
     def _is_test(self, excerpt: Excerpt, statement: Syntax) -> bool:
@@ -240,120 +289,118 @@ class _Script:
         if node.get("Type") != "CallExpr" or "Args" not in node:
             return False
         name = spelling(excerpt, node["Args"][0])
-        return name in _TESTS or name in self._functions or name.lstrip('"').startswith("$")
+        return name in _TESTS or name in self._shell.scope.functions or name.lstrip('"').startswith("$")
 
     # Commands
 
     def _call(self, excerpt: Excerpt, statement: Syntax) -> None:
         shell, node = self._shell, statement["Cmd"]
-        if "Args" not in node:
-            for assignment in node["Assigns"]:
-                shell.assign(assignment["Name"]["Value"], assigned(self._expander(excerpt), assignment))
-            self._last = self._output = None
-            return
-        prefix = self._prefix(excerpt, node.get("Assigns", []))
-        expander = self._expander(excerpt, prefix)
-        words = expander.words(node["Args"])
-        self._output = None
+        assignments = node.get("Assigns", [])
+        words = self._expander(excerpt, {one["Name"]["Value"]: () for one in assignments}).words(node["Args"])
         if not words:
+            self._hand_over(excerpt, statement, [], {})
+            for assignment in assignments:
+                assignment_of(self._expander(excerpt), assignment).make(shell)
             return
-        if words[0].text.startswith("-") and self._last:
-            call = self._continue(excerpt, node, words)
-        elif self._follows_itself(words, prefix):
-            self._last = None
+        prefix = self._prefix(excerpt, assignments)
+        self._output = None
+        name = words[0].text
+        if name in shell.scope.functions or name in ("source", ".", "eval"):
+            self._hand_over(excerpt, statement, [], {})
+            with shell.for_one_command(prefix, words[0].where):
+                is_followed = self._follow_into(words)
+            if not is_followed:
+                self._hand_over(excerpt, statement, words, prefix)
             return
-        else:
-            call = Call(
-                words,
-                variables=shell.environment() | {name: value[0].text for name, value in prefix.items() if value},
-                folder=shell.scope.folder,
-                uncertain=shell.doubt,
-                unseen_variables=shell.scope.overwritten,
-                first_word=InCommand(excerpt, node["Args"][0]["Pos"], node["Args"][0]["End"]),
-            )
-            self.calls.append(call)
-        self._last = call, excerpt, node
-        call.notes = list(shell.assumptions(call.variables))
-        if call.words is not words:
-            call.notes.append(f"{call.words[0].where}: read with the flags below it, although no backslash joins them")
-        for name in [] if self._is_pasted else expander.used_from_prefix:
-            call.slips.append(f"{words[0].where}: a shell expands ${name} before it sets it: set it on a line above")
-        written = self._as_written[excerpt].text
-        if not self._is_pasted and (found := _COMMENT_AFTER_BACKSLASH.search(written, node["Pos"], node["End"])):
-            call.slips.append(
-                f"{excerpt.where(found.start())}: a backslash before a comment continues no line, so the server never "
-                "gets the flags below: move the comment above the command"
-            )
-        for redirect in statement.get("Redirs", []):
-            target = known_part(expander.value(redirect.get("Word")).text)
-            call.redirected.append(target)
-            if redirect["Op"] == "<" and excerpt.text.startswith(">", redirect["End"]):
-                call.placeholder = f"{excerpt.where(redirect['Pos'])}: <{target}> is a placeholder"
-        if words[0].text == "exec" and len(words) > 1 and not shell.doubt:
+        output = known_output(shell, words)
+        is_builtin = output is not None or follow_builtin(shell, words)
+        self._hand_over(excerpt, statement, [] if is_builtin else words, prefix)
+        self._output = None if "Redirs" in statement else output
+        if name == "exec" and len(words) > 1 and not shell.doubt:
             raise Replaced
+
+    def _hand_over(self, excerpt: Excerpt, statement: Syntax, words: list[Word], prefix: Mapping[str, Value]) -> None:
+        """Tell the caller of a program that runs, or with no words, of the files that the shell itself writes."""
+        shell, scope = self._shell, self._shell.scope
+        if not words and "Redirs" not in statement:
+            return
+        text = " ".join(spelling(excerpt, statement).replace("\\\n", " ").split()).rstrip(" ;&")
+        call = Call(words, text, lambda: shell.environment(prefix), scope.folder, scope.has_moved, shell.doubt)
+        if words:
+            first = statement["Cmd"]["Args"][0]
+            call.first_word = InCommand(excerpt, first["Pos"], first["End"])
+        expander = self._expander(excerpt)
+        for redirect in statement.get("Redirs", []):
+            with shell.subshell():
+                expander.pass_over(redirect.get("Hdoc", {}))
+                target = expander.value(redirect.get("Word")).text
+            is_file = not re.fullmatch(r"\d+|-", target) and not spelling(excerpt, redirect["Word"]).startswith(">(")
+            if redirect["Op"] in _WRITING and is_file:
+                call.written_files.append(target)
+            if redirect["Op"] == "<" and excerpt.text.startswith(">", redirect["End"]):
+                call.placeholder = f"{excerpt.where(redirect['Pos'])}: <{known_part(target)}> is a placeholder"
+        self._run(call)
 
     def _prefix(self, excerpt: Excerpt, assignments: list[Syntax]) -> dict[str, Value]:
         """Return the variables that are set in front of a command. Each sees those before it."""
-        prefix: dict[str, Value] = {}
-        if assignments:
-            with self._shell.subshell():
-                for assignment in assignments:
-                    name = assignment["Name"]["Value"]
-                    prefix[name] = self._shell.scope.values[name] = assigned(self._expander(excerpt), assignment)
-                    self._shell.scope.set_since.add(name)
+        shell, prefix = self._shell, dict[str, Value]()
+        with shell.noting_changes() as changed:
+            for node in assignments:
+                assignment = assignment_of(self._expander(excerpt), node)
+                assignment.make(shell)
+                is_array = shell.variable(assignment.name).is_array
+                odd = (
+                    shell.unknown(f"{excerpt.where(node['Pos'])}: an array is set for one command") if is_array else ()
+                )
+                prefix[assignment.name] = odd or assignment.value[:1]
+            for name in prefix:
+                del changed[name]
         return prefix
 
-    def _continue(self, excerpt: Excerpt, node: Syntax, words: list[Word]) -> Call:
-        """Give a line that starts with a flag to the command above, as was meant. A shell would not."""
-        assert self._last
-        call, its_excerpt, its_node = self._last
-        call.words += words
-        check_entries(len(call.words), "the command", "words")
-        gap = excerpt.text[its_node["End"] : node["Pos"]] if its_excerpt is excerpt else "#"
-        # Pasting adds blank lines, or loses all backslashes. A comment, or one lost backslash, is a slip in a script.
-        lost_one = "\\" not in gap and "\\\n" in excerpt.text
-        is_run_by_a_shell = excerpt.text.startswith("#!") or not excerpt.is_the_main_file
-        if not self._is_pasted and ("#" in gap or lost_one or is_run_by_a_shell):
-            call.slips.append(
-                f"{words[0].where}: a shell ends the command above this line, so the server never gets these flags: "
-                "end each line with a backslash, and leave no comment or blank line between them"
-            )
-        return call
-
-    def _follows_itself(self, words: list[Word], prefix: Mapping[str, Value]) -> bool:
-        """Follow a command that starts no program, and tell whether this was one."""
-        name, where = words[0].text, words[0].where
-        if name in self._functions:
-            excerpt, body, defined_in = self._functions[name]
-            with self._shell.in_function(value_of(words[1:]), prefix), self._shell.perhaps(defined_in), self._nested():
-                self._statement(excerpt, body)
+    def _follow_into(self, words: list[Word]) -> bool:
+        """Follow a function, `source` or `eval`. Tell whether all that it runs was seen."""
+        shell, name, where = self._shell, words[0].text, words[0].where
+        if functions := shell.scope.functions.get(name):
+            for function in functions:
+                with shell.perhaps(functions[-1].doubt), self._nested():
+                    self._function(function, value_of(words[1:]), where)
             self._output = None
-        elif name in ("source", ".") and len(words) > 1 and not _SETS_UP_TOOLS.fullmatch(words[1].text):
-            self._source(words[1].text, where)
-        elif name == "eval":
-            self._eval(words[1:], where)
-        else:
-            self._output = known_output(self._shell, words)
-            return self._output is not None or follow_builtin(self._shell, words)
+            return True
+        if name == "source":
+            shell.needs_bash("`source`", where)
+        return self._eval(words[1:], where) if name == "eval" else self._source(words[1:], where)
+
+    def _function(self, function: Function, arguments: Value, where: str) -> None:
+        shell = self._shell
+        source = (Fragment(str(function.excerpt.file.path.absolute())),)
+        with shell.for_one_command({"@": arguments, "BASH_SOURCE": source}, where) as saved, shell.until_return():
+            shell.locals.append(saved)
+            try:
+                self._statement(function.excerpt, function.body)
+            finally:
+                shell.locals.pop()
+
+    def _source(self, words: list[Word], where: str) -> bool:
+        shell = self._shell
+        name = words[0].text if words else ""
+        if _ACTIVATES_PYTHON.fullmatch(name):
+            return False
+        path = shell.scope.folder / name if shell.scope.folder else Path(name)
+        if not (shell.sees_files and path.is_absolute() and not is_unknown(name) and os.path.isfile(path)):
+            shell.overwrite(f"{where} takes variables from {known_part(name, '?')}, which is not at hand")
+            return False
+        given = {"BASH_SOURCE": (Fragment(name),)} | ({"@": value_of(words[1:])} if words[1:] else {})
+        with shell.for_one_command(given, where), shell.until_return():
+            self.read(shell.reading.file(path).excerpt())
+            if words[1:] and shell.variable("@") != Variable(given["@"], is_exported=True, era=shell.scope.era):
+                raise refusal(f"{where}: the suite does not follow a file that changes the arguments of its `source`")
+        self._output = None
         return True
 
-    def _source(self, name: str, where: str) -> None:
-        shell = self._shell
-        path = shell.scope.folder / name if shell.scope.folder else Path(name)
-        if shell.sees_files and path.is_absolute() and not is_unknown(name) and os.path.isfile(path):
-            outer = shell.scope.values["BASH_SOURCE"]
-            shell.scope.values["BASH_SOURCE"] = (Fragment(str(path)),)
-            try:
-                with shell.until_return():
-                    self.read(shell.reading.file(path).excerpt())
-            finally:
-                shell.scope.values["BASH_SOURCE"] = outer
-        else:
-            shell.overwrite(f"{where} takes variables from {known_part(name, '?')}, which is not at hand")
-
-    def _eval(self, words: list[Word], where: str) -> None:
+    def _eval(self, words: list[Word], where: str) -> bool:
         text = " ".join(texts(words))
         if known_part(text).strip() and (place := words[0].used_at):
             self.read(place.inside(text))
         if is_unknown(text):  # as in eval "$(conda shell.bash hook)"
             self._shell.overwrite(f"`eval` at {where} may set any variable")
+        return not is_unknown(text)

@@ -2,18 +2,29 @@
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tqconf.core.redaction import remember
 from tqconf.core.user_files import check_command_length
-from tqconf.servers.launch_files.places import InCommand, Place, Word
-from tqconf.servers.launch_files.reading import Reading, is_unknown, known_part
+from tqconf.report.model import OpenQuestion
+from tqconf.servers.launch_files.environment import Environment
+from tqconf.servers.launch_files.places import Excerpt, InCommand, Place, Word
+from tqconf.servers.launch_files.reading import Reading, is_unknown, known_part, refusal
+from tqconf.servers.launch_files.shell_syntax import Syntax
 
 _NEVER_OVERWRITTEN = ("@", "0", "BASH_SOURCE", "HOME", "PWD")
-_SET_BY_THE_SHELL = re.compile(r"HOSTNAME|(HOST|MACH|OS)TYPE|E?UID|PPID|RANDOM|SECONDS|BASH(PID|_VERSION)?")
+_NEVER_PASSED_ON = ("@", "0", "BASH_SOURCE", "PWD")
+_SET_BY_THE_SHELL = re.compile(
+    r"HOSTNAME|(HOST|MACH|OS)TYPE|E?UID|GROUPS|PPID|S?RANDOM|(EPOCH)?SECONDS|BASH(PID|_(?!ENV)\w+)?|FUNCNAME|LINENO|IFS"
+    r"|OLDPWD|OPTIND|PIPESTATUS|SHLVL|_"
+)
+_LONG_OPTIONS = {"allexport": "a", "errexit": "e", "nounset": "u", "noexec": "n", "keyword": "k"}
+_LONGEST_SECRET = 2048  # a longer value is a list that grows, and is searched for secrets once it reaches a server
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,21 @@ def value_of(words: Sequence[Word]) -> Value:
     )
 
 
+@dataclass(frozen=True)
+class Variable:
+    value: Value | None  # None if it is not set
+    is_exported: bool = False
+    is_array: bool = False  # which no program gets
+    is_readonly: bool = False
+    era: int = 0  # how often all variables had been overwritten when it was set
+
+
+class Function(NamedTuple):
+    excerpt: Excerpt
+    body: Syntax
+    doubt: str | None  # the branch that defines it
+
+
 class Exited(Exception):
     """The script ends here for certain."""
 
@@ -50,35 +76,54 @@ class Returned(Exception):
 
 @dataclass
 class ShellScope:
-    """All that a subshell has a copy of."""
+    """All that a subshell has a copy of. A copy holds only what it changes, so that making one takes no time."""
 
     folder: Path | None  # None if it is not known
-    values: dict[str, Value | None] = field(default_factory=dict)  # None for one that was unset; "@" for the arguments
-    exported: set[str] = field(default_factory=set)
-    exports_all: bool = False
-    overwritten: str | None = None  # why any variable may have changed, apart from those that were set since
-    set_since: set[str] = field(default_factory=set)
+    has_moved: bool = False
+    variables: ChainMap[str, Variable] = field(
+        default_factory=ChainMap
+    )  # that the script changed; "@" is its arguments
+    functions: ChainMap[str, list[Function]] = field(default_factory=ChainMap)  # each definition that may hold
+    options: frozenset[str] = frozenset()  # the letters of `set`
+    overwritten: str | None = None  # an unknown value that any variable may have, apart from those that were set since
+    era: int = 0
     may_have_returned: str | None = None  # the branch that holds a `return`
+
+    def copy(self) -> "ShellScope":
+        return replace(self, variables=self.variables.new_child(), functions=self.functions.new_child())
 
 
 class Shell:
     def __init__(
-        self, reading: Reading, inherited: Mapping[str, str], folder: Path | None, arguments: Sequence[Word] | None
+        self,
+        reading: Reading,
+        given: Environment,
+        folder: Path | None,
+        arguments: Sequence[Word] | None,
+        *,
+        sees_files: bool,
     ) -> None:
-        """`folder` is where it starts, or None in a container. `arguments` start with $0, and are None if not known."""
+        """`arguments` start with $0, and are None for the user's own script. A container's shell sees no files."""
         self.reading = reading
         self.scope = ShellScope(folder)
-        self.sees_files = folder is not None
-        self.locals: list[dict[str, Value | None]] = []  # for each running function, the values to restore
-        self._inherited = inherited
+        self.sees_files = sees_files
+        self.program = "bash"
+        self.locals: list[dict[str, Variable | None]] = []  # for each running function, the variables to restore
+        self.questions: list[OpenQuestion] = []
+        self.has_started_server = False
+        self._given = given
         self._branch: str | None = None
         self._looked_up: dict[str, bool] = {}  # the variables that are left to the caller, and whether each is set
-        values = self.scope.values
-        values["0"] = values["BASH_SOURCE"] = (Fragment(str(reading.path.absolute())),)
-        values["PWD"] = (Fragment(str(Path.cwd())),)
+        variables = self.scope.variables
+        variables["0"] = variables["BASH_SOURCE"] = Variable((Fragment(str(reading.path.absolute())),))
+        variables["PWD"] = Variable((Fragment(str(folder)),) if folder else self.unknown("the folder is not known"))
         if arguments is not None:
-            values["0"] = value_of(arguments[:1]) or None
-            values["@"] = value_of(arguments[1:])
+            variables["0"], variables["BASH_SOURCE"] = Variable(value_of(arguments[:1]) or None), Variable(None)
+            variables["@"] = Variable(value_of(arguments[1:]))
+        if given.changes.get("BASH_ENV"):
+            self.overwrite("a shell first reads the file that BASH_ENV names")
+
+    # Control
 
     @property
     def doubt(self) -> str | None:
@@ -96,25 +141,48 @@ class Shell:
 
     @contextmanager
     def subshell(self) -> Iterator[None]:
-        old = self.scope
-        self.scope = replace(old, values=dict(old.values), exported=set(old.exported), set_since=set(old.set_since))
+        old, old_locals = self.scope, self.locals
+        self.scope, self.locals = old.copy(), [dict(frame) for frame in old_locals]
         try:
             with suppress(Exited, Returned):
                 yield
         finally:
-            self.scope = old
+            self.scope, self.locals = old, old_locals
 
     @contextmanager
-    def as_guard(self) -> Iterator[None]:
-        """Go on as if a branch had not been taken, if it exits. Such a branch checks that the server can start."""
+    def noting_changes(self) -> Iterator[dict[str, Variable]]:
+        """Yield a dictionary that collects the variables which the block changes. Clearing it takes them back."""
         scope = self.scope
-        values, exported = dict(scope.values), set(scope.exported)
+        outer = scope.variables
+        scope.variables = outer.new_child(changed := dict[str, Variable]())
         try:
-            yield
-        except Replaced:
-            raise
-        except Exited:
-            scope.values, scope.exported = values, exported
+            yield changed
+        finally:
+            outer.update(changed)
+            scope.variables = outer
+
+    @contextmanager
+    def as_guard(self, where: str) -> Iterator[None]:
+        """Go on as if a branch had not been taken, if it exits before any server. It checks that one can start."""
+        with self.noting_changes() as changed:
+            try:
+                yield
+            except Exited as exited:
+                if isinstance(exited, Replaced) or self.has_started_server:
+                    raise
+                changed.clear()
+                self.note_early_exit(where)
+
+    def note_early_exit(self, where: str) -> None:
+        found = f"{where}: with these variables and no arguments, the script exits before it starts the server."
+        self.questions.append(OpenQuestion(found, "give `tqconf` the variables that the script needs: NAME=... tqconf"))
+
+    def needs_bash(self, what: str, where: str) -> None:
+        """Take note of something that another shell would not do as bash does."""
+        if self.program != "bash":
+            found = f"{where}: {what} was read as bash does it, and `{self.program}` runs this script."
+            self.questions.append(OpenQuestion(found, f"write bash in place of {self.program}"))
+            self.program = "bash"  # once is enough
 
     @contextmanager
     def until_return(self) -> Iterator[None]:
@@ -124,85 +192,142 @@ class Shell:
         self.scope.may_have_returned = before
 
     @contextmanager
-    def in_function(self, arguments: Value, prefix: Mapping[str, Value]) -> Iterator[None]:
-        """`prefix` has the variables that are set in front of the call."""
+    def for_one_command(self, prefix: Mapping[str, Value], where: str) -> Iterator[dict[str, Variable | None]]:
+        """Set the variables in front of a function or a built-in command. Yield what will be restored after it."""
         scope = self.scope
-        had, exported = set(scope.values), set(scope.exported)
-        self.locals.append({name: scope.values.get(name) for name in ("@", *prefix)})
-        scope.values |= {"@": arguments, **prefix}
-        scope.exported |= set(prefix)
-        scope.set_since |= set(prefix)
+        saved: dict[str, Variable | None] = {name: self.variable(name) for name in prefix}
+        given = {name: Variable(value, is_exported=True, era=scope.era) for name, value in prefix.items()}
+        scope.variables.update(given)
         try:
-            with self.until_return():
-                yield
+            yield saved
         finally:
-            for name, value in self.locals.pop().items():
-                scope.values[name] = value
-                if name not in had:
-                    del scope.values[name]
-                if name not in exported:
-                    scope.exported.discard(name)
+            changed = [name for name in given if name != "@" and scope.variables[name] is not given[name]]
+            scope.variables.update({name: old for name, old in saved.items() if old})
+            for name in changed:  # whether that lasts depends on how it was changed, and on bash's release
+                self.assign(name, self.unknown(f"${name} is set both before and by the command at {where}"))
 
-    def lookup(self, name: str) -> Value | None:
-        scope = self.scope
-        if name.isdigit() and name != "0":
-            arguments = self.lookup("@") or ()
-            if any(is_unknown(argument.text) for argument in arguments[: int(name) - 1]):  # how many words is that?
-                return (Fragment("".join(argument.text for argument in arguments)),)
-            return arguments[int(name) - 1 : int(name)] or None
-        if scope.overwritten and name not in scope.set_since and name not in _NEVER_OVERWRITTEN:
-            return self.unknown(scope.overwritten)
-        if name in scope.values:
-            return scope.values[name]
-        if _SET_BY_THE_SHELL.fullmatch(name) and name not in self._inherited:
-            return self.unknown(f"the shell itself sets ${name}")
-        self._looked_up[name] = name in self._inherited
-        return (Fragment(self._inherited[name]),) if name in self._inherited else None
+    def set_options(self, words: Sequence[str]) -> None:
+        """Follow the options of `set`, or of the shell's own command."""
+        for before, word in zip(["", *words], words, strict=False):
+            if re.fullmatch(r"[-+]\w*o", before):
+                word = before[0] + _LONG_OPTIONS.get(word, "")
+            letters = frozenset(word[1:] if re.fullmatch(r"[-+]\w+", word) else "") & {*_LONG_OPTIONS.values()}
+            if word.startswith("-") and letters & {"n", "k"}:
+                raise refusal(f"the suite does not follow the shell's option {word}")
+            if self.doubt and "a" in letters:
+                raise refusal(f"whether the script exports all its variables depends on {self.doubt}")
+            if not self.doubt:
+                self.scope.options = self.scope.options | letters if word[:1] == "-" else self.scope.options - letters
+
+    # Variables
 
     def unknown(self, reason: str) -> Value:
         return (Fragment(self.reading.unknown(reason)),)
 
-    def assign(self, name: str, value: Value | None) -> None:
+    def variable(self, name: str) -> Variable:
+        """Return a variable as the script or its caller last left it."""
+        if name in self.scope.variables:
+            return self.scope.variables[name]
+        text = self._given.get(name) if name != "@" else None
+        if name == "HOME" and self._given.unseen and self._given.inherits(name):
+            text = os.environ.get(name)
+        is_given = text is not None and text != self._given.unseen
+        return Variable(None if text is None else (Fragment(text),), is_exported=is_given)
+
+    def lookup(self, name: str) -> Value | None:
+        scope = self.scope
+        if name.isdigit() and name != "0":
+            arguments = (self.lookup("@") or ())[: int(name)]
+            self.reading.count_work(len(arguments))
+            if any(is_unknown(argument.text) for argument in arguments[: int(name) - 1]):  # how many words is that?
+                return (Fragment("".join(argument.text for argument in arguments)),)
+            return arguments[int(name) - 1 :] or None
+        variable = self.variable(name)
+        if self._is_overwritten(name, variable):
+            return (Fragment(str(scope.overwritten)),)
+        if name not in scope.variables:
+            if _SET_BY_THE_SHELL.fullmatch(name) and (variable.value is None or name != "HOSTNAME"):
+                return self.unknown(f"the shell itself sets ${name}")
+            if name not in self._given.changes:
+                self._looked_up[name] = variable.value is not None
+        return variable.value
+
+    def _is_overwritten(self, name: str, variable: Variable) -> bool:
+        return variable.era < self.scope.era and name not in _NEVER_OVERWRITTEN and not variable.is_readonly
+
+    def assign(self, name: str, value: Value | None, *, after: Value = (), is_array: bool = False) -> None:
+        """Set a variable, or unset it. `after` has the items that an array keeps when more are appended."""
+        old = self.variable(name)
+        if old.is_readonly:
+            raise refusal(
+                f"the script changes ${name}, which is read-only, so bash fails there", "take one of the two out"
+            )
+        self.reading.count_work(len(value or ()))
         check_command_length(sum(len(item.text) for item in value or ()))
         for item in value or ():
-            if not is_unknown(item.text):
+            if len(item.text) <= _LONGEST_SECRET and not is_unknown(item.text):
                 remember({name: item.text})
         if self.doubt:  # the text stays between the marks, so that a server's command is still seen in it
             mark = self.reading.unknown(f"${name} depends on {self.doubt}")
             value = tuple(Fragment(f"{mark}{known_part(item.text)}{mark}") for item in value or [Fragment("")])
-        self.scope.values[name] = value
-        self.scope.set_since.add(name)
-        if self.scope.exports_all and name != "@":
-            self.scope.exported.add(name)
+        if value is None:
+            self.scope.variables[name] = Variable(None, era=self.scope.era)
+        else:
+            is_exported = old.is_exported or "a" in self.scope.options
+            is_array = (is_array or old.is_array) and not self.doubt
+            self.scope.variables[name] = Variable(after + value, is_exported, is_array, era=self.scope.era)
+
+    def set_attributes(self, name: str, **attributes: bool) -> None:
+        """Change what `Variable` says of a variable beside its value."""
+        old = self.variable(name)
+        if (new := replace(old, **attributes)) != old:  # type: ignore[arg-type]
+            if self.doubt or self._is_overwritten(name, old):
+                value = self.unknown(f"${name} depends on {self.doubt}") if self.doubt else self.lookup(name)
+                is_exported = new.is_exported or (old.is_exported and bool(self.doubt))
+                new = replace(new, value=value, is_exported=is_exported, era=self.scope.era)
+            self.scope.variables[name] = new
 
     def overwrite(self, reason: str) -> None:
         """Make every variable unknown until it is set again."""
-        self.scope.overwritten = reason
-        self.scope.set_since = set()
+        self.scope.overwritten = self.reading.unknown(reason)
+        self.scope.era += 1
 
     def change_folder(self, target: str | None, where: str) -> None:
         scope = self.scope
-        is_known = target and not is_unknown(target) and not self.doubt
-        scope.folder = scope.folder / target if scope.folder and target and is_known else None
-        scope.values["PWD"] = (
-            (Fragment(os.path.abspath(scope.folder)),) if scope.folder else self.unknown(f"{where} changes the folder")
-        )
+        scope.has_moved = True
+        if target and not is_unknown(target) and not self.doubt and (scope.folder or os.path.isabs(target)):
+            scope.folder = Path(os.path.normpath((scope.folder or Path()) / target))
+            check_command_length(32 * len(str(scope.folder)))  # Linux allows a path 4 KiB
+        else:
+            scope.folder = None
+        value = (Fragment(str(scope.folder)),) if scope.folder else self.unknown(f"{where} changes the folder")
+        scope.variables["PWD"] = Variable(value)
 
-    def environment(self) -> dict[str, str]:
-        """Return the variables that the script has set, and that a program would get."""
+    def environment(self, prefix: Mapping[str, Value]) -> Environment:
+        """Return the variables that a program gets, with these set in front of it."""
         scope = self.scope
-        names = [name for name in scope.values if name in scope.exported or name in self._inherited]
-        return {name: value[0].text for name in names if name != "PWD" and (value := scope.values[name])}
+        changes: dict[str, str | None] = {}
+        self.reading.count_work(sum(map(len, scope.variables.maps)) + len(self._given.changes))
+        for name, variable in scope.variables.items():
+            is_passed = variable.is_exported and not variable.is_array
+            if name in _NEVER_PASSED_ON:
+                continue
+            if not self._is_overwritten(name, variable):
+                changes[name] = variable.value[0].text if is_passed and variable.value else None
+            elif is_passed:
+                changes[name] = scope.overwritten
+        given = self._given.overridden(scope.overwritten) if scope.overwritten else self._given
+        return given.changed(changes | {name: value[0].text for name, value in prefix.items() if value})
 
-    def assumptions(self, passed_on: Mapping[str, str]) -> Iterator[str]:
+    def assumptions(self, passed_on: Environment) -> Iterator[str]:
         """Yield what the user should know of how a command with these variables was read."""
         if "@" in self._looked_up:
             yield "read as if the script were given no arguments"
         if unset := [name for name, is_set in self._looked_up.items() if not is_set and name not in ("@", "HOME")]:
             yield f"read with these variables not set: {', '.join(unset[:20])}"
         taken = [name for name, is_set in self._looked_up.items() if is_set and not re.search("HOME|PATH|USER", name)]
-        if taken and self.sees_files:
+        if taken and self._given.is_inherited:
             yield f"read with these variables from your environment: {', '.join(taken[:20])}"
-        with_values = [name for name, value in self.scope.values.items() if value is not None]
-        if kept := [name for name in with_values if name.startswith("VLLM_") and name not in passed_on]:
+        with_values = [name for name, variable in self.scope.variables.items() if variable.value is not None]
+        if kept := [name for name in with_values if name.startswith("VLLM_") and passed_on.changes.get(name) is None]:
             yield f"these variables are not exported, so the server does not get them: {', '.join(kept[:20])}"

@@ -13,6 +13,7 @@ from typing import Any
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import MIB, check_command_length, check_entries
+from tqconf.report.model import OpenQuestion
 from tqconf.servers.launch_files.places import Excerpt
 
 Syntax = dict[str, Any]  # a node of the tree, with each position as an index into the text
@@ -21,8 +22,13 @@ _PROMPT = r"(?m)^[ \t]*(\(\S+\) )?(\S+@\S+:\S*[$#]|\[\S+@\S+ \S+\][$#]|\$) "
 _TOO_DEEP = "the script is nested too deeply to be read"
 _FENCE = r"(?m)(^[ \t]*```.*)"
 _HERE_DOCUMENT = re.compile(r"""<<-? *["'\\]?\w""")
+_STARTS_WITH_A_FLAG = re.compile(r"""["']?-""")
 _TYPOGRAPHIC_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
 _PARSER_BYTES, _TREE_BYTES = 512 * MIB, 64 * MIB
+_CUT_OFF = (
+    "a shell ends the command above this line, so the server never gets these flags: end each line with a backslash "
+    "that nothing follows, not even a space, and leave no comment or blank line between them"
+)
 _PLAINER = {
     "without closing quote": "this quote has no closing quotation mark",
     "without matching `${`": "a ${ has no closing }",
@@ -33,12 +39,11 @@ def spelling(excerpt: Excerpt, node: Syntax) -> str:
     return excerpt.text[node["Pos"] : node["End"]]
 
 
-def as_typed(excerpt: Excerpt) -> Excerpt:
-    """Undo what pasting does to a command: typographic quotes, and spaces or a comment after a backslash."""
+def with_plain_quotes(excerpt: Excerpt) -> Excerpt:
+    """Undo what a web page does to a command: typographic quotes, and spaces that do not break."""
     text = excerpt.text.replace("\u00a0", " ")
     if re.search("[\u201c\u2018]", text) and not re.search("[\"']", text):  # beside plain quotes, they are only text
         text = text.translate(_TYPOGRAPHIC_QUOTES)
-    text = re.sub(r"(?m)(?<!\\)\\[ \t]+(#.*)?$", lambda found: "\\".rjust(len(found[0])), text)
     return replace(excerpt, text=text)
 
 
@@ -48,19 +53,36 @@ def has_outside_here_documents(pattern: str, text: str) -> bool:
     return found is not None and not _HERE_DOCUMENT.search(text, 0, found.start())
 
 
-def has_prompts(text: str) -> bool:
-    return has_outside_here_documents(_PROMPT, text)
-
-
-def without_frame(excerpt: Excerpt) -> Excerpt:
+def _without_frame(excerpt: Excerpt) -> Excerpt:
     """Blank out a terminal's prompts, and Markdown's fences with what is outside them."""
-    if has_outside_here_documents(_FENCE, excerpt.text) and not excerpt.text.startswith("#!"):
+    if has_outside_here_documents(_FENCE, excerpt.text):
         parts = re.split(_FENCE, excerpt.text)  # outside, fence, inside, fence, ...
         if len(parts) % 4 == 1:
             text = "".join(part if number % 4 == 2 else re.sub(".", " ", part) for number, part in enumerate(parts))
             excerpt = replace(excerpt, text=text)
         excerpt = excerpt.blanked(_FENCE)
-    return excerpt.blanked(_PROMPT).blanked(r"(?<=\\\n)> ") if has_prompts(excerpt.text) else excerpt
+    if has_outside_here_documents(_PROMPT, excerpt.text):
+        excerpt = excerpt.blanked(_PROMPT).blanked(r"(?<=\\\n)> ")
+    return excerpt
+
+
+def as_meant(excerpt: Excerpt, questions: list[OpenQuestion]) -> Excerpt:
+    """Return the script in a user's file, which may be a command that was copied from a terminal or a page.
+
+    A file that starts with `#!` stays as it is. Of any other that a shell might be given, each repair is a question.
+    """
+    if excerpt.text.startswith("#!"):
+        return excerpt
+    bare = _without_frame(excerpt)
+    plain = with_plain_quotes(bare)
+    if bare.text != excerpt.text:  # a terminal pads the lines that are copied from it
+        return replace(plain, text=re.sub(r"(?m)(?<!\\)\\[ \t]+$", lambda found: "\\".rjust(len(found[0])), plain.text))
+    if plain.text != excerpt.text:
+        found = (
+            "The file has typographic quotes or non-breaking spaces. They were read as plain ones, unlike in a shell."
+        )
+        questions.append(OpenQuestion(found, "type those quotes and spaces again"))
+    return plain
 
 
 @cache
@@ -108,16 +130,21 @@ def parse_script(excerpt: Excerpt) -> list[Syntax]:
         offsets = accumulate((len(character.encode(errors="replace")) for character in excerpt.text), initial=0)
         index_of = {offset: index for index, offset in enumerate(offsets)}
     continued: list[int] = []
+    flag_lines: list[int] = []  # where a command starts with a flag
 
     def simplified(node: Syntax) -> Any:
         if "Offset" in node and isinstance(node["Offset"], int) and "Type" not in node:
             return index_of.get(node["Offset"], 0) if index_of else node["Offset"]
         if "Hash" in node and node.get("Text", "").endswith("\\\n"):
             continued.append(excerpt.text.index("\\\n", node["Hash"]))
+        if node.get("Type") == "CallExpr" and _STARTS_WITH_A_FLAG.match(excerpt.text, node["Pos"]):
+            flag_lines.append(node["Pos"])
         return node
 
     statements: list[Syntax] = json.loads(_tree_of(excerpt), object_hook=simplified).get("Stmts", [])
     if not continued:
+        if cut_off := [start for start in flag_lines if start > statements[0]["Pos"]]:  # a file may hold only flags
+            raise BadInput(f"{excerpt.where(min(cut_off))}: {_CUT_OFF}")
         return statements
     # shfmt lets a backslash at the end of a comment continue the command. No shell does.
     return parse_script(excerpt.substituted([(index, index + 1, " ") for index in sorted(set(continued))]))

@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tqconf.core.user_files import check_command_length, check_entries
+from tqconf.servers.launch_files.environment import FINDS_CODE
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Place, Word
 from tqconf.servers.launch_files.reading import is_unknown
 from tqconf.servers.launch_files.shell_state import Fragment, Shell, Value
@@ -18,6 +20,7 @@ NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
 _BRACES = re.compile(r"\{[^{]*(,|\.\.)[^{]*\}")
 _FILE_PATTERN = re.compile(r"[^=]*[*?][^=]*")
 _ANY_FILES = "a pattern stands for whichever files there are"
+_OTHER_TILDE = "the suite works out a ~ only as the first folder of a word: write $HOME"
 
 
 class Expander:
@@ -30,7 +33,6 @@ class Expander:
     ) -> None:
         """`prefix` has the variables that are set in front of the command."""
         self.shell = shell
-        self.used_from_prefix: list[str] = []
         self._excerpt = excerpt
         self._output_of = output_of
         self._prefix = prefix
@@ -50,8 +52,24 @@ class Expander:
         if not node:
             return Fragment("")
         pieces = list(self._pieces(node["Parts"], quoted=False))
+        if any(part["Type"] == "Lit" and ":~" in part["Value"] for part in node["Parts"]):
+            pieces.append(self._unknown(node, _OTHER_TILDE))
         written = dict.fromkeys([*(place for piece in pieces if piece for place in piece.written), self._place(node)])
         return Fragment("".join(piece.text if piece else " " for piece in pieces), written=tuple(written)[-50:])
+
+    def pass_over(self, node: Any) -> None:
+        """Follow the side effects of a part of the tree whose value is not worked out: commands, and assignments."""
+        if isinstance(node, dict) and node.get("Type") in ("CmdSubst", "ProcSubst"):
+            with self.shell.perhaps(f"the expansion at {self.where(node)}"):
+                self._output_of(node.get("Stmts", []))
+        elif isinstance(node, dict) and node.get("Type") == "ArithmExp":
+            self.number(node.get("X", {}))
+        elif isinstance(node, (dict, list)):
+            if isinstance(node, dict) and node.get("Exp", {}).get("Op") in ("=", ":=") and "Param" in node:
+                name = node["Param"]["Value"]
+                self.shell.assign(name, (self._unknown(node, f"${name} may get a default here"),))
+            for child in node.values() if isinstance(node, dict) else node:
+                self.pass_over(child)
 
     def _place(self, node: Syntax) -> InCommand:
         return InCommand(self._excerpt, node["Pos"], node["End"])
@@ -74,6 +92,8 @@ class Expander:
             doubt = self._unknown(node, "a shell splits a word at the commas in its braces, unless it is quoted").text
         elif _FILE_PATTERN.fullmatch(bare):
             doubt = self._unknown(node, _ANY_FILES).text
+        elif re.match(r"\w+=(.*:)?~", bare):
+            doubt = self._unknown(node, _OTHER_TILDE).text
         here = self._place(node)
         words = []
         for pieces in fields:
@@ -89,7 +109,7 @@ class Expander:
 
     def _split(self, node: Syntax, piece: Fragment) -> Iterator[Fragment | None]:
         """Split an unquoted value, with None between its words, and find where each of them is written."""
-        setting = self.shell.scope.values.get("IFS")
+        setting = self.shell.variable("IFS").value if "IFS" in self.shell.scope.variables else None
         separators = setting[0].text if setting else " \t\n"
         if separators.strip(" \t\n") or not separators:
             yield Fragment(self._unknown(node, "IFS changes how this is split").text + piece.text)
@@ -98,20 +118,25 @@ class Expander:
         for number, text in enumerate(re.split(f"[{separators}]+", piece.text)):
             if number:
                 yield None
-            if _FILE_PATTERN.fullmatch(text) and "/" in text:
+            if _FILE_PATTERN.fullmatch(text) and not re.search(r'["{]', text):
                 yield Fragment(text + self._unknown(node, _ANY_FILES).text)
             elif text:
+                self.shell.reading.count_work(1)
                 yield Fragment(text, written=_take_spelling(text, sources))
 
     def _pieces(self, parts: list[Syntax], *, quoted: bool, splits: bool = False) -> Iterator[Fragment | None]:
         """Yield the pieces of a word, with None between the items of an array."""
+        is_home = parts and re.match("~/" if parts[1:] else "~(/|$)", parts[0].get("Value", ""))
         for number, part in enumerate(parts):
-            if part["Type"] == "Lit" and not quoted and number == 0 and re.match(r"~(/|$)", part["Value"]):
+            if part["Type"] == "Lit" and not quoted and number == 0 and is_home:
                 yield Fragment((self.shell.lookup("HOME") or [Fragment(os.path.expanduser("~"))])[0].text)
                 part = part | {"Value": part["Value"][1:]}
+            elif part["Type"] == "Lit" and not quoted and number == 0 and part["Value"].startswith("~"):
+                yield self._unknown(part, _OTHER_TILDE)
             for piece in self._part(part, quoted, splits):
                 self._characters += len(piece.text) if piece else 1
                 check_command_length(self._characters)
+                self.shell.reading.count_work(1)
                 yield piece
 
     def _part(self, part: Syntax, quoted: bool, splits: bool) -> Iterator[Fragment | None]:
@@ -137,6 +162,7 @@ class Expander:
         elif kind == "CmdSubst" and (output := self._output_of(part.get("Stmts", []))) is not None:
             yield Fragment(output, splits=not quoted)
         elif kind in ("CmdSubst", "ProcSubst"):
+            self.pass_over(part if kind == "ProcSubst" else None)
             yield self._unknown(part, "it needs the output of a command, and the suite cannot run other commands")
         elif kind == "ArithmExp" and (result := self.number(part.get("X", {}))) is not None:
             yield Fragment(str(result))
@@ -159,9 +185,16 @@ class Expander:
             return result if abs(result) < 2**63 else None
         if node:  # it may assign, as `i++` does
             unknown = self._unknown(node, "the suite does not work out this arithmetic")
-            for name in re.findall(r"[A-Za-z_]\w*", spelling(self._excerpt, node)):
+            text = spelling(self._excerpt, node)
+            self.pass_over(node)
+            for name in re.findall(r"[A-Za-z_]\w*", text) if re.search(r"=|\+\+|--", text) else []:
                 self.shell.assign(name, (unknown,))
         return None
+
+    @property
+    def _may_be_empty(self) -> bool:
+        """Whether a search path that is not set is known to be empty. An image may set it."""
+        return self.shell.sees_files and "u" not in self.shell.scope.options
 
     def _parameter(self, part: Syntax, quoted: bool) -> Iterator[Fragment | None]:
         name = part.get("Param", {}).get("Value", "")
@@ -169,12 +202,14 @@ class Expander:
         index = spelling(self._excerpt, part["Index"]) if "Index" in part else name if name in ("@", "*") else "0"
         is_plain = not any(part.get(kind) for kind in ("Excl", "Length", "Width", "Slice", "Repl", "Names"))
         if not (is_plain and re.fullmatch(r"\w+|[@*]", name) and re.fullmatch(r"(:?[-=+?])?", operation)):
+            self.pass_over(part)
             yield self._unknown(part, f"the suite does not work out this use of ${name}")
             return
         value = self.shell.lookup("@" if name == "*" else name)
         if value is None and not operation and name in self._prefix:
-            self.used_from_prefix.append(name)
-            value = self._prefix[name]
+            value = (self._unknown(part, f"a shell expands ${name} before it sets it, unless that is on a line above"),)
+        elif value is None and not operation and FINDS_CODE.fullmatch(name) and self._may_be_empty:
+            value = (Fragment(""),)  # as in PYTHONPATH=/mine:$PYTHONPATH
         if index == "0" and value is not None:
             value = value[:1] or None
         elif index not in ("0", "@", "*"):
@@ -182,6 +217,8 @@ class Expander:
         whole = " ".join(item.text for item in value or ())
         is_set = bool(whole if operation.startswith(":") else value)
         other = part.get("Exp", {}).get("Word", {}).get("Parts", [])
+        if operation and is_unknown(whole):
+            self.pass_over(other)
         if operation.endswith("+") and is_unknown(whole):
             yield Fragment(whole)
         elif operation.endswith("+"):
@@ -197,7 +234,7 @@ class Expander:
         elif index == "*" and quoted:
             yield (
                 self._unknown(part, "IFS changes how this is joined")
-                if "IFS" in self.shell.scope.values
+                if "IFS" in self.shell.scope.variables
                 else Fragment(whole)
             )
         else:
