@@ -1,6 +1,8 @@
 """Turn each case's end into a Result, and tell pytest of it in the verdict's terms."""
 
 import math
+import shutil
+import tempfile
 from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -19,17 +21,30 @@ from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
 from tqconf.spec.catalog import known_fault, requirements
 
 _QUOTE_AN_ERROR = ("crash", "hang", "compile-error", NOT_TURBOQUANT)  # these symptoms' messages do
+LEAST_FREE_BYTES = 16 * 2**20
 
 
 def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
+def _full_disk() -> str | None:
+    """Say so if the temporary folder is full. llama-server then saves half a slot, and reports success."""
+    folder = tempfile.gettempdir()
+    disk = shutil.disk_usage(folder)
+    if disk.free >= LEAST_FREE_BYTES or not disk.total:  # one in memory may state no size
+        return None
+    return f"The disk of {folder} is full, which can fail a correct build. Make room, or name another folder in TMPDIR."
+
+
 def _unless_the_machines(error: BaseException | None) -> BaseException | None:
-    """Return a HarnessError in place of a crash or a refusal whose words show that the machine is at fault."""
+    """Return a HarnessError in place of a failure or a refusal that the machine may have caused."""
     is_an_error = isinstance(error, Refused) or (isinstance(error, Violation) and error.symptom in _QUOTE_AN_ERROR)
-    fault = machine_fault_in_message(str(error)) if is_an_error else None
-    return HarnessError(fault) if fault else error
+    if is_an_error and (fault := machine_fault_in_message(str(error))):
+        return HarnessError(fault)
+    if isinstance(error, Violation) and (full := _full_disk()):
+        return HarnessError(f"{full} The case ended with: {error}")
+    return error
 
 
 def result_of(run: Run, case: str, error: BaseException | None, notes: Notes, engine: str | None = None) -> Result:

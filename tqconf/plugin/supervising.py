@@ -17,6 +17,7 @@ from tqconf.core.blame import blame_for_death
 from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.measurements import Notes
 from tqconf.core.user_files import replace_file
+from tqconf.diagnosis.machine import machine_fault_in_message
 from tqconf.plugin.markers import server_of
 from tqconf.plugin.recording import attach, result_of
 from tqconf.plugin.state import Collected, Run
@@ -80,6 +81,12 @@ class Supervisor:
             if node not in self._ready:  # so would its replacement
                 self._run.problems.append(f"While it loaded the subject and the cases, a process {self._death}")
                 pytest.exit(self._run.problems[-1])
+
+    def pytest_internalerror(self, excrepr: object) -> None:
+        """Name the cause if it is the machine's, as when a worker cannot write. pytest prints only a traceback."""
+        raised = str(excrepr).strip().splitlines()
+        if fault := next(filter(None, map(machine_fault_in_message, reversed(raised))), None):
+            self._run.problems.append(fault)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
