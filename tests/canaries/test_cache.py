@@ -12,6 +12,7 @@ import pytest
 from tests.support import tqconf
 from tqconf.canaries import CANARIES, files
 from tqconf.canaries.files import GGUF, WEIGHTS, cached_canary
+from tqconf.core.environment import USER_ENVIRONMENT
 from tqconf.core.errors import HarnessError
 
 DENSE = CANARIES["dense"]
@@ -41,7 +42,11 @@ def files_of_at_most(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with pytest.MonkeyPatch.context() as patch:  # Python would keep bytecode that the limit has cut short
+            patch.setattr("sys.dont_write_bytecode", True)
+            patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+            patch.setitem(USER_ENVIRONMENT, "PYTHONDONTWRITEBYTECODE", "1")
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -121,7 +121,8 @@ def test_boot_failure_names_its_cause(tmp_path):
     [
         ("suite", signal.SIGINT, 3, None),
         ("suite", signal.SIGTERM, 3, None),
-        ("server", signal.SIGKILL, 1, "crash"),
+        ("server", signal.SIGKILL, 3, None),
+        ("server", signal.SIGSEGV, 1, "crash"),
         ("server", signal.SIGSTOP, 1, "hang"),
     ],
 )
@@ -146,6 +147,6 @@ def test_nothing_is_left_behind_and_the_report_is_written(tmp_path, whom, how, s
     assert (suite.returncode, first["symptom"], second["outcome"]) == (
         status,
         symptom,
-        "passed" if symptom else "skipped",
+        "passed" if symptom else "error" if whom == "server" else "skipped",
     )
     assert not any(process.is_running() for process in tree)

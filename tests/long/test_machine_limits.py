@@ -11,7 +11,8 @@ RUN = sys.executable, "-m", "tqconf", "run"
 
 
 def after(lines):
-    return "bash", "-ec", f'{lines}; exec "$@"', "bash", *RUN
+    """Python would keep bytecode that a limit has cut short, and fail on it in each later test."""
+    return "bash", "-ec", f'{lines}; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "bash", *RUN
 
 
 def recipe(folder):

@@ -72,7 +72,7 @@ def _check_first_calls(gpu: Gpu) -> Iterator[Remark]:
     if gpu.free_bytes < NEEDED_BYTES:  # a CUDA context might take the memory that a running server is about to need
         yield "warning", f"no kernel was tried on {gpu.name}: free its memory, and run this again"
         return
-    for call in first_calls(gpu, with_vllm=find_spec("vllm") is not None):
+    for call in first_calls(gpu, with_vllm=bool(find_spec("vllm"))):
         if call.outcome == "works":
             yield "ok", f"a call of {call.library} works on {gpu.name}"
         elif call.outcome == "unfinished":

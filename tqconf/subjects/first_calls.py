@@ -55,7 +55,14 @@ def first_calls(gpu: Gpu | None, *, with_vllm: bool, seconds: float = SECONDS) -
             "TRITON_INTERPRET": "0" if gpu else "1",
             "TRITON_CACHE_DIR": scratch,  # a kernel from the cache would need no compiler
         }
-        command = [sys.executable, "-u", "-m", PROGRAM, "cuda" if gpu else "cpu", *(["vllm"] if with_vllm else [])]
+        command = [
+            sys.executable,
+            "-u",
+            "-m",
+            PROGRAM,
+            "cuda" if gpu else "cpu",
+            *(["--with-vllm"] if with_vllm else []),
+        ]
         outcome: Outcome
         try:
             done = subprocess.run(
@@ -76,7 +83,7 @@ def check_kernel_libraries(target: Target, seconds: float = SECONDS) -> None:
     A failure of the build's own is not excused here: the cases meet it, and judge it.
     """
     if target.gpu and target.kind.uses_torch:
-        for call in first_calls(target.gpu, with_vllm=target.kind.package == "vllm", seconds=seconds):
+        for call in first_calls(target.gpu, with_vllm=bool(target.kind.package), seconds=seconds):
             if call.outcome == "machine":
                 where = f"{target.gpu.name} with driver {target.gpu.driver}"
                 raise HarnessError(f"{call.library} cannot run on {where}: {call.why}")

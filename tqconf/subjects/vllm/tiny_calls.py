@@ -1,4 +1,4 @@
-"""The program of `first_calls.py`: python -m tqconf.subjects.vllm.tiny_calls DEVICE [vllm]
+"""The program of `first_calls.py`: python -m tqconf.subjects.vllm.tiny_calls DEVICE [--with-vllm]
 
 It names each library before it calls it, since a kernel may end the process.
 """
@@ -98,4 +98,4 @@ def main(device: str, *, with_vllm: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], with_vllm="vllm" in sys.argv[2:])
+    main(sys.argv[1], with_vllm="--with-vllm" in sys.argv[2:])
