@@ -15,7 +15,8 @@ from tqconf.core.redaction import redact, redact_settings, remember
 from tqconf.servers.recipe_files import load_recipe
 
 LAUNCH = """\
-docker run --rm -eMY_KEY=PLANTED-1 --env=WANDB_API_KEY=PLANTED-2 -e VLLM_API_KEY=PLANT3 vllm/vllm-openai \
+docker run --rm -e GGML_PWD=PLANT -e VLLM_NEW=PLANT \
+-eMY_KEY=PLANTED-1 --env=WANDB_API_KEY=PLANTED-2 -e VLLM_API_KEY=PLANT3 vllm/vllm-openai \
 --model Qwen/Qwen3-8B \\
   --kv-cache-dtype turboquant_4bit_nc --api-key PLANTED-4 PLANTED-5 \\
   --model-loader-extra-config '{"aws_secret_access_key":"PLANTED-6","token":"PLANTED-7"}'
@@ -58,6 +59,12 @@ SECRETS = [
     "a\n«nvapi-PLANT0123456789abcdef» «glpat-PLANT0123456789abcdef» «eyJhbGciOiJIUzI1NiJ9.eyJPLANT.PLANT»",
     "-----BEGIN RSA PRIVATE KEY-----\n«PLANT\nPLANT\n»-----END RSA PRIVATE KEY-----",
     '{"password": "«PLANT, cut short»',
+    "GGML_PWD=«word» VLLM_HFTOKEN=«word» NCCL_CREDS=«word» DB_PW=«word» SLACK_WEBHOOK_URL=«word» VLLM_NEW=«PLANT1word»",
+    "curl -u «me:PLANT» -su«me:PLANT» --user '«me:PLANT PLANT»' --proxy-user=«me:PLANT» -U «me:PLANT» url",
+    "Command '['curl', '-u', '«me:PLANT»', '--oauth2-bearer', '«PLANT»']' returned 7",
+    "docker login -u me -p «PLANT» host; sshpass -p«PLANT» ssh; redis-cli -h x -a «PLANT»; mysql -p«PLANT»",
+    "get(url, auth=('«me»', '«PLANT»')), get(url, auth=HTTPBasicAuth('«me»', '«PLANT»'))",
+    "POST https://hooks.example.invalid/«services/T0/PLANT» https://example.invalid/api/webhooks/«1/PLANT» failed",
 ]
 ORDINARY = [
     "--max-num-batched-tokens 2048 --tokenizer x --api-key-file keys.txt --api-key --port 1",
@@ -73,6 +80,8 @@ ORDINARY = [
     "sorted(items, key=lambda item: item[0]); attend(key=key_cache, value=value); key = self.k_proj(x)",
     "def f(token: int, TOKEN: tl.constexpr): dst_token = dst + 1; f(stride_q_token=q.stride(0))",
     "PATH=/bin PWD=/home HF_TOKEN_PATH=/run/token",
+    "docker run -u 1000:1000 -p 8000:8000 image; python -u a.py; OLDPWD=/home VLLM_USE_PER_TOKEN=1",
+    "VLLM_ATTENTION_BACKEND=FLASH_ATTN LLAMA_ARG_MODEL=/models/Qwen3moe.gguf /site-packages/torch/utils/hooks.py",
     "secrets: no mistake found; secrets.sh: it names no model",
     "hf_overrides_for_this_model task-0123456789abcdefgh http://127.0.0.1:8000/a@b",
 ]
@@ -80,7 +89,7 @@ ORDINARY = [
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(redaction, "_remembered", set())
+    monkeypatch.setattr(redaction, "_memory", redaction._Memory())
 
 
 def planted(text):
@@ -117,7 +126,7 @@ def test_leaves_real_logs_fixtures_and_case_ids():
     ):
         for path in ROOT.glob(pattern):
             text = path.read_text(errors="replace")  # llama-server cuts a character in two
-            assert redact(text).splitlines() == text.splitlines(), path
+            assert "PLANT" in text or redact(text).splitlines() == text.splitlines(), path
 
 
 def test_colours_stay_only_on_request_and_hide_no_secret():
@@ -135,9 +144,77 @@ def test_remembers_values_in_each_spelling_but_no_common_word():
     assert redact("test 2048 12345678") == "test 2048 12345678"
     assert redact_settings({"MY_KEY": "a", "URL": "x://a:b@c", "N": "1"}) == {
         "MY_KEY": "***",
-        "URL": "x://***@c",
+        "URL": "***",
         "N": "1",
     }
+
+
+HARMLESS = """\
+VLLM_USE_FLASHINFER_SAMPLER=1 VLLM_USE_RUST_FRONTEND=auto VLLM_FLOAT32_MATMUL_PRECISION=high OMP_NUM_THREADS=16
+VLLM_ATTENTION_BACKEND=FLASH_ATTN VLLM_WORKER_MULTIPROC_METHOD=spawn VLLM_LOGGING_LEVEL=DEBUG TQ_OUTLIER_FRAC=0.25
+PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True,max_split_size_mb:512 CUDA_VISIBLE_DEVICES=0,1 VLLM_PLUGINS=
+CUDA_DEVICE_MEMORY_LIMIT_0=24000m VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE=413138944 TORCH_CUDA_ARCH_LIST=8.6;12.0a+PTX
+LLAMA_ARG_CACHE_TYPE_K=q8_0 VLLM_CACHE_ROOT=/var/cache/vllm CUDA_VERSION=13.0.2 VLLM_USE_PER_TOKEN=1 GENESIS_P67=4096
+"""
+UNKNOWN = [
+    "PLANT1word",
+    "swordfish",
+    "482913",
+    "two PLANT words",
+    "/PLANT+x/y=",
+    "https://example.invalid/PLANT",
+    "-PLANT",
+]
+
+
+def test_shows_only_settings_that_are_known_to_be_harmless():
+    harmless = dict(setting.split("=") for setting in HARMLESS.split())
+    remember(harmless)
+
+    assert (redact_settings(harmless), redact(HARMLESS)) == (harmless, HARMLESS)
+    for name in ("VLLM_NEW", "VLLM_ATTENTION_BACKEND", "VLLM_CACHE_ROOT", "OTHER"):
+        assert {redact_settings({name: value})[name] for value in UNKNOWN} == {"***"}
+
+
+@pytest.mark.parametrize("value", UNKNOWN)
+def test_hidden_variable_is_hidden_beside_its_name(value):
+    remember({"VLLM_NEW": value})
+
+    for form in ("export VLLM_NEW='{}'", "-eVLLM_NEW='{}'", '{{"VLLM_NEW": "{}"}}', "- name: VLLM_NEW\n  value: '{}'"):
+        assert redact(form.format(value)) == form.format("***")
+    assert redact("VLLM_NEW: it is left out") == "VLLM_NEW: it is left out"
+
+
+def test_hidden_value_is_hidden_without_its_name_but_words_and_paths_are_not():
+    hidden = {"A": "PLANT1word", "B": "open-sesame", "C": "https://example.invalid/T0/PLANT2part"}
+    ordinary = {"D": "conformance", "E": "/home/me/work", "F": "llm.yaml", "G": "https://github.com/vllm-project"}
+    remember(hidden | ordinary)
+    text = "conformance: /home/me/work/llm.yaml https://github.com/vllm-project/vllm/issues/1"
+
+    assert redact("sent PLANT1word, open-sesame and /T0/PLANT2part") == "sent ***, *** and /T0/***"
+    assert redact(text) == text
+
+
+def test_variables_that_make_up_the_command_stay(tmp_path):
+    script = """\
+export M=example/Qwen3moe-27B PARSER=qwen3_coder SPEC='{"method":"mtp","num_speculative_tokens":3}'
+MORE="--served-model-name my-qwen"
+vllm serve $M --tool-call-parser $PARSER --speculative-config "$SPEC" $MORE
+"""
+    (tmp_path / "mine.sh").write_text(script)
+
+    command = shlex.join(load_recipe(str(tmp_path / "mine.sh")).arguments)
+
+    assert (redact(script), redact(command)) == (script, command)
+
+
+def test_users_own_environment_is_hidden_too():
+    script = "from tqconf.core.redaction import redact; print(redact('PLANT1word open-sesame my-branch'))"
+    variables = {"UNRELATED": "PLANT1word", "NCCL_NEW": "open-sesame", "CI_REF": "my-branch"}
+
+    done = subprocess.run([sys.executable, "-c", script], env=variables, cwd=ROOT, capture_output=True, text=True)
+
+    assert done.stdout == "*** *** my-branch\n"
 
 
 def test_repeats_take_no_quadratic_time():
@@ -154,6 +231,15 @@ def test_repeats_take_no_quadratic_time():
         "--api-key a ",
         "secret=[",
         "token=&",
+        "key=",
+        "key=[a,",
+        "A_B=",
+        "A_KEY=-",
+        "-u a",
+        "sshpass ",
+        "://hook",
+        "://a/hook",
+        "aB1",
     ]
     script = f"from tqconf.core.redaction import redact\nfor u in {units}: redact('key=' + u * (2**17 // len(u)))"
 
@@ -185,7 +271,7 @@ def test_no_command_shows_a_recipes_secrets(tmp_path):
     # With no docker on the PATH, nothing starts.
     ran = Ran(tmp_path, f"--tq-recipe={path}", "--tq-device=cpu", "suites/e2e/test_limits.py", PATH=str(tmp_path))
     doctor = tqconf("doctor", path, env={"PATH": str(tmp_path)}, cwd=ROOT)
-    diagnosis = tqconf("diagnose", input="error: " + LAUNCH.replace("\\\n", ""))
+    diagnosis = tqconf("diagnose", input="error: " + LAUNCH.replace("\\\n", "").replace("NEW=PLANT", "NEW=PLANT1word"))
 
     files = [file.read_text() for file in ran.folder.rglob("*") if file.is_file()]
     assert "MY_KEY=***" in ran.report["subject"]["command"]

@@ -153,6 +153,36 @@ def test_key_at_a_cut_is_hidden(secret):
         assert not leaks(f"{end_of_read} {secret}")
 
 
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_command_repeats_none_of_a_logs_own_secrets(options):
+    done = tqconf("diagnose", *options, LOGS / "reported" / "secrets.log")
+
+    assert "failed with *** and ***" in done.stdout
+    assert "PLANT" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "naming",
+    [
+        "non-default args: {{'api_key': ['other', '{}']}}",
+        '{{\n "api_key": [\n  "{}"\n ]\n}}',
+        "+ curl -u me:{} url",
+        "Authorization: Bearer {}",
+        "export HF_TOKEN={}",
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("key", [KEY, "qzqz"])
+def test_key_is_hidden_wherever_the_log_names_it(monkeypatch, naming, key):
+    monkeypatch.setattr(reading, "PIECE_BYTES", 1009)
+    monkeypatch.setattr(reading, "OVERLAP_BYTES", 3000)
+    error = f"OSError: [Errno 28] No space left on device: {key} {'x' * 540} {key}\n"
+    named = f"INFO 05-06 10:00:00 [a.py:9] {naming.format(key)}\n"
+
+    for text in (named + HEALTHY + error, error + HEALTHY + named):
+        assert not re.search("(?i)zq|qz", repr(of(text)))
+
+
 def test_key_hides_no_line_after_it():
     found = of(f"+ llama-server --api-key {KEY}\nerror while handling argument: Unsupported cache type: x")
 

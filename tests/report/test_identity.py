@@ -35,6 +35,32 @@ def test_another_build_of_ggml_is_the_same_subject_and_other_variables_are_not_t
     assert differences(identity(SAFE, GENESIS_P65="1"), identity(SAFE)) != []
 
 
+def test_baseline_that_shows_values_which_are_now_hidden_still_holds():
+    variables = {"GGML_PWD": "PLANT", "VLLM_NEW": "PLANT a=PLANT", "VLLM_URL": "x://a:PLANT@c", "VLLM_PER_TOKEN": "1"}
+    stored = "GGML_PWD=PLANT VLLM_NEW=PLANT a=PLANT VLLM_PER_TOKEN=*** VLLM_URL=x://***@c"
+    old, new = identity(SAFE) | {"variables": stored}, identity(SAFE, **variables)
+
+    assert differences(old, new) == differences(new, new) == []
+    assert differences(old, identity(SAFE)) != []
+    assert "PLANT" not in str([new, differences(old, identity(SAFE))])
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "other"),
+    [
+        ("VLLM_ATTENTION_BACKEND", "FLASHINFER", "FLASH_ATTN"),
+        ("VLLM_PER_TOKEN", "0", "1"),
+        ("VLLM_NEW", "this", "that"),
+    ],
+)
+def test_recipes_that_differ_in_a_variable_differ_even_if_it_is_hidden(name, one, other):
+    assert differences(identity(SAFE, **{name: one}), identity(SAFE, **{name: other})) != []
+
+
+def test_new_password_is_the_same_recipe():
+    assert identity(SAFE, GGML_PWD="this") == identity(SAFE, GGML_PWD="that")
+
+
 def test_baseline_from_when_the_canary_was_forced_to_triton_still_holds():
     triton = ["--gdn-prefill-backend", "triton"]
 

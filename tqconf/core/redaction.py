@@ -1,114 +1,113 @@
 """Keep credentials out of text that came from a subject, its log, a URL or a flag.
 
-A secret is known by its name (`HF_TOKEN=...`), by its form (`hf_...`), or because `remember` was given it. All output
-comes through here, so each pattern starts at the edge of a word or at a fixed string, and takes linear time.
+A secret is known by its name or its form, or because `remember` was given it. Any variable may be one, unless its value
+is known to be harmless.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from urllib.parse import quote
+
+from tqconf.core.environment import is_tuning
+from tqconf.core.harmless import is_harmless, is_made_of, is_ordinary, pieces, random_parts
+from tqconf.core.secret_patterns import HEAD, find_secrets, is_secret
+
+__all__ = ["HIDDEN", "TERMINAL_CODE", "hide", "is_secret", "redact", "redact_settings", "remember", "secrets_in"]
 
 HIDDEN = "***"
 SHORTEST_SECRET = 6  # remembering a shorter value, or a common word, would blank out parts of every message
 _COMMON_WORD = re.compile(r"[a-z]{,7}|\d{,7}")
+_SWITCH = re.compile(r"[01]|[Tt]rue|[Ff]alse")  # no secret under any name, as in VLLM_USE_PER_TOKEN=1
+_FLAGS = re.compile(r"(?:^|\s)--?[a-z]")
+_ASSIGNMENT = re.compile(r"([A-Z][A-Z\d]*_[A-Z\d_]+)=(.+)", re.DOTALL)
 
-# These two match a name in lower case, with its words joined by underscores.
-_ALWAYS_SECRET = re.compile(
-    r"(secret|password|passwd|passphrase|credentials?|authorization|cookie)$|secret_key|access_key|api_?keys?$"
-    r"|(hf|hub|access|auth|api|refresh|session|bearer|id)_token$|(private|license)_key$"
-)
-_SECRET_AS_A_SETTING = re.compile(r"(^|_)(token|key|auth|pass|pat|sig|signature)(_?\d+)?$")
-
-_QUOTE = r"""\\{0,7}["']"""  # it is escaped in JSON that stands inside a JSON string
-_NAME = re.compile(
-    rf"(?<![\w.-])(?<!//)(?P<name>(?=[\w.-]*?(?:token|key|secret|pass|pat|auth|credential|cookie|sig))[\w.-]+)"
-    rf"(?:(?:{_QUOTE})?,?\s+(?:{_QUOTE})?value(?:{_QUOTE})?: +"  # a variable of a Kubernetes pod
-    rf"|(?:{_QUOTE}\]?)?(?:=(?!=)| += +|:(?!:)[ \t]*)"
-    rf"|(?P<comma>{_QUOTE}, *)|(?P<space>(?:\s|\\\n)+(?![\s-])))",
-    re.IGNORECASE | re.ASCII,
-)
-_VALUE = re.compile(
-    rf"""(?:b|\w+\()?(?P<quote>{_QUOTE})(?P<quoted>(?:(?!(?P=quote))(?:\\{{1,7}}[^\n]|[^\n]))*)(?P=quote)?"""
-    r"""|(?P<bare>(?:[^\s"'\\&,;)\]}]|[&,;](?![\s"']|[\w-]+=|$))+)"""
-)
-_LIST_START = re.compile(r"[\[(](?:\s|\\+n)*|\n *- ")
-_NEXT_IN_LIST = re.compile(r",(?:\s|\\+n)*|\n *- ")
-_NEXT_ARGUMENT = re.compile(rf"(?:[ \t]|\\\n)+(?![\s|&<>#(-]|\d>)|, *(?={_QUOTE}[^-])")
-_NO_VALUE = re.compile(r"None|null|[Tt]rue|[Ff]alse|\*+|\$\{?[A-Z_]+\}?|-.*|tl\.\w+|\{|")
-_LIKE_A_CREDENTIAL = re.compile(r"(?=.*[A-Za-z])(?=.*(?:\d|[A-Z]{2}|[a-z]-[a-z]))[\w.+/=~-]{5,}")
-
-_BY_FORM = re.compile(
-    r"://(?P<login>[^/\s\"]+(?=@)|[^/\s:@\"]+:(?!\d+/)[^\s:@\"]+(?=@))"
-    r"|\bBearer +(?P<bearer>[\w.~+/=-]+)"
-    rf"|(?i:authorization|cookie)(?:{_QUOTE})?[:=] *(?P<header>[^\s\"'\\*](?:=\\*\"\w[^\"\n]*\"|[^\"'\\\n])*)"
-    r"|PRIVATE KEY-----(?:\s|\\+n)+(?P<pem>[\w+/=\s\\]+)"
-    r"|(?<![\w-])(?P<prefixed>(?:hf_[A-Za-z0-9]{16}|(?:sk-|gh[pousr]_|github_pat_|glpat-|nvapi-|AKIA|eyJ)[\w-]{16})[\w.-]*)"
-)
 TERMINAL_CODE = r"\x1b\[[0-9;?]*[A-Za-z]"  # sets a colour, or moves the cursor
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(rf"{TERMINAL_CODE}|[\x00-\x08\x0b-\x1f\x7f]")
 
-_remembered: set[str] = set()
+
+def _spellings(secret: str) -> set[str]:
+    return {secret, json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")}
 
 
-def _words(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[.-]", "_", name).lower()
+def _with_its_parts(secret: str) -> set[str]:
+    """Return the spellings of a secret, and of what may turn up alone: the end of "user:password" or of "Bearer x"."""
+    parts = {secret, secret.partition(":")[2], secret.rpartition(" ")[2], *secret.splitlines(), *random_parts(secret)}
+    return {spelling for part in parts for spelling in _spellings(part)} - {"", "Bearer", "Basic"}
 
 
-def is_secret(name: str) -> bool:
-    """Tell whether a setting holds a secret, as HF_TOKEN does and --max-num-batched-tokens does not."""
-    words = _words(name)
-    return bool(_ALWAYS_SECRET.search(words) or _SECRET_AS_A_SETTING.search(words))
+def secrets_in(text: str) -> set[str]:
+    """Return the secrets that a text gives away by their names or their forms."""
+    return {part for start, end in find_secrets(text) for part in _with_its_parts(text[start:end])}
 
 
-def _values_after(name: re.Match[str]) -> Iterator[tuple[int, int]]:
-    """Yield the place of each value that a name has: one, those of a list, or the arguments of --api-key."""
-    text, at = name.string, name.end()
-    separator = _NEXT_ARGUMENT if re.fullmatch(r"--api[_-]keys?", name["name"]) else None
-    if opening := _LIST_START.match(text, at):
-        separator, at = _NEXT_IN_LIST, opening.end()
-    while value := _VALUE.match(text, at):
-        yield value.span("quoted" if value["quote"] else "bare")
-        if not (gap := separator and separator.match(text, value.end())):
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """Replace these values by asterisks. One that could be a part of a word, or of an address, must stand alone."""
+    for secret in sorted((secret for secret in secrets if secret in text), key=len, reverse=True):
+        if len(secret) < SHORTEST_SECRET or (secret.islower() and secret.isalpha()) or "://" in secret:
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_]{'|/' * ('://' in secret)})", HIDDEN, text)
+        else:
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+@dataclass
+class _Memory:
+    secrets: set[str] = field(default_factory=set)
+    variables: set[tuple[str, str]] = field(default_factory=set)  # those that are not known to be harmless
+    # A report shows the model and the flags. So a variable that only holds a part of those is no secret either.
+    words_of_flags: set[str] = field(default_factory=set)
+    words_of_models: set[str] = field(default_factory=set)
+    _hidden: tuple[set[str], dict[str, set[str]]] | None = None
+
+    def add(self, name: str, value: str) -> None:
+        self._hidden = None
+        if not is_secret(name) and (assignment := _ASSIGNMENT.fullmatch(value)):  # as in an array of docker's options
+            name, value = assignment.groups()
+        if is_secret(name):
+            self.secrets |= _with_its_parts(value)
             return
-        at = gap.end()
+        self.secrets |= secrets_in(value)
+        if name == "model":
+            self.words_of_models.update(pieces(value))
+        if name == "model" or name.startswith("-"):
+            self.words_of_flags.update(pieces(f"{name} {value}"))
+        elif name != "launch" and not _FLAGS.search(value) and not is_harmless(name, value):
+            self.variables.add((name, value))
+
+    def hidden(self) -> tuple[set[str], dict[str, set[str]]]:
+        """Return the values to hide anywhere, and the variables to hide beside their names with their values' heads."""
+        if self._hidden is None:
+            values, heads = set(self.secrets), dict[str, set[str]]()
+            for name, value in self.variables:
+                random = [part for part in random_parts(value) if part.lower() not in self.words_of_models]
+                if random or not is_made_of(value, self.words_of_flags):
+                    heads.setdefault(name, set()).add(value[:HEAD])
+                    if not (value.startswith("/") and os.path.exists(value.partition(":")[0])):
+                        values.update(random, () if is_ordinary(value) else _spellings(value))
+            distinct = {
+                value for value in values if len(value) >= SHORTEST_SECRET and not _COMMON_WORD.fullmatch(value)
+            }
+            self._hidden = distinct, heads
+        return self._hidden
 
 
-def _named_secrets(text: str) -> Iterator[tuple[int, int]]:
-    at = 0
-    while found := _NAME.search(text, at):
-        name = found["name"]
-        at = found.end("name")
-        before = text[max(found.start() - 12, 0) : found.start()]
-        is_flag = name.startswith("-")
-        is_pair = found["comma"] and re.search(rf"\(b?{_QUOTE}$", before)  # as in a list of headers
-        is_prose = (found["comma"] or found["space"]) and not (is_flag or is_pair)
-        if not is_secret(name) or is_prose or found[0] == "PASS: ":
-            continue
-        # `MY_KEY`, `--my-key` and `?key` are settings, while `key` may be any variable in a traceback.
-        is_setting = is_flag or name.isupper() or before.endswith(("?", "&"))
-        certain = is_setting or _ALWAYS_SECRET.search(_words(name))
-        for start, end in _values_after(found):
-            value = text[start:end]
-            if not _NO_VALUE.fullmatch(value) and (certain or _LIKE_A_CREDENTIAL.fullmatch(value)):
-                at = end
-                yield start, end
-
-
-def _secrets(text: str) -> list[tuple[int, int]]:
-    """Return the places of the secrets that their name or their form gives away."""
-    return [*_named_secrets(text), *(found.span(str(found.lastgroup)) for found in _BY_FORM.finditer(text))]
+_memory = _Memory()
+_lock = threading.RLock()  # other threads redact the logs of servers
 
 
 def remember(settings: Mapping[str, str]) -> None:
-    """Hide the secrets among these variables or flags, and inside their values, wherever they turn up later."""
-    for name, value in settings.items():
-        secrets = [value] if is_secret(name) else [value[start:end] for start, end in _secrets(value)]
-        for secret in secrets:
-            if len(secret) >= SHORTEST_SECRET and not _COMMON_WORD.fullmatch(secret):
-                _remembered.update([secret, json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")])
+    """Hide the secrets among these variables or flags, and inside their values, wherever they turn up later.
+
+    The names "model" and "launch" stand for a server's model and for the command before it.
+    """
+    with _lock:
+        for name, value in settings.items():
+            _memory.add(name, value)
 
 
 def redact(text: str, *, keep_colours: bool = False) -> str:
@@ -116,12 +115,12 @@ def redact(text: str, *, keep_colours: bool = False) -> str:
 
     With `keep_colours`, a text that has no secret and no other control code stays as it is.
     """
-    plain = _CONTROL.sub("", text)
-    for secret in sorted(_remembered, key=len, reverse=True):
-        plain = plain.replace(secret, HIDDEN)
+    with _lock:
+        values, variables = _memory.hidden()
+    plain = hide(_CONTROL.sub("", text), values)
     parts: list[str] = []
     done = 0
-    for start, end in sorted(_secrets(plain)):
+    for start, end in sorted(find_secrets(plain, variables)):
         if start > done or not parts:
             parts += [plain[done:start], HIDDEN]
         done = max(done, end)
@@ -130,7 +129,19 @@ def redact(text: str, *, keep_colours: bool = False) -> str:
 
 
 def redact_settings(settings: Mapping[str, str]) -> dict[str, str]:
-    return {name: HIDDEN if is_secret(name) else redact(value) for name, value in settings.items()}
+    """Return these variables with only the values that are known to be harmless."""
+
+    def can_be_shown(name: str, value: str) -> bool:
+        return bool(_SWITCH.fullmatch(value)) if is_secret(name) else is_harmless(name, value)
+
+    return {name: redact(value) if can_be_shown(name, value) else HIDDEN for name, value in settings.items()}
 
 
-remember(os.environ)
+def _remember_the_environment() -> None:
+    """No report lists a variable that tunes nothing. It may name a branch or a job, so only a random value counts."""
+    for name, value in os.environ.items():
+        if is_tuning(name) or is_secret(name) or random_parts(value) or secrets_in(value):
+            remember({name: value})
+
+
+_remember_the_environment()

@@ -8,6 +8,7 @@ from tqconf.diagnosis.course import Course, FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import Cache, Engine, OriginReader
 from tqconf.diagnosis.progress import ProgressReader
+from tqconf.diagnosis.quoting import Quoter
 from tqconf.diagnosis.reading import pieces
 from tqconf.diagnosis.settings import SettingsReader
 from tqconf.diagnosis.signatures import Finding, SignatureReader, faults_of_error, most_specific, with_spelling_checked
@@ -53,9 +54,9 @@ class Diagnosis:
 
 def diagnose(log: BinaryIO) -> Diagnosis:
     origin, settings, course, signatures = OriginReader(), SettingsReader(), Course(), SignatureReader()
-    progress = ProgressReader(settings)
+    progress, quoter = ProgressReader(settings), Quoter()
     for piece in pieces(log):
-        for reader in (origin, settings, course, signatures, progress):
+        for reader in (origin, settings, course, signatures, progress, quoter):
             reader.read(piece)
 
     failure = course.failure
@@ -81,9 +82,11 @@ def diagnose(log: BinaryIO) -> Diagnosis:
     def conditions_at(position: int | None) -> dict[str, bool]:
         return settings.at(position).conditions() | cache_at(position).conditions()
 
-    def with_its_advice(finding: Finding) -> Finding:
-        at = finding.position
-        return replace(finding, fault=fitted(finding.fault, finding.text, conditions_at(at), settings.at(at).version))
+    def as_shown(finding: Finding) -> Finding:
+        at, text = finding.position, quoter.line(finding.text)
+        return replace(
+            finding, text=text, fault=fitted(finding.fault, text, conditions_at(at), settings.at(at).version)
+        )
 
     findings = [
         with_spelling_checked(found, failure) for found in most_specific([*filter(can_be, signatures.findings)])
@@ -98,11 +101,11 @@ def diagnose(log: BinaryIO) -> Diagnosis:
     return Diagnosis(
         engine=engine,
         cache=cache_at(failure.position if failure else None),
-        findings=[*map(with_its_advice, findings)],
-        unproven=[*map(with_its_advice, unproven)],
-        failure=failure,
-        death=course.death,
-        earlier=course.failure_before(shown.position) if shown else None,
+        findings=[*map(as_shown, findings)],
+        unproven=[*map(as_shown, unproven)],
+        failure=quoter.error(failure),
+        death=quoter.error(course.death),
+        earlier=quoter.error(course.failure_before(shown.position)) if shown else None,
         doubt=doubt,
         conditions=conditions_at(None) if settings.at(None).are_complete else None,
     )

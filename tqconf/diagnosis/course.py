@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice, takewhile
 
-from tqconf.core.redaction import redact
 from tqconf.diagnosis.errors import TRACEBACK, Error, ErrorReader, Kind
 from tqconf.diagnosis.reading import QUIET, Piece, squeeze
 
 NEAR_LINES = 5  # errors this close together are one failure
-SHOWN_CHARACTERS = 600
 
 
 class Phase(Enum):
@@ -65,10 +63,8 @@ class FirstError:
         first, last = error.lines[0], error.lines[-1]
         later = islice((line for line in piece.lines_from(error.offset) if line.number > last.number), 12)
         after = takewhile(lambda line: line.level not in QUIET and TRACEBACK not in line.text, later)
-        texts = redact("\n".join(line.text for line in [*error.lines, *after])).split("\n")
-        texts = [text[:SHOWN_CHARACTERS] for text in texts]
-        count = len(error.lines)
-        return cls(first.number, texts[:count], first.level, error.kind, piece.position + error.offset, texts[count:])
+        lines, following = [line.text for line in error.lines], [line.text for line in after]
+        return cls(first.number, lines, first.level, error.kind, piece.position + error.offset, following)
 
 
 def _changes(piece: Piece) -> Iterator[tuple[int, Phase]]:

@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tqconf.core.redaction import redact
-from tqconf.diagnosis.course import SHOWN_CHARACTERS, FirstError
+from tqconf.diagnosis.course import FirstError
 from tqconf.diagnosis.errors import TRACEBACK
 from tqconf.diagnosis.reading import Line, Piece, squeeze
 from tqconf.spec.catalog import Fault, faults
@@ -39,7 +38,7 @@ def _evidence(piece: Piece, at: int, phrase: str) -> Line:
     text = first.text
     while others and squeeze(phrase.encode()) not in squeeze(text.encode()):
         text += " " + others.pop(0).text.strip()
-    return Line(first.number, redact(text.strip())[:SHOWN_CHARACTERS], first.level)
+    return Line(first.number, text.strip(), first.level)
 
 
 def _is_beside_the_point(piece: Piece, at: int) -> bool:

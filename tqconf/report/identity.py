@@ -2,10 +2,11 @@
 
 import re
 import shlex
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from tqconf.core.redaction import redact, redact_settings
+from tqconf.core.redaction import HIDDEN, is_secret, redact, redact_settings
 from tqconf.report.model import Report
 
 # An expectations file of the first release does not say what it was made for, but these reasons give it away.
@@ -24,13 +25,19 @@ def _portable(words: Sequence[str]) -> str:
     return redact(shlex.join(PurePath(word).name if word.startswith("/") else word for word in words))
 
 
+def _setting(name: str, value: str) -> str:
+    """Spell a variable. A hidden value may still tune the build, so it leaves one byte: too little to guess it by."""
+    shown = redact_settings({name: value})[name]
+    if shown == HIDDEN and not is_secret(name):
+        shown += f"#{zlib.crc32(value.encode(errors='replace')) % 256:02x}"
+    return f"{name}={shown}"
+
+
 def identity_of(
     subject: str, target: str | None, arguments: Sequence[str], variables: Mapping[str, str]
 ) -> dict[str, str]:
     """Return a run's identity. `arguments` are a server's model and flags, without the program that is the build."""
-    settings = [
-        f"{name}={value}" for name, value in redact_settings(variables).items() if "VISIBLE_DEVICES" not in name
-    ]
+    settings = [_setting(name, value) for name, value in variables.items() if "VISIBLE_DEVICES" not in name]
     return {
         "subject": "ggml" if subject.startswith("ggml:") else subject,
         "target": target or "none",
@@ -59,12 +66,32 @@ def _parts(name: str, text: str) -> list[str]:
     return re.split(r" (?=--?[A-Za-z])" if name == "recipe" else r" (?=\w+=)", text)
 
 
+def _as_spelled_now(stored: str, ours: str) -> str:
+    """Respell a baseline's variables. Earlier releases hid values by other rules, and left no checksum."""
+    known = {setting.partition("=")[0]: setting for setting in _parts("variables", ours)}
+    names = "|".join([r"[A-Z_][A-Z\d_]*", r"\w+_proxy", *map(re.escape, known)])
+    settings = []
+    for setting in re.split(rf" (?=(?:{names})=)", stored):
+        name, is_set, value = setting.partition("=")
+        if not is_set or value.startswith(f"{HIDDEN}#"):
+            settings.append(setting)
+        elif HIDDEN in value:
+            settings.append(known.get(name, f"{name}={HIDDEN}"))
+        else:
+            settings.append(_setting(name, value))
+    return " ".join(settings)
+
+
 def differences(baseline: Mapping[str, str], run: Mapping[str, str]) -> list[str]:
     """Return a sentence for each thing in which a run is not what the baseline was made for."""
     baseline = dict(baseline)
     if command := baseline.pop("command", None):
         model = _parts("recipe", run["recipe"])[0]
         baseline["recipe"] = command[max(command.find(model), 0) :]
+    if "recipe" in baseline:
+        baseline["recipe"] = redact(baseline["recipe"])
+    if "variables" in baseline:
+        baseline["variables"] = _as_spelled_now(baseline["variables"], run.get("variables", "none"))
     forced = [_ONCE_FORCED] if "hybrid-canary" in baseline.get("recipe", "") else []
     found = []
     for name in (name for name in run if name in baseline):
