@@ -12,7 +12,8 @@ from tests.support import ROOT, Ran, tqconf
 from tqconf.core import redaction
 from tqconf.core.errors import BadInput
 from tqconf.core.redaction import redact, redact_settings, remember
-from tqconf.servers.recipe_files import load_recipe
+from tqconf.servers.launch_files.changes import describe_change
+from tqconf.servers.recipe_files import load_recipe, read_launch
 
 LAUNCH = """\
 docker run --rm -e GGML_PWD=PLANT -e VLLM_NEW=PLANT \
@@ -278,3 +279,15 @@ def test_no_command_shows_a_recipes_secrets(tmp_path):
     assert "MY_KEY=***" in diagnosis.stdout
     assert "secrets: " in doctor.stdout
     assert "PLANT" not in "".join([ran.output, *files, doctor.stdout, doctor.stderr, diagnosis.stdout])
+
+
+def test_diff_of_a_launch_file_shows_no_variable_that_may_be_a_secret(tmp_path):
+    (path := tmp_path / "mine.sh").write_text(
+        "export NEW=PLANT\nGGML_PWD=PLANT vllm_new=PLANT-1 N=1 vllm serve model\n"
+    )
+    launch = read_launch(str(path))
+
+    diff = describe_change(launch, launch.recipe.with_flags("--enforce-eager"))
+
+    assert "+GGML_PWD=*** vllm_new=*** N=1 vllm serve model" in diff
+    assert "PLANT" not in diff
