@@ -1,5 +1,5 @@
 # Each target builds the environment that it needs. Python 3.10 or later and make are assumed, and micromamba for
-# llama-server and the Pythons of test-versions.
+# llama-server, docker-compose and the Pythons of test-versions.
 #
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
@@ -30,6 +30,7 @@ WHEEL_CPUS := x86_64 aarch64
 UV := .venvs/uv/bin/uv
 PIP := .venvs/uv/bin/pip --quiet --disable-pip-version-check
 LLAMA := .venvs/llama/bin/llama-server
+COMPOSE := .venvs/compose/bin/docker-compose
 ENV := $(if $(VLLM),.venvs/vllm-$(VLLM),.venv)
 
 # Without bytecode, each process spends half a minute compiling torch and vLLM.
@@ -50,6 +51,7 @@ conformance:
 test: .venv/ready
 	@$(MAKE) --silent .venvs/vllm-$(TESTED_VLLM)/ready || echo "vLLM cannot be installed here, so its tests cannot run"
 	@$(MAKE) --silent $(LLAMA) || echo "llama.cpp cannot be installed here, so its tests cannot run"
+	@$(MAKE) --silent $(COMPOSE) || echo "docker-compose cannot be installed here, so its tests cannot run"
 	.venv/bin/python -m pytest tests -n $(JOBS) --dist=worksteal -rsfE --ignore=tests/long $(ARGS)
 
 test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-$(NEWEST_VLLM)/ready
@@ -124,6 +126,9 @@ $(UV):
 
 $(LLAMA):
 	micromamba create --yes --quiet --prefix $(abspath .venvs/llama) --channel conda-forge 'llama.cpp=*=cpu*'
+
+$(COMPOSE):
+	micromamba create --yes --quiet --prefix $(abspath .venvs/compose) --channel conda-forge docker-compose
 
 .venv/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)

@@ -83,9 +83,9 @@ def check_entries(count: int, what: Path | str, unit: str, most: int = MOST_ENTR
         raise BadInput(f"{what} has more than the limit of {most:,} {unit}")
 
 
-def check_command_length(characters: int) -> None:
+def check_command_length(characters: int, what: str = "the command") -> None:
     if characters > MOST_COMMAND_KIB * 2**10:
-        raise BadInput(f"the command is longer than the limit of {MOST_COMMAND_KIB} KiB")
+        raise BadInput(f"{what} is longer than the limit of {MOST_COMMAND_KIB} KiB")
 
 
 def _check_nesting(depth: int, what: Path | str) -> None:

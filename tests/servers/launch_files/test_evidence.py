@@ -13,6 +13,8 @@ QUESTIONS = {  # a phrase of the only question, and whether a failure would prov
     "conda run -n a bash -c 'vllm serve m'": ("runs through `conda`", True),
     "./wrap.sh llama-server -m m": ("runs through `wrap.sh`", True),
     "model: m\nlaunch: uv run vllm serve": ("runs through `uv`", True),
+    "python -c 'import a' -m vllm.entrypoints.openai.api_server --model m": ("runs through `python`", True),
+    "$(cat venv)/bin/vllm serve m": ("which program this is", True),
     "docker exec box vllm serve m": ("runs the server in a container", True),
     "python mine.py --model m --kv-cache-dtype fp8": ("not a known server", True),
     "cd /srv/fork; python -m vllm.entrypoints.openai.api_server --model m": ("from the folder that it starts in", True),
@@ -28,6 +30,9 @@ QUESTIONS = {  # a phrase of the only question, and whether a failure would prov
     "#!/bin/sh\n[[ a = a ]] && A=1\nvllm serve m": ("`sh` runs this script", False),
     '[ -n "${UNSET:-}" ] || exit 1\nvllm serve m': ("exits before it starts the server", False),
     "set -e\nf() { [ a = b ] && A=1; }\nf\nvllm serve m": ("line 3: with these variables", False),
+    "set -u; echo $UNSET; vllm serve m": ("exits before it starts the server", False),
+    SERVICE + "    command: m\n    environment: ['HF_TOKEN=${UNSET:?}']": ("$UNSET has to be set", False),
+    "#!/bin/bash\r\nvllm serve m\r\n": ("saved for Windows", False),
     "vllm serve m --x \u2018a\u2019": ("typographic quotes", False),
     LOG + "{'model': 'm'}": ("does not show the server's environment variables", False),
     "model: m\ndtype: half": ("The command that names it may add flags", False),
@@ -107,12 +112,17 @@ def test_command_that_may_change_the_build_is_listed(line, tmp_path):
         f"python3 patch.py\ndocker run {IMAGE} m",
         f"docker run --entrypoint bash {IMAGE} -c 'python3 patch.py && vllm serve m'",
         SERVICE + "    entrypoint: [sh, -c, 'python3 patch.py; exec vllm serve m']",
+        SERVICE + "    command: m\n    post_start: [{command: python3 patch.py}]",
         POD + ARGS + "    lifecycle: {postStart: {exec: {command: [python3, patch.py]}}}",
         POD + ARGS + "  initContainers: [{command: [sleep, '1']}, {command: [sh, -c], args: [python3 patch.py]}]",
     ],
 )
 def test_command_before_the_server_is_found_wherever_it_stands(text, tmp_path):
     assert read(tmp_path, text).setup == ("python3 patch.py",)
+
+
+def test_image_that_compose_builds_is_listed(tmp_path):
+    assert read(tmp_path, SERVICE + "    command: m\n    build: .").setup == ("docker compose build a",)
 
 
 def test_command_before_the_server_shows_no_secret(tmp_path):
@@ -125,7 +135,7 @@ def test_command_before_the_server_shows_no_secret(tmp_path):
     "text",
     [
         f"docker run -v a:/a -v /b --tmpfs /c:rw --mount type=bind,src=$(cat d),dst=/d {IMAGE} m",
-        SERVICE + "    command: m\n    volumes: [a:/a, /b, {type: tmpfs, target: /c}, $UNSET:/d]\nvolumes: {a: }",
+        SERVICE + "    command: m\n    volumes: [aa:/a, /b, {type: tmpfs, target: /c}, $UNSET:/d]\nvolumes: {aa: }",
         POD + ARGS + "    volumeMounts: [" + ", ".join(f"{{name: {x}, mountPath: /{x}}}" for x in "abcd") + "]\n"
         "  volumes: [{name: a, hostPath: {path: /x}}, {name: b, configMap: {name: b}}, {name: c, emptyDir: {}}]",
     ],
@@ -159,6 +169,7 @@ def test_search_paths_are_kept_even_if_partly_unknown(tmp_path, monkeypatch):
         ("env -i vllm serve m", False),
         ("nice env --unset=KV vllm serve m", False),
         ("sudo vllm serve m", False),
+        ("sudo -i vllm serve m", False),
         ("model: m\nlaunch: sudo -u llm vllm serve", False),
         (f"docker run {IMAGE} m", False),
         (f"model: m\nlaunch: docker run {IMAGE}", False),

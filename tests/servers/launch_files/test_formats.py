@@ -49,7 +49,7 @@ READ = {
 REFUSED = {
     SERVICE + "    command: ${MODEL}": "line 4: $MODEL is not set",
     SERVICE + "    command: m --x 1 # y\n    extends: b": "line 5: a extends another service",
-    SERVICE + "    command: >\n      m\n      # --x\n      --y": "line 6: compose gives `command` to no shell",
+    SERVICE + "    command: >\n      m\n      # --x\n      --y": "line 6: compose gives this to no shell",
     SERVICE + "    command: [m, --max-model-len 8]": "line 4: a flag and its value are one word",
     SERVICE + "    command: m --config /c.yaml": "line 4: --config names /c.yaml, which is not at hand",
     POD + "    args: [$(M)]\n    envFrom: [{secretRef: {name: s}}]": "line 9 takes variables from the cluster",

@@ -58,6 +58,7 @@ def run_doctor(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(doctor, "visible_gpus", lambda: [GPU, replace(GPU, index=2)])
     monkeypatch.setattr(doctor, "_check_gpus", lambda gpus: [])
+    monkeypatch.setattr(doctor, "_what_triton_lacks", list)
 
     def run(name):
         status = exit_code_of(lambda: doctor.main(doctor.Namespace(recipe=str(SAMPLES / name), service=None)))

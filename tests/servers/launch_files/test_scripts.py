@@ -10,7 +10,7 @@ from tqconf.core.errors import BadInput
 from tqconf.servers.recipe_files import load_recipe, read_launch
 
 FAKE_VLLM = """#!/bin/sh\nprintf '%s\\0' "${VLLM_A-unset}" "$@" >> "$RECORD"\n"""
-SOURCED = 'A=sourced; HERE=$(dirname "${BASH_SOURCE[0]}"); [[ ${BASH_SOURCE[0]} == "$0" ]] && A=main'
+SOURCED = 'A=sourced FIRST=${1:-}; HERE=$(dirname "${BASH_SOURCE[0]}"); [[ ${BASH_SOURCE[0]} == "$0" ]] && A=main'
 AS_BASH_RUNS_THEM = {
     "split": 'A="--x 1 \\\n --y"; A+=" 2"; vllm serve m $A',
     "array": 'A=(\n --x "1 2" # note\n # --enforce-eager\n); A+=(--y); vllm serve m "${A[@]}"',
@@ -35,6 +35,13 @@ AS_BASH_RUNS_THEM = {
     "pattern": "M=Qwen-FP8; A=0; [[ $M == *FP8* ]] && A=1; ! test -n $A || A=2$A; vllm serve m --x $A",
     "arithmetic": "N=3; A=0; if (( N > 0 )); then A=1; fi; (( $N <= 2 )) && A=2; ((N)) && A=$A$N; vllm serve m --x $A",
     "exec-in-a-branch": "ON=true; if $ON; then exec vllm serve a; fi; exec vllm serve b",
+    "array-is-not-exported": "export VLLM_A=1; VLLM_A=(2 3); vllm serve m",
+    "unset-outside-an-inner-shell": "export A=1 VLLM_A=1; bash -c 'unset VLLM_A; vllm serve m --x $A'",
+    "source-with-arguments": "source lib/common.sh given; vllm serve m --x $FIRST",
+    "variable-in-front-of-eval": "A=1; A=2 eval 'B=$A'; vllm serve m --x $A $B",
+    "function-of-a-subshell": "f() { A=1; }; (f() { A=2; }); f; vllm serve m --x $A",
+    "exit-after-a-server": "if true; then vllm serve a; exit; fi; vllm serve b",
+    "own-folder": "vllm serve m --x $PWD $(pwd)",
     "return": "f() { [ $1 = a ] && return; A=2; }; A=1; f a; vllm serve m --x $A",
 }
 UNCERTAIN = {
@@ -56,6 +63,17 @@ UNCERTAIN = {
     "A=1\nbuiltin export A=2\nvllm serve m --x $A": "line 2: the suite does not follow `builtin export`",
     "M=/models/*.gguf\nllama-server -m $M": "line 2: a pattern stands for whichever files there are",
     "vllm serve m --x ${RANDOM:-1}": "the shell itself sets $RANDOM",
+    "readonly A=1\nexport A=2\nvllm serve m --x $A": "$A, which is read-only",
+    "declare -r A=1\nf() { local A=2; }; f\nvllm serve m --x $A": "$A, which is read-only",
+    "export VLLM_A=1\nsource missing.env\nvllm serve m": "line 2 takes variables from missing.env",
+    "f() { export VLLM_A=2; }\nVLLM_A=1 f\nvllm serve m": "$VLLM_A is set both before and by the command at line 2",
+    "export VLLM_A=1\nls x && unset VLLM_A\nVLLM_A=2\nvllm serve m": "$VLLM_A depends on the condition at line 2",
+    "if ls x; then f() { A=2; }; else f() { :; }; fi\nA=1; f\nvllm serve m --x $A": "$A depends on the branch",
+    "cat <<< ${A:=2} > $(ls)\nB=$(ls); : ${B:-${A:=2}}\nvllm serve m --x ${A:-1}": "$A may get a default",
+    "export VLLM_A={1,2}\nvllm serve m": "a shell splits a word at the commas",
+    "A=/a:~/b\nvllm serve m --x $A": "write $HOME",
+    "A='*'\nvllm serve m --x $A": "a pattern stands for whichever files there are",
+    "MODEL=m vllm serve $MODEL": "a shell expands $MODEL before it sets it",
     "vllm serve m $UNSET": "line 1: $UNSET is not set",
     "vllm serve m --enforce-eager=false": "line 1: --enforce-eager takes no value",
     "vllm serve m --x 'a' --y \u201cb c\u201d": "line 1: typographic quotes",

@@ -32,7 +32,7 @@ from tqconf.servers.launch_files.wrappers import program_name, wrappers_of
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _STARTS_NO_SERVER = re.compile(  # whatever it names
     r"cp|mv|ln|sed|awk|find|chmod|chown|install|tar|unzip|wget|curl|patch|git|c?make|ninja|pip\d?|apt(-get)?|hf"
-    r"|huggingface-cli|systemctl|source|\.|eval"
+    r"|huggingface-cli|systemctl|alias|source|\.|eval"
 )
 _LIKE_A_PROGRAM = re.compile(r"\.(sh|py)$|(^|/)s?bin/|^(python[\d.]*|vllm|serve|env|exec)$")
 _RUNS_A_SERVICE = re.compile(r"(docker|podman)[ -]compose (\S+ ){0,12}?(run|up)( |$)")
@@ -54,7 +54,6 @@ class _Search:
         check_entries(depth, "the script", "levels of functions and scripts", MOST_NESTING)
         self.found: list[FoundServer] = []
         self.setup: list[str] = []
-        self._touched: list[str] = []
         self._reading = reading
         self._depth = depth
         self._on_host = on_host
@@ -79,7 +78,7 @@ class _Search:
             elif call.placeholder:
                 server.refusal = f"{call.placeholder}: write its value in its place"
             server.setup = self.setup + server.setup
-            server.touched = self._touched + server.touched
+            server.written_before = server.written_before or len(self._reading.written)
         if servers and call.words[0].text == "exec":
             self._may_have_left = self._may_have_left or call.uncertain
         self.found += servers or []
@@ -87,7 +86,8 @@ class _Search:
 
         is_a_program = servers is None or not all(server.is_sure for server in servers)
         may_write = is_a_program and bool(words) and not is_harmless(texts(words))
-        self._touched += [*call.written_files, *(texts(words) if may_write else [])]
+        names_its_output = bool(words) and (_name(words[0]) == "tee" or (may_write and not _docker_run_in(words)))
+        self._reading.note_written([*call.written_files, *(texts(words[1:]) if names_its_output else [])])
         if may_write or (not servers and not all(map(holds_no_code, call.written_files))):
             self.setup.append(call.text)
         return servers or []
@@ -156,7 +156,6 @@ class _Search:
         inner.script(shell, excerpt)
         if not inner.found:
             self.setup += inner.setup
-            self._touched += inner._touched
         return inner.found
 
     def _hidden_in(self, words: list[Word]) -> list[FoundServer] | None:
@@ -213,7 +212,7 @@ def _search_container(reading: Reading, container: Container, words: list[Word],
 
 def setup_in_container(reading: Reading, container: Container, words: list[Word]) -> list[str]:
     """Return what may change a build, of a command that a hook or an init container runs."""
-    search = _search_container(reading, container, words, 0)
+    search = _search_container(reading, container, words, depth=0)
     return [shlex.join(texts(words))] if search.found else search.setup
 
 
@@ -271,5 +270,5 @@ def read_script(reading: Reading) -> list[FoundServer]:
     if named := re.match(r"#!.*?\b(sh|dash|ash|zsh)\b", excerpt.text):
         shell.program = named[1]
     search = _Search(reading, 0, on_host=True)
-    search.script(shell, as_meant(excerpt, shell.questions))
+    search.script(shell, as_meant(excerpt, reading.questions))
     return search.found

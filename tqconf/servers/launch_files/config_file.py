@@ -15,7 +15,7 @@ from tqconf.core.user_files import parse_yaml
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines.vllm_flags import switch_off
 from tqconf.servers.launch_files.places import Excerpt, UserFile, Word
-from tqconf.servers.launch_files.reading import FoundServer, Reading, known_part, refusal
+from tqconf.servers.launch_files.reading import FoundServer, Reading, refusal
 from tqconf.servers.launch_files.yaml_tree import Entry, documents, without_entry, yaml_string
 
 _COMMON_KEY = re.compile(
@@ -155,8 +155,7 @@ def flags_of_config(reading: Reading, server: FoundServer, name: Word) -> list[W
     short = PurePosixPath(name.text).name
     if not short.endswith((".yaml", ".yml")):
         raise refusal(f"{name.where}: vLLM takes --config only from a .yaml or .yml file", f"rename {short}")
-    if any(PurePosixPath(known_part(word)).name == short for word in server.touched):
-        raise refusal(f"{name.where}: an earlier command may write {short}")
+    reading.check_not_written(short, name.where, server.written_before)
     found = locate(reading.path, server, name.text)
     if found is None:
         reason = f"{name.where}: --config names {name.text}, which is not at hand"

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tqconf.core.redaction import remember
-from tqconf.report.model import OpenQuestion
 from tqconf.servers.containers import run_option
 from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import InCommand, Word, texts
@@ -96,6 +95,7 @@ def read_docker_run(
         if name == "--env":
             given |= _setting(value.text, outside) or dict.fromkeys([value.text])
         elif name == "--env-file" and folder and os.path.isfile(folder / value.text):
+            reading.check_not_written(value.text, value.where)
             container.environment = container.environment.changed(_env_file(reading, folder / value.text, outside))
         elif name == "--env-file":
             reason = f"{value.where} takes variables from {known_part(value.text, '?')}, which is not at hand"
@@ -109,9 +109,7 @@ def read_docker_run(
         elif name in ("--volume", "--mount", "--tmpfs"):
             target, source = _mount(name, value.text, folder)
             container.mounts[known_part(target, "?")] = source
-            if doubt := reading.why_unknown(target):
-                found = f"{value.where}: this mount may cover the image's code, since {doubt}."
-                container.questions.append(OpenQuestion(found, "write its path out", about_the_subject=True))
+            container.check_mount(reading, target, value.where)
     container.environment = container.environment.changed(given)
     container.outside = {
         name: text

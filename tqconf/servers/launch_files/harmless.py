@@ -9,7 +9,7 @@ from tqconf.servers.launch_files.wrappers import program_name
 _WRITES_NO_FILE = re.compile(
     r"echo|printf|:|true|false|\[|test|wait|sleep|date|clear|ulimit|umask|[pef]?grep|p?kill|killall|pidof|ps|lsof|fuser"
     r"|which|type|whereis|ls|stat|file|ldd|head|tail|cat|wc|cut|tr|jq|seq|basename|dirname|realpath|readlink|pwd|df|du"
-    r"|free|id|whoami|uname|hostname|nproc|printenv|logger|journalctl|nvidia-smi|mkdir|alias|disown|break|continue"
+    r"|free|id|whoami|uname|hostname|nproc|printenv|logger|journalctl|nvidia-smi|mkdir|disown|break|continue"
 )
 _WRITES_ITS_OPERANDS = ("tee", "touch", "rm")
 _HARMLESS_COMMAND = re.compile(

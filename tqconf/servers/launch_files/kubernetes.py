@@ -94,6 +94,7 @@ def _container(reading: Reading, entry: Entry, config_maps: ConfigMaps) -> Conta
         reference = setting.get("valueFrom", "configMapKeyRef")
         known = config_maps.get(reference.text_at("name"), {}) if reference else {}
         if value := setting.get("value"):
+            value.check_is_string()
             variables[name] = expand(value.excerpt).text
         elif reference and (key := reference.text_at("key") or "") in known:
             variables[name] = known[key]

@@ -12,6 +12,7 @@ from tqconf.canaries import CANARIES
 from tqconf.core.environment import is_tuning
 from tqconf.core.errors import BadInput
 from tqconf.core.redaction import is_secret, redact, remember
+from tqconf.core.user_files import one_line
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.containers import run_option
 from tqconf.servers.engines import all_engines, engine_launched_by
@@ -144,7 +145,9 @@ def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine)
             if reason := reading.why_unknown(words[1].text):  # so the first word need not be a model
                 raise refusal(reason)
             raise refusal(f"{flag.words[0].where}: it names a second model", "keep one of the two")
-    for flag in [flag for flag in flags if flag.item[0] == engine.config_flag]:
+    for number, flag in enumerate([flag for flag in flags if flag.item[0] == engine.config_flag]):
+        if number:
+            raise refusal(f"{flag.words[0].where}: the server reads only one {flag.item[0]} file", "merge the two")
         if len(flag.words) != 2:
             raise refusal(
                 f"{flag.words[0].where}: {flag.item[0]} reads a file only if that is the next word, and the only one",
@@ -194,13 +197,16 @@ def _known_variables(reading: Reading, server: FoundServer) -> dict[str, str]:
     return variables
 
 
-def _question_program(server: FoundServer, engine: ServingEngine, folders: Sequence[Path]) -> None:
+def _question_program(reading: Reading, server: FoundServer, engine: ServingEngine, folders: Sequence[Path]) -> None:
     """Say what the server's own program may do beside what its words show."""
     program = [known_part(word) for word in server.program]
     if program and not engine.is_named_by(program):
         found = f"{server.where}: the program is not a known server, and may add flags of its own."
         advice = "give the command that this program runs, or test the running server with --tq-server"
         server.questions.append(OpenQuestion(found, advice, about_the_subject=True))
+    elif reason := reading.why_unknown(server.program[0] if program else ""):
+        found = f"{server.where}: it is not known which program this is: {reason}."
+        server.questions.append(OpenQuestion(found, "write its path out", about_the_subject=True))
     may_have_package = not (folders and folders[0].is_dir()) or (folders[0] / f"{engine.package}/__init__.py").is_file()
     if engine.package and "-m" in program and not server.container and may_have_package:
         found = f"{server.where}: `python -m` would take a package {engine.package} from the folder that it starts in."
@@ -285,7 +291,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
     ]
 
     folders = start_folders(reading.path, server)
-    _question_program(server, engine, folders)
+    _question_program(reading, server, engine, folders)
     obstacles = [container.obstacle] if container else []
     if container:
         launch, environment = _docker_run(server, container, variables, as_flags)
@@ -297,6 +303,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
     needed += [value for name, value in server.environment.variables.items() if FINDS_CODE.fullmatch(name)]
     obstacles.append(reading.why_unknown("".join([*launch, *needed])))
 
+    questions = dict.fromkeys([*reading.questions, *server.questions])
     flags = Flags(tuple(flag.item for flag in written))
     model = flags.value("--model") or ""
     recipe = Recipe(
@@ -321,7 +328,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         image=known_part(container.image, "?") if container and container.image else None,
         version=server.version,
         notes=tuple(dict.fromkeys(server.notes)),
-        open_questions=tuple(replace(one, found=redact(one.found)) for one in dict.fromkeys(server.questions)),
+        open_questions=tuple(replace(one, found=one_line(known_part(one.found, "?"))) for one in questions),
         setup=tuple(redact(known_part(command, "?")) for command in dict.fromkeys(server.setup)),
         obstacle=next(filter(None, obstacles), None),
         service=service,

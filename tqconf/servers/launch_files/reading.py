@@ -1,9 +1,9 @@
 """What the readers of all formats share: the files, what is not known, and the servers that they find."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import check_entries, read_text
@@ -12,6 +12,7 @@ from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import UserFile, Word
 
 GIVE_THE_LOG = "give the command with its values written out, or the server's log, which prints its arguments"
+SET_THE_VARIABLES = "run `tqconf` with the variables that you start the server with, as in `NAME=value tqconf ...`"
 MOST_SCRIPTS = 200  # in one file, counting those of `sh -c` and `source`
 MOST_STEPS = 20_000  # commands, counting each call of a function
 MOST_WORK = 500_000  # words and variables, counting each time that one is expanded or handed on
@@ -43,6 +44,8 @@ class Reading:
     def __init__(self, path: Path, texts: Mapping[Path, str]) -> None:
         self.path = path
         self.files = {name: UserFile(name, text, name == path) for name, text in texts.items()}
+        self.questions: list[OpenQuestion] = []  # that bear on every server of the file
+        self.written: dict[str, int] = {}  # the names of the files that commands may have written, numbered in order
         self._marks: dict[str, str] = {}  # by reason
         self._reasons: dict[str, str] = {}  # by mark
         self._scripts = self._steps = self._work = 0
@@ -51,6 +54,17 @@ class Reading:
         if path not in self.files:
             self.files[path] = UserFile(path, read_text(path, may_be_empty=True), is_main=False)
         return self.files[path]
+
+    def note_written(self, words: Iterable[str]) -> None:
+        """Take note of a command's words that may name files which it writes."""
+        for word in words:
+            self.written.setdefault(PurePosixPath(known_part(word)).name, len(self.written))
+
+    def check_not_written(self, path: str, where: str, among_first: int | None = None) -> None:
+        """Refuse a file whose text here may not be what the server gets."""
+        name = PurePosixPath(path).name
+        if name in self.written and (among_first is None or self.written[name] < among_first):
+            raise refusal(f"{where}: an earlier command may write {name}")
 
     def unknown(self, reason: str) -> str:
         """Return the text that stands for a value which cannot be known."""
@@ -99,6 +113,11 @@ class Container:
     obstacle: str | None = None  # why `run` cannot start it as the file does
     is_command: bool = False  # whether the file has the `docker run` itself, with its variables and its entry point
 
+    def check_mount(self, reading: Reading, target: str, where: str) -> None:
+        if reason := reading.why_unknown(target):
+            found = f"{where}: this mount may cover the image's code, since {reason}."
+            self.questions.append(OpenQuestion(found, "write its path out", about_the_subject=True))
+
 
 @dataclass
 class FoundServer:
@@ -117,7 +136,7 @@ class FoundServer:
     notes: list[str] = field(default_factory=list)  # how it was read, where that has no bearing on a verdict
     questions: list[OpenQuestion] = field(default_factory=list)  # and where it has
     setup: list[str] = field(default_factory=list)  # the commands that run first, and may change the build
-    touched: list[str] = field(default_factory=list)  # words of earlier commands, which may name files that they write
+    written_before: int = 0  # how many of `Reading.written` were noted before it starts
     add_variable: AddVariable | None = None
     add_flag: AddFlag | None = None  # for a format that does not add flags after its last word
     geometry: str | None = None

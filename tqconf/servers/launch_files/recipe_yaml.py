@@ -37,7 +37,7 @@ def _split(excerpt: Excerpt) -> list[Word]:
 
 
 def _expanded(reading: Reading, words: list[Word], variables: dict[str, str]) -> list[Word]:
-    expand = Interpolator(reading, {**os.environ, **variables})
+    expand = Interpolator(reading, lambda name: variables.get(name, os.environ.get(name)))
     found = []
     for word in words:
         if "$(" in word.text or "`" in word.text:

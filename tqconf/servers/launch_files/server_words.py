@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines import all_engines
@@ -14,6 +15,7 @@ from tqconf.servers.launch_files.wrappers import SETTING, program_name
 _OTHER_PROGRAM = re.compile(r"llama-(cli|bench|perplexity|quantize|imatrix)|(sglang|lmdeploy|aphrodite|trtllm)\b.*")
 _REWRITING = ("ssh", "xargs", "parallel")  # they split the command's words again, or add more
 _ELSEWHERE = ("docker", "podman", "nerdctl", "kubectl", "oc", "apptainer", "singularity", "enroot")
+_AS_ANOTHER_USER = ("sudo", "su", "doas", "runuser", "systemd-run")
 _ONLY_PRINTS = ("--help", "-h", "--version", "--list-devices")
 
 
@@ -40,6 +42,8 @@ def wrapper_length(program: list[str]) -> int:
     """Return how many words of a server's program come before its own name, or before the Python that runs it."""
     for index in reversed(range(len(program))):
         name = program_name(program[index])
+        if name.startswith("python") and program[index + 1 : index + 2] == ["-c"]:
+            return len(program)  # it runs code of the user's own
         if re.fullmatch(r"python[\d.]*", name) or any(
             engine.installed_launch[:1] == (name,) for engine in all_engines()
         ):
@@ -59,6 +63,8 @@ def note_wrapper(server: FoundServer, wrapper: list[Word]) -> None:
         settings = [SETTING.fullmatch(word.text.removeprefix("--env=")) for word in wrapper]
         server.environment = Environment({setting[1]: setting[2] for setting in settings if setting})
     else:
+        if name in _AS_ANOTHER_USER:
+            server.environment = replace(server.environment, is_inherited=False)
         found = f"{where}: the server runs through `{name}`, which may change its flags, its variables or its build."
     advice = f"run `tqconf check` through `{name}` too, on a file that has only the server's own command"
     server.questions.append(OpenQuestion(found, advice, about_the_subject=True))

@@ -57,6 +57,8 @@ def declare(expander: Expander, node: Syntax) -> None:
     for argument in node.get("Args", []):
         if "Name" in argument:
             setting = None if argument.get("Naked") else assignment_of(expander, argument)
+            if setting and (doubt := expander.doubt_about_braces(argument.get("Value"))):
+                setting = Assignment(setting.name, (Fragment(doubt),))
             settings.append((argument["Name"]["Value"], setting))
             if argument.get("Append") and (len(settings) > 1 or (shell.locals and variant != "export")):
                 options.append("+=")  # it appends to what this very command has made
@@ -118,6 +120,7 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
     operands = [argument for argument in arguments if not argument.startswith("-")]
     if found := _NOT_FOLLOWED.match(" ".join([name, *arguments[:8], ""])):
         raise refusal(f"{where}: the suite does not follow `{found[0]}` as it is written here")
+    shell.has_failed = name == "return" and bool(re.fullmatch(r"[1-9]\d?", "".join(arguments)))
     if name in ("exit", "return") and not shell.doubt:
         raise Exited if name == "exit" else Returned
     if name == "return":
@@ -127,11 +130,7 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
     elif name == "set":
         _set(shell, words[1:])
     elif name == "shift":
-        if given := shell.variable("@").value:
-            if arguments or shell.doubt or is_unknown(given[0].text):
-                shell.assign("@", shell.unknown(f"{where} shifts $@"))
-            else:
-                shell.assign("@", (), after=given[1:])
+        _shift(shell, arguments, where)
     elif name == "unset":
         _unset(shell, arguments, where)
     elif name in _SETTING_THEIR_ARGUMENTS or (name == "printf" and "-v" in arguments):
@@ -140,6 +139,15 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
     else:
         return name in ("exit", "shopt")
     return True
+
+
+def _shift(shell: Shell, arguments: list[str], where: str) -> None:
+    given = shell.variable("@").value or ()
+    shell.has_failed = not given and arguments != ["0"]
+    if given and (arguments or shell.doubt or is_unknown(given[0].text)):
+        shell.assign("@", shell.unknown(f"{where} shifts $@"))
+    elif given:
+        shell.assign("@", (), after=given[1:])
 
 
 def _unset(shell: Shell, arguments: list[str], where: str) -> None:

@@ -29,7 +29,7 @@ from tqconf.servers.launch_files.shell_state import (
     Variable,
     value_of,
 )
-from tqconf.servers.launch_files.shell_syntax import Syntax, parse_script, spelling
+from tqconf.servers.launch_files.shell_syntax import Syntax, is_saved_for_windows, parse_script, spelling
 from tqconf.servers.launch_files.shell_words import Expander
 
 T = TypeVar("T")
@@ -77,7 +77,6 @@ class _Script:
         self._run = run
         self._depth = 0
         self._output: str | None = None  # of the last command, if that is known
-        self._has_failed = False  # whether the last command is known to have failed
         self._is_tested = False  # whether a failure here only decides a condition, so that `set -e` ignores it
 
     def read(self, excerpt: Excerpt) -> None:
@@ -109,7 +108,7 @@ class _Script:
             with self._shell.subshell(), self._tested():
                 self._output = ""  # of a substitution that holds only a comment
                 self._statements(excerpt, statements)
-            self._has_failed = False
+            self._shell.has_failed = False
             return self._output if len(statements) <= 1 else None
 
         return Expander(self._shell, excerpt, output_of, prefix)
@@ -127,15 +126,14 @@ class _Script:
     def _statement(self, excerpt: Excerpt, statement: Syntax) -> None:
         shell, node = self._shell, statement.get("Cmd", {})
         shell.reading.count_step()
-        self._output, self._has_failed = None, False
+        self._output, shell.has_failed = None, False
         if node.get("Type") == "CallExpr" and "Args" in node:
             self._call(excerpt, statement)
         else:
             self._hand_over(excerpt, statement, [], {})
             if node.get("Type") == "BinaryCmd":
-                for name, branch in self._pair(excerpt, node).items():
-                    with shell.perhaps(branch):
-                        shell.assign(name, shell.variable(name).value)
+                for name, (old, branch) in self._pair(excerpt, node).items():
+                    shell.scope.variables[name] = shell.either(name, old, shell.variable(name), branch)
             elif node:
                 self._compound(excerpt, node)
         if node.get("Type") in ("CallExpr", "TestClause", "ArithmCmd") and not statement.get("Negated"):
@@ -145,9 +143,9 @@ class _Script:
         """Follow `set -e`, as far as a command is known to fail."""
         shell = self._shell
         if "e" in shell.scope.options and not self._is_tested and not shell.doubt:
-            is_test = self._is_test(excerpt, statement) and not self._has_failed
-            if self._has_failed or (is_test and self._decided(succeeds, excerpt, statement) is False):
-                self._has_failed = False
+            is_test = self._is_test(excerpt, statement) and not shell.has_failed
+            if shell.has_failed or (is_test and self._decided(succeeds, excerpt, statement) is False):
+                shell.has_failed = False
                 with shell.as_guard(excerpt.where(statement["Pos"])):
                     raise Exited
 
@@ -232,12 +230,12 @@ class _Script:
                 self._statements(excerpt, node.get("Then", []))
                 while node := node.get("Else", {}):
                     self._statements(excerpt, node.get("Cond", []) + node.get("Then", []))
-            self._has_failed = False
+            self._shell.has_failed = False
 
-    def _pair(self, excerpt: Excerpt, node: Syntax) -> dict[str, str]:
+    def _pair(self, excerpt: Excerpt, node: Syntax) -> dict[str, tuple[Variable, str]]:
         """Follow `a | b`, `a && b` or `a || b`. Within a chain of `&&`, a command that is no test succeeds.
 
-        Return the variables that are set only if one does, each with that condition.
+        Return the variables that are set only if one does, each as it was before, and with that condition.
         """
         shell, first, second = self._shell, node["X"], node["Y"]
         where = excerpt.where(node["Pos"])
@@ -246,9 +244,9 @@ class _Script:
             for side in (first, second):
                 with shell.subshell(), self._tested():
                     self._statement(excerpt, side)
-            self._has_failed = False
+            self._shell.has_failed = False
         elif (result := self._decided(succeeds, excerpt, first)) is not None:
-            self._has_failed = not result
+            self._shell.has_failed = not result
             with shell.as_guard(where):
                 self._statements(excerpt, [second] if result == (node["Op"] == "&&") else [])
         elif node["Op"] == "||" or self._is_test(excerpt, first):
@@ -256,7 +254,7 @@ class _Script:
                 self._statement(excerpt, first)
             with shell.perhaps(branch):
                 self._statement(excerpt, second)
-            self._has_failed = False
+            self._shell.has_failed = False
         elif not _may_fail(excerpt, first):
             self._statements(excerpt, [first, second])
         else:
@@ -273,9 +271,12 @@ class _Script:
                         self._statement(excerpt, second)
                 except Returned:
                     shell.scope.may_have_returned = branch
+                new = {name: changed.pop(name) for name in list(changed) if name not in ("PWD", "BASH_SOURCE")}
+                before = {name: (shell.variable(name), branch) for name in new}
+                changed.update(new)
             if exported_all != ("a" in shell.scope.options):
                 raise refusal(f"whether the script exports all its variables depends on {branch}")
-            return dict.fromkeys([name for name in changed if name not in ("PWD", "BASH_SOURCE")], branch) | in_doubt
+            return before | in_doubt
         return {}
 
     def _is_test(self, excerpt: Excerpt, statement: Syntax) -> bool:
@@ -389,6 +390,9 @@ class _Script:
         if not (shell.sees_files and path.is_absolute() and not is_unknown(name) and os.path.isfile(path)):
             shell.overwrite(f"{where} takes variables from {known_part(name, '?')}, which is not at hand")
             return False
+        shell.reading.check_not_written(name, where)
+        if is_saved_for_windows(path):
+            raise refusal(f"{where}: bash misreads {path.name}, which was saved for Windows", f"run `dos2unix {path}`")
         given = {"BASH_SOURCE": (Fragment(name),)} | ({"@": value_of(words[1:])} if words[1:] else {})
         with shell.for_one_command(given, where), shell.until_return():
             self.read(shell.reading.file(path).excerpt())

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tqconf.core.redaction import remember
-from tqconf.core.user_files import check_command_length
+from tqconf.core.user_files import check_command_length, check_entries
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Place, Word
-from tqconf.servers.launch_files.reading import Reading, is_unknown, known_part, refusal
+from tqconf.servers.launch_files.reading import SET_THE_VARIABLES, Reading, is_unknown, known_part, refusal
 from tqconf.servers.launch_files.shell_syntax import Syntax
 
 _NEVER_OVERWRITTEN = ("@", "0", "BASH_SOURCE", "HOME", "PWD")
@@ -50,7 +50,7 @@ def value_of(words: Sequence[Word]) -> Value:
 @dataclass(frozen=True)
 class Variable:
     value: Value | None  # None if it is not set
-    is_exported: bool = False
+    is_exported: bool | str = False  # an unknown value, if that depends on a branch
     is_array: bool = False  # which no program gets
     is_readonly: bool = False
     era: int = 0  # how often all variables had been overwritten when it was set
@@ -111,7 +111,9 @@ class Shell:
         self.locals: list[dict[str, Variable | None]] = []  # for each running function, the variables to restore
         self.questions: list[OpenQuestion] = []
         self.has_started_server = False
+        self.has_failed = False  # whether the last command is known to have failed
         self._given = given
+        self._has_exited = False
         self._branch: str | None = None
         self._looked_up: dict[str, bool] = {}  # the variables that are left to the caller, and whether each is set
         variables = self.scope.variables
@@ -175,7 +177,9 @@ class Shell:
 
     def note_early_exit(self, where: str) -> None:
         found = f"{where}: with these variables and no arguments, the script exits before it starts the server."
-        self.questions.append(OpenQuestion(found, "give `tqconf` the variables that the script needs: NAME=... tqconf"))
+        if not self._has_exited:  # once is enough
+            self.questions.append(OpenQuestion(found, SET_THE_VARIABLES))
+        self._has_exited = True
 
     def needs_bash(self, what: str, where: str) -> None:
         """Take note of something that another shell would not do as bash does."""
@@ -204,7 +208,8 @@ class Shell:
             changed = [name for name in given if name != "@" and scope.variables[name] is not given[name]]
             scope.variables.update({name: old for name, old in saved.items() if old})
             for name in changed:  # whether that lasts depends on how it was changed, and on bash's release
-                self.assign(name, self.unknown(f"${name} is set both before and by the command at {where}"))
+                mark = self.reading.unknown(f"${name} is set both before and by the command at {where}")
+                scope.variables[name] = Variable((Fragment(mark),), is_exported=mark, era=scope.era)
 
     def set_options(self, words: Sequence[str]) -> None:
         """Follow the options of `set`, or of the shell's own command."""
@@ -267,25 +272,28 @@ class Shell:
         for item in value or ():
             if len(item.text) <= _LONGEST_SECRET and not is_unknown(item.text):
                 remember({name: item.text})
-        if self.doubt:  # the text stays between the marks, so that a server's command is still seen in it
-            mark = self.reading.unknown(f"${name} depends on {self.doubt}")
-            value = tuple(Fragment(f"{mark}{known_part(item.text)}{mark}") for item in value or [Fragment("")])
-        if value is None:
-            self.scope.variables[name] = Variable(None, era=self.scope.era)
-        else:
-            is_exported = old.is_exported or "a" in self.scope.options
-            is_array = (is_array or old.is_array) and not self.doubt
-            self.scope.variables[name] = Variable(after + value, is_exported, is_array, era=self.scope.era)
+        new = Variable(None, era=self.scope.era)
+        if value is not None:
+            is_exported = "a" in self.scope.options or old.is_exported
+            new = Variable(value, is_exported, is_array or old.is_array, era=self.scope.era)
+        new = self.either(name, old, new, self.doubt) if self.doubt else new
+        self.scope.variables[name] = replace(new, value=after + (new.value or ())) if after else new
+
+    def either(self, name: str, old: Variable, new: Variable, branch: str) -> Variable:
+        """Return a variable that a branch may have changed. Its text stays, so that a server is still seen in it."""
+        mark = self.reading.unknown(f"${name} depends on {branch}")
+        value = tuple(Fragment(f"{mark}{known_part(item.text)}{mark}") for item in new.value or [Fragment("")])
+        is_passed_alike = old.is_exported == new.is_exported and (old.is_array == new.is_array or not new.is_exported)
+        is_exported = new.is_exported if is_passed_alike else mark
+        return Variable(value, is_exported, old.is_array and new.is_array, new.is_readonly, self.scope.era)
 
     def set_attributes(self, name: str, **attributes: bool) -> None:
         """Change what `Variable` says of a variable beside its value."""
         old = self.variable(name)
-        if (new := replace(old, **attributes)) != old:  # type: ignore[arg-type]
-            if self.doubt or self._is_overwritten(name, old):
-                value = self.unknown(f"${name} depends on {self.doubt}") if self.doubt else self.lookup(name)
-                is_exported = new.is_exported or (old.is_exported and bool(self.doubt))
-                new = replace(new, value=value, is_exported=is_exported, era=self.scope.era)
-            self.scope.variables[name] = new
+        value = self.lookup(name) if self._is_overwritten(name, old) else old.value
+        new = replace(old, value=value, era=self.scope.era, **attributes)
+        if new != old:
+            self.scope.variables[name] = self.either(name, old, new, self.doubt) if self.doubt else new
 
     def overwrite(self, reason: str) -> None:
         """Make every variable unknown until it is set again."""
@@ -297,7 +305,7 @@ class Shell:
         scope.has_moved = True
         if target and not is_unknown(target) and not self.doubt and (scope.folder or os.path.isabs(target)):
             scope.folder = Path(os.path.normpath((scope.folder or Path()) / target))
-            check_command_length(32 * len(str(scope.folder)))  # Linux allows a path 4 KiB
+            check_entries(len(str(scope.folder)), f"{where}: the folder's path", "characters", 4096)  # as Linux has it
         else:
             scope.folder = None
         value = (Fragment(str(scope.folder)),) if scope.folder else self.unknown(f"{where} changes the folder")
@@ -309,10 +317,12 @@ class Shell:
         changes: dict[str, str | None] = {}
         self.reading.count_work(sum(map(len, scope.variables.maps)) + len(self._given.changes))
         for name, variable in scope.variables.items():
-            is_passed = variable.is_exported and not variable.is_array
+            is_passed = not variable.is_array and variable.is_exported
             if name in _NEVER_PASSED_ON:
                 continue
-            if not self._is_overwritten(name, variable):
+            if isinstance(is_passed, str):
+                changes[name] = is_passed
+            elif not self._is_overwritten(name, variable):
                 changes[name] = variable.value[0].text if is_passed and variable.value else None
             elif is_passed:
                 changes[name] = scope.overwritten

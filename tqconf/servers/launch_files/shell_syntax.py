@@ -1,8 +1,10 @@
 """Parse a shell script with shfmt, whose tree is documented at https://pkg.go.dev/mvdan.cc/sh/v3/syntax."""
 
+import codecs
 import json
 import re
 import resource
+import shlex
 import subprocess
 from dataclasses import replace
 from functools import cache
@@ -66,12 +68,27 @@ def _without_frame(excerpt: Excerpt) -> Excerpt:
     return excerpt
 
 
+def is_saved_for_windows(path: Path) -> bool:
+    """Tell whether a script has the line ends, the mark or the encoding that Windows gives it. bash takes none."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096)
+    except OSError:
+        return False  # reading its text reports that
+    return b"\r\n" in start or b"\0" in start or start.startswith(codecs.BOM_UTF8)
+
+
 def as_meant(excerpt: Excerpt, questions: list[OpenQuestion]) -> Excerpt:
     """Return the script in a user's file, which may be a command that was copied from a terminal or a page.
 
-    A file that starts with `#!` stays as it is. Of any other that a shell might be given, each repair is a question.
+    A file that starts with `#!` stays as it is. If a shell might be given the file, each repair is a question.
     """
     if excerpt.text.startswith("#!"):
+        if (path := excerpt.file.path).is_file() and is_saved_for_windows(path):
+            found = (
+                "The script was read as if it had not been saved for Windows. As it is, bash does not run it rightly."
+            )
+            questions.append(OpenQuestion(found, f"dos2unix {shlex.quote(str(path))}"))
         return excerpt
     bare = _without_frame(excerpt)
     plain = with_plain_quotes(bare)
@@ -121,8 +138,8 @@ def parse_script(excerpt: Excerpt) -> list[Syntax]:
     """Return a script's statements."""
     excerpt = excerpt.blanked(r"\A(?:[ \t]*(?:#.*)?\n)+")  # a long head of comments need not be parsed
     words = excerpt.text.split()
-    check_command_length(sum(map(len, words)))
-    check_entries(len(words), "the command", "words")
+    check_command_length(sum(map(len, words)), "the script")
+    check_entries(len(words), "the script", "words")
     if "\0" in excerpt.text:
         raise BadInput("a command cannot hold a null character")
     index_of = None

@@ -17,8 +17,7 @@ from tqconf.servers.launch_files.shell_syntax import Syntax, spelling
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
-_BRACES = re.compile(r"\{[^{]*(,|\.\.)[^{]*\}")
-_FILE_PATTERN = re.compile(r"[^=]*[*?][^=]*")
+_FILE_PATTERN = re.compile(r"[^=*?]*[*?][^=]*")
 _ANY_FILES = "a pattern stands for whichever files there are"
 _OTHER_TILDE = "the suite works out a ~ only as the first folder of a word: write $HOME"
 
@@ -77,6 +76,13 @@ class Expander:
     def _unknown(self, node: Syntax, what: str) -> Fragment:
         return Fragment(self.shell.reading.unknown(f"{self.where(node)}: {what}"))
 
+    def doubt_about_braces(self, node: Syntax | None) -> str:
+        """Return an unknown value if a shell would make several words of this one, and otherwise nothing."""
+        inside = _unquoted_text(node).partition("{")[2].rpartition("}")[0] if node else ""
+        if node and ("," in inside or ".." in inside):
+            return self._unknown(node, "a shell splits a word at the commas in its braces, unless it is quoted").text
+        return ""
+
     def _fields(self, node: Syntax) -> list[Word]:
         fields: list[list[Fragment]] = [[]]
         for piece in self._pieces(node["Parts"], quoted=False):
@@ -86,11 +92,9 @@ class Expander:
                 else:
                     fields[-1].append(part)
         fields = [pieces for pieces in fields if pieces]
-        bare = "".join(re.sub(r"\\.", "x", part["Value"]) if part["Type"] == "Lit" else "x" for part in node["Parts"])
-        doubt = ""
-        if _BRACES.search(bare):
-            doubt = self._unknown(node, "a shell splits a word at the commas in its braces, unless it is quoted").text
-        elif _FILE_PATTERN.fullmatch(bare):
+        bare = _unquoted_text(node)
+        doubt = self.doubt_about_braces(node)
+        if _FILE_PATTERN.fullmatch(bare):
             doubt = self._unknown(node, _ANY_FILES).text
         elif re.match(r"\w+=(.*:)?~", bare):
             doubt = self._unknown(node, _OTHER_TILDE).text
@@ -133,6 +137,9 @@ class Expander:
                 part = part | {"Value": part["Value"][1:]}
             elif part["Type"] == "Lit" and not quoted and number == 0 and part["Value"].startswith("~"):
                 yield self._unknown(part, _OTHER_TILDE)
+            if part["Type"] == "DblQuoted":  # whose own pieces are counted
+                yield from self._part(part, quoted, splits)
+                continue
             for piece in self._part(part, quoted, splits):
                 self._characters += len(piece.text) if piece else 1
                 check_command_length(self._characters)
@@ -230,6 +237,8 @@ class Expander:
             self.shell.assign(name, (default,))
             yield replace(default, splits=not quoted)
         elif (operation.endswith("?") and not is_set) or (value is None and name not in ("@", "*")):
+            if not self.shell.doubt and (operation or "u" in self.shell.scope.options):
+                self.shell.note_early_exit(self.where(part))
             yield self._unknown(part, f"${name} is not set")
         elif index == "*" and quoted:
             yield (
@@ -241,6 +250,11 @@ class Expander:
             for number, item in enumerate(value or ()):
                 yield from [None] if number else []
                 yield replace(item, splits=not quoted)
+
+
+def _unquoted_text(word: Syntax) -> str:
+    """Return a word with an x for each part that is quoted or expanded."""
+    return "".join(re.sub(r"\\.", "x", part["Value"]) if part["Type"] == "Lit" else "x" for part in word["Parts"])
 
 
 def _is_whole_array(part: Syntax) -> bool:

@@ -3,22 +3,24 @@
 import io
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from tqconf.core.errors import BadInput
 from tqconf.core.user_files import check_command_length, check_entries
+from tqconf.report.model import OpenQuestion
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Word
-from tqconf.servers.launch_files.reading import Reading
+from tqconf.servers.launch_files.reading import SET_THE_VARIABLES, Reading, is_unknown
 
+LookUp = Callable[[str], str | None]  # returns a variable's value, if it is set
 _REFERENCE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<name>[A-Za-z_]\w*)|\{(?P<braced>\w*)(?P<operation>:?[-+?])?)")
 
 
 class Interpolator:
     """Puts in `$NAME`, `${NAME}` and `${NAME:-default}`, by the rules of Docker Compose."""
 
-    def __init__(self, reading: Reading, variables: Mapping[str, str]) -> None:
+    def __init__(self, reading: Reading, look_up: LookUp) -> None:
         self._reading = reading
-        self._variables = variables
+        self._look_up = look_up
         self.looked_up: dict[str, bool] = {}  # whether each was set
 
     def __call__(self, excerpt: Excerpt) -> Excerpt:
@@ -49,13 +51,18 @@ class Interpolator:
 
     def _value(self, found: re.Match[str], other: str, where: str) -> str:
         name, operation = found["name"] or found["braced"], found["operation"] or ""
-        if other and not operation:
-            return self._reading.unknown(f"{where}: this use of ${name} is not valid here")
-        value = self._variables.get(name)
+        if (other and not operation) or not name.isidentifier():
+            raise BadInput(f"{where}: this use of ${name} is not valid here: write $$ for a plain $")
+        if re.search(r"\{[{}]|\n", other):
+            return self._reading.unknown(f"{where}: compose may end this default of ${name} elsewhere")
+        value = self._look_up(name)
         self.looked_up[name] = value is not None
         is_set = bool(value) if operation.startswith(":") else value is not None
-        if operation.endswith("+"):
+        if operation.endswith("+") and not is_unknown(value or ""):
             return self.text(other, where) if is_set else ""
+        if operation.endswith("?") and not is_set:
+            found_unset = f"{where}: ${name} has to be set, so with these variables no server starts."
+            self._reading.questions.append(OpenQuestion(found_unset, SET_THE_VARIABLES))
         if operation.endswith("-") and not is_set:
             return self.text(other, where)
         return value if value is not None and is_set else self._reading.unknown(f"{where}: ${name} is not set")

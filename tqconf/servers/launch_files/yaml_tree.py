@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import yaml
 
@@ -12,6 +13,10 @@ from tqconf.servers.launch_files.places import Escape, Excerpt, UserFile, Word, 
 
 Expand = Callable[[Excerpt], Excerpt]  # puts variables into a string, as its format does
 _NULL = ("", "~", "null", "Null", "NULL")
+_NOT_A_STRING = re.compile(  # to the YAML library of compose and of Kubernetes
+    r"true|True|TRUE|false|False|FALSE|[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d+)?|[-+]?0[xXoObB][\da-fA-F_]+"
+    r"|[-+]?\.(inf|Inf|INF|nan|NaN|NAN)|\d{4}-\d\d?-\d\d?([Tt ]\d.*)?"
+)
 _ESCAPES: dict[str | None, Escape] = {
     '"': lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
     "'": lambda text: text.replace("'", "''"),
@@ -61,6 +66,24 @@ class Entry:
         return isinstance(self.node, yaml.ScalarNode) and not self.node.style and self.node.value in _NULL
 
     @property
+    def is_string(self) -> bool:
+        return bool(getattr(self.node, "style", None)) or not (self.is_null or _NOT_A_STRING.fullmatch(self.text))
+
+    def check_is_string(self) -> None:
+        if not self.is_string:
+            raise BadInput(f"{self.where}: only a string is accepted here: put {self.text or 'null'} in quotes")
+
+    def first_tagged(self) -> "Entry | None":
+        """Return the first value in it that has a tag of some tool's own, such as !reset."""
+        if self.node.tag.startswith("!"):
+            return self
+        return next(filter(None, (one.first_tagged() for one in [*self.items, *self.fields.values()])), None)
+
+    @property
+    def one_or_more(self) -> list["Entry"]:
+        return self.items if self.is_list else [self]
+
+    @cached_property
     def items(self) -> list["Entry"]:
         return [Entry(self.file, node) for node in self.node.value] if self.is_list else []
 
@@ -69,7 +92,7 @@ class Entry:
         """The keys and values that are written in it."""
         return [(Entry(self.file, k), Entry(self.file, v)) for k, v in self.node.value] if self.is_mapping else []
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, "Entry"]:
         """Its values by key, with those that `<<` merges in."""
         own = {key.text: value for key, value in self.pairs}
@@ -111,6 +134,7 @@ class Entry:
         """Return the strings of a list, each as one word."""
         words = []
         for item in self.items:
+            item.check_is_string()
             place = InList(self, item, expand(item.excerpt))
             words.append(Word(place.expanded.text, item.where, place, place))
         return words
