@@ -85,8 +85,7 @@ def test_vllm_sample(name, run_doctor):
     assert f"run: tqconf check {SAMPLES / name}" in output
     assert "no mistake found" not in output
     assert "PLANT" not in output
-    # One has a batch that is smaller than a block, and the other HAMi's limit of 0m.
-    assert status == (1 if name in ("compose.yml", "deployment.yaml") else 0)
+    assert status == (1 if name == "deployment.yaml" else 0)  # which has HAMi's limit of 0m
 
 
 def test_hami_limit_is_read_from_the_manifest(run_doctor):
