@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tqconf.servers.launch_files.places import Word, texts
 from tqconf.servers.launch_files.reading import is_unknown, refusal
@@ -82,6 +82,8 @@ def declare(expander: Expander, node: Syntax) -> None:
     if variant == "local" and not shell.locals:
         raise refusal(f"{where}: `local` fails outside a function", "take the word out")
     letters = "".join(option for option in options if option.startswith("-"))
+    if "a" in shell.scope.options and ("n" in letters or "+x" in options) and any(one for _, one in settings):
+        raise refusal(f"{where}: the suite does not follow `{variant} {' '.join(options)}` after `set -a`")
     if "g" in letters and any(name in frame for frame in shell.locals for name, _ in settings):
         raise refusal(f"{where}: the suite does not follow `{variant} -g` of a local variable")
     for name, setting in settings:
@@ -106,7 +108,7 @@ def _make_local(shell: Shell, name: str, where: str, *, has_value: bool) -> None
     if shell.doubt:  # if this line does not run, the function changes the outer variable
         shell.assign(name, None)
         outer = shell.variable(name)
-    frame[name] = outer
+    frame[name] = replace(outer)  # a copy counts as a change of a variable that is set in front of the function
     if not outer.is_readonly:
         shell.scope.variables[name] = Variable(None, outer.is_exported, era=shell.scope.era)
     if outer.is_exported and not has_value:  # the script sees no value, and a program sees the outer one
@@ -143,7 +145,8 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
 
 def _shift(shell: Shell, arguments: list[str], where: str) -> None:
     given = shell.variable("@").value or ()
-    shell.has_failed = not given and arguments != ["0"]
+    count = int(arguments[0]) if arguments and re.fullmatch(r"[0-9]{1,5}", arguments[0]) else int(not arguments)
+    shell.has_failed = count > len(given) and not any(is_unknown(item.text) for item in given)
     if given and (arguments or shell.doubt or is_unknown(given[0].text)):
         shell.assign("@", shell.unknown(f"{where} shifts $@"))
     elif given:

@@ -1,16 +1,18 @@
-"""Decide the conditions of a script that only compare known values. Each function returns None if it cannot."""
+"""Decide the conditions of a script that only compare known values. A decision is None if it cannot be made."""
 
 import fnmatch
 import glob
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
-from tqconf.servers.launch_files.places import texts
+from tqconf.servers.launch_files.places import Excerpt, texts
 from tqconf.servers.launch_files.reading import is_unknown
-from tqconf.servers.launch_files.shell_syntax import Syntax
+from tqconf.servers.launch_files.shell_syntax import Syntax, spelling
 from tqconf.servers.launch_files.shell_words import NUMBER, Expander
 
+_TESTS = ("[", "test", "false", "command", "which", "type", "hash", "grep", "pgrep")
+_TAKEN_TO_SUCCEED = ("cd", "pushd", "echo", "printf", "set", "unset", "mkdir", "conda", "true", ":")
 _OF_NUMBERS: dict[str, Callable[[int, int], bool]] = {
     "-eq": operator.eq,
     "-ne": operator.ne,
@@ -59,6 +61,35 @@ def chosen_statements(expander: Expander, case: Syntax) -> list[Syntax] | None:
             if is_match:
                 return list(item.get("Stmts", []))
     return []
+
+
+def may_fail(excerpt: Excerpt, statement: Syntax) -> bool:
+    """Tell whether a statement is anything but one of those that are taken to succeed."""
+    node = statement.get("Cmd", {})
+    if node.get("Type") == "BinaryCmd":
+        return node["Op"] != "&&" or may_fail(excerpt, node["Y"]) or may_fail(excerpt, node["X"])
+    if node.get("Type") == "CallExpr" and "Args" in node:
+        return spelling(excerpt, node["Args"][0]) not in _TAKEN_TO_SUCCEED
+    if node.get("Type") == "CallExpr":  # an assignment fails if a command in it does
+        return re.search(r"\$\(|`", spelling(excerpt, node)) is not None
+    return node.get("Type") not in ("DeclClause", None)
+
+
+def is_a_test(excerpt: Excerpt, statement: Syntax, functions: Container[str]) -> bool:
+    """Tell whether a statement is there for its result, so that it is as likely to fail as to succeed."""
+    node = statement.get("Cmd", {})
+    if statement.get("Negated") or node.get("Type") in ("TestClause", "ArithmCmd"):
+        return True
+    if node.get("Type") == "BinaryCmd":
+        return is_a_test(excerpt, node["Y"], functions) or (
+            node["Op"] == "&&" and is_a_test(excerpt, node["X"], functions)
+        )
+    if node.get("Type") in ("Block", "Subshell"):
+        return any(is_a_test(excerpt, last, functions) for last in node.get("Stmts", [])[-1:])
+    if node.get("Type") != "CallExpr" or "Args" not in node:
+        return False
+    name = spelling(excerpt, node["Args"][0])
+    return name in _TESTS or name in functions or name.lstrip('"').startswith("$")
 
 
 def _negated(result: bool | None) -> bool | None:

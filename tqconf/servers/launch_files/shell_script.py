@@ -17,7 +17,7 @@ from tqconf.servers.launch_files.environment import Environment
 from tqconf.servers.launch_files.places import Excerpt, InCommand, Word, texts
 from tqconf.servers.launch_files.reading import is_unknown, known_part, refusal
 from tqconf.servers.launch_files.shell_builtins import assignment_of, declare, follow_builtin, known_output
-from tqconf.servers.launch_files.shell_conditions import chosen_statements, succeeds
+from tqconf.servers.launch_files.shell_conditions import chosen_statements, is_a_test, may_fail, succeeds
 from tqconf.servers.launch_files.shell_state import (
     Exited,
     Fragment,
@@ -33,8 +33,6 @@ from tqconf.servers.launch_files.shell_syntax import Syntax, is_saved_for_window
 from tqconf.servers.launch_files.shell_words import Expander
 
 T = TypeVar("T")
-_TESTS = ("[", "test", "false", "command", "which", "type", "hash", "grep", "pgrep")
-_TAKEN_TO_SUCCEED = ("cd", "pushd", "echo", "printf", "set", "unset", "mkdir", "conda", "true", ":")
 _ACTIVATES_PYTHON = re.compile(r"(.*/)?(activate|conda\.sh)")  # it chooses a build, and sets nothing else of a server's
 _ANY_NAME = r"[A-Za-z_]\w*"
 _WRITING = (">", ">>", ">|", "&>", "&>>", ">&", "<>")
@@ -58,17 +56,6 @@ class Call:
 def follow_script(shell: Shell, excerpt: Excerpt, run: Callable[[Call], None]) -> None:
     with suppress(Exited, Returned):
         _Script(shell, run).read(excerpt)
-
-
-def _may_fail(excerpt: Excerpt, statement: Syntax) -> bool:
-    node = statement.get("Cmd", {})
-    if node.get("Type") == "BinaryCmd":
-        return node["Op"] != "&&" or _may_fail(excerpt, node["Y"]) or _may_fail(excerpt, node["X"])
-    if node.get("Type") == "CallExpr" and "Args" in node:
-        return spelling(excerpt, node["Args"][0]) not in _TAKEN_TO_SUCCEED
-    if node.get("Type") == "CallExpr":  # an assignment fails if a command in it does
-        return re.search(r"\$\(|`", spelling(excerpt, node)) is not None
-    return node.get("Type") not in ("DeclClause", None)
 
 
 class _Script:
@@ -136,14 +123,17 @@ class _Script:
                     shell.scope.variables[name] = shell.either(name, old, shell.variable(name), branch)
             elif node:
                 self._compound(excerpt, node)
-        if node.get("Type") in ("CallExpr", "TestClause", "ArithmCmd") and not statement.get("Negated"):
+        is_one_command = (
+            node.get("Type") in ("CallExpr", "TestClause", "ArithmCmd", "Subshell") or node.get("Op") == "|"
+        )
+        if is_one_command and not statement.get("Negated"):
             self._check_failure(excerpt, statement)
 
     def _check_failure(self, excerpt: Excerpt, statement: Syntax) -> None:
         """Follow `set -e`, as far as a command is known to fail."""
         shell = self._shell
         if "e" in shell.scope.options and not self._is_tested and not shell.doubt:
-            is_test = self._is_test(excerpt, statement) and not shell.has_failed
+            is_test = is_a_test(excerpt, statement, shell.scope.functions) and not shell.has_failed
             if shell.has_failed or (is_test and self._decided(succeeds, excerpt, statement) is False):
                 shell.has_failed = False
                 with shell.as_guard(excerpt.where(statement["Pos"])):
@@ -241,21 +231,23 @@ class _Script:
         where = excerpt.where(node["Pos"])
         branch = f"the condition at {where}"
         if node["Op"] in ("|", "|&"):
+            failed = []
             for side in (first, second):
                 with shell.subshell(), self._tested():
                     self._statement(excerpt, side)
-            self._shell.has_failed = False
+                failed.append(shell.has_failed)
+            shell.has_failed = any(failed) if "O" in shell.scope.options else failed[-1]
         elif (result := self._decided(succeeds, excerpt, first)) is not None:
-            self._shell.has_failed = not result
+            shell.has_failed = not result
             with shell.as_guard(where):
                 self._statements(excerpt, [second] if result == (node["Op"] == "&&") else [])
-        elif node["Op"] == "||" or self._is_test(excerpt, first):
+        elif node["Op"] == "||" or is_a_test(excerpt, first, shell.scope.functions):
             with self._tested():
                 self._statement(excerpt, first)
             with shell.perhaps(branch):
                 self._statement(excerpt, second)
-            self._shell.has_failed = False
-        elif not _may_fail(excerpt, first):
+            shell.has_failed = False
+        elif not may_fail(excerpt, first):
             self._statements(excerpt, [first, second])
         else:
             in_doubt = {}
@@ -278,19 +270,6 @@ class _Script:
                 raise refusal(f"whether the script exports all its variables depends on {branch}")
             return before | in_doubt
         return {}
-
-    def _is_test(self, excerpt: Excerpt, statement: Syntax) -> bool:
-        node = statement.get("Cmd", {})
-        if statement.get("Negated") or node.get("Type") in ("TestClause", "ArithmCmd"):
-            return True
-        if node.get("Type") == "BinaryCmd":
-            return self._is_test(excerpt, node["Y"]) or (node["Op"] == "&&" and self._is_test(excerpt, node["X"]))
-        if node.get("Type") in ("Block", "Subshell"):
-            return any(self._is_test(excerpt, last) for last in node.get("Stmts", [])[-1:])
-        if node.get("Type") != "CallExpr" or "Args" not in node:
-            return False
-        name = spelling(excerpt, node["Args"][0])
-        return name in _TESTS or name in self._shell.scope.functions or name.lstrip('"').startswith("$")
 
     # Commands
 

@@ -23,7 +23,7 @@ _SET_BY_THE_SHELL = re.compile(
     r"HOSTNAME|(HOST|MACH|OS)TYPE|E?UID|GROUPS|PPID|S?RANDOM|(EPOCH)?SECONDS|BASH(PID|_(?!ENV)\w+)?|FUNCNAME|LINENO|IFS"
     r"|OLDPWD|OPTIND|PIPESTATUS|SHLVL|_"
 )
-_LONG_OPTIONS = {"allexport": "a", "errexit": "e", "nounset": "u", "noexec": "n", "keyword": "k"}
+_LONG_OPTIONS = {"allexport": "a", "errexit": "e", "nounset": "u", "noexec": "n", "keyword": "k", "pipefail": "O"}
 _LONGEST_SECRET = 2048  # a longer value is a list that grows, and is searched for secrets once it reaches a server
 
 
@@ -84,7 +84,7 @@ class ShellScope:
         default_factory=ChainMap
     )  # that the script changed; "@" is its arguments
     functions: ChainMap[str, list[Function]] = field(default_factory=ChainMap)  # each definition that may hold
-    options: frozenset[str] = frozenset()  # the letters of `set`
+    options: frozenset[str] = frozenset()  # the letters of `set`, with an O for pipefail, which has none
     overwritten: str | None = None  # an unknown value that any variable may have, apart from those that were set since
     era: int = 0
     may_have_returned: str | None = None  # the branch that holds a `return`
@@ -292,8 +292,7 @@ class Shell:
         old = self.variable(name)
         value = self.lookup(name) if self._is_overwritten(name, old) else old.value
         new = replace(old, value=value, era=self.scope.era, **attributes)
-        if new != old:
-            self.scope.variables[name] = self.either(name, old, new, self.doubt) if self.doubt else new
+        self.scope.variables[name] = self.either(name, old, new, self.doubt) if self.doubt and new != old else new
 
     def overwrite(self, reason: str) -> None:
         """Make every variable unknown until it is set again."""
