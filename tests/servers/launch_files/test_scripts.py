@@ -73,6 +73,7 @@ UNCERTAIN = {
     "f() { export VLLM_A; }\nVLLM_A=1 f\nvllm serve m": "$VLLM_A is set both before and by the command at line 2",
     "set -a\ndeclare +x VLLM_A=1\nvllm serve m": "line 2: the suite does not follow `declare +x` after `set -a`",
     "f() { declare -x VLLM_A=2; }\nVLLM_A=1 f\nvllm serve m": "$VLLM_A is set both before and by the command",
+    "[ -f x ] && export VLLM_A=1\nbash -c 'VLLM_A=2; vllm serve m'": "$VLLM_A depends on the condition at line 1",
     "export VLLM_A={1,2}\nvllm serve m": "a shell splits a word at the commas",
     "A=/a:~/b\nvllm serve m --x $A": "write $HOME",
     "A='*'\nvllm serve m --x $A": "a pattern stands for whichever files there are",

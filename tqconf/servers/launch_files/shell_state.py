@@ -236,8 +236,12 @@ class Shell:
         text = self._given.get(name) if name != "@" else None
         if name == "HOME" and self._given.unseen and self._given.inherits(name):
             text = os.environ.get(name)
-        is_given = text is not None and text != self._given.unseen
-        return Variable(None if text is None else (Fragment(text),), is_exported=is_given)
+        if text is None:
+            return Variable(None)
+        # A variable whose value is not known may not have been handed on at all.
+        return Variable(
+            (Fragment(text),), is_exported=text != self._given.unseen and (text if is_unknown(text) else True)
+        )
 
     def lookup(self, name: str) -> Value | None:
         scope = self.scope
