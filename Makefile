@@ -62,7 +62,8 @@ test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/r
 
 test-servers: .venv/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_llama_hybrid.py tests/long/test_real_model.py \
-	    tests/long/test_llama_families.py tests/long/test_dflash.py tests/long/test_blame.py tests/long/test_first_boot.py $(ARGS)
+	    tests/long/test_llama_families.py tests/long/test_dflash.py tests/long/test_blame.py tests/long/test_first_boot.py \
+	    tests/long/test_secrets.py $(ARGS)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py tests/long/test_stock_release.py -n $(JOBS) --dist=worksteal $(ARGS)
@@ -71,7 +72,7 @@ test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 
 test-verdicts: .venv/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_tables.py tests/long/test_scope.py tests/long/test_left_out.py \
-	    tests/long/test_evidence.py tests/long/test_runs.py -n $(JOBS) --dist=worksteal $(ARGS)
+	    tests/long/test_machine_limits.py tests/long/test_evidence.py tests/long/test_runs.py -n $(JOBS) --dist=worksteal $(ARGS)
 
 test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_check.py $(ARGS)

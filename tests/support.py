@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tqconf.servers.recipe_files import read_launch, recipe_to_start
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,6 +23,10 @@ def vllm_python(version):
     if not (environment / "ready").exists():
         unavailable(f"vLLM {version} is not installed: `make {environment.relative_to(ROOT)}/ready` says why")
     return str(environment / "bin" / "python")
+
+
+def load_recipe(name, *, on_canary=False, service=None, option="--service"):
+    return recipe_to_start(read_launch(name, service, option=option), on_canary=on_canary)
 
 
 def tqconf(*arguments, python=sys.executable, **options):

@@ -2,6 +2,7 @@
 # Run the suite inside a vLLM image: first the image's own patch step, which `--entrypoint` skips, then the cases.
 # Usage: TQCONF_PATCH='COMMAND' run-in-image.sh [OPTIONS OF tqconf run]
 #    or: TQCONF_PATCH='COMMAND' run-in-image.sh baseline|bundle|calibrate|check|doctor [ITS ARGUMENTS]
+# `check` needs the image's name in TQCONF_IMAGE, to know that this is the one which its file runs.
 set -eu
 
 if ! sh -ec "${TQCONF_PATCH:-true}"; then
@@ -18,9 +19,12 @@ install_from() {
     [ -f "$suite/$1/install.py" ] && PIP_BREAK_SYSTEM_PACKAGES=1 python3 "$suite/$1/install.py" >&2
 }
 # The wheels may be for another Python or CPU than the image's. Then pip's index is tried.
-if ! python3 -c "$import_suite" 2>/dev/null && ! install_from wheels && ! install_from tools; then
-    echo "INCOMPLETE: the suite could not be installed" >&2
-    exit 3
+if ! python3 -c "$import_suite" 2>/dev/null; then
+    export TQCONF_SUITE_WAS_ADDED=1  # so a deployment of this image has none of the suite's plugins
+    if ! install_from wheels && ! install_from tools; then
+        echo "INCOMPLETE: the suite could not be installed" >&2
+        exit 3
+    fi
 fi
 
 case "${1:-}" in

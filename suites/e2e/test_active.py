@@ -12,7 +12,7 @@ from tqconf.e2e import text_prompts
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary
 from tqconf.e2e.server_under_test import NoControl, ServerUnderTest
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
 from tqconf.spec.needs import Need
 
@@ -65,11 +65,12 @@ def divergence_from_control(served: ServerUnderTest) -> float:
 
 @requirement("E2E-5")
 @needs(Need.CANARY)
+@judges_deployments
 def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
     """The canary's logits show its values' error, with no control. So few tokens leave the soft heads no choice."""
     error = readout(served, 11, 8, seed).value_error
 
-    note("KV cache", f"{served.connect().info().capacity or 'unknown'} tokens")
+    note("KV cache", served.describe_cache_size())
     assert_at_least("value error", error, LEAST_VALUE_ERROR, "not-quantized", "the values have more than 4 bits")
     if served.settings.cache in PRESETS:  # halfway to twice the error, which is what one bit less gives
         assert_at_most("value error", error, 1.5 * VALUE_ERROR[PRESETS[served.settings.cache][1]], "too-lossy")
@@ -79,7 +80,7 @@ def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
 @needs(Need.COMPLETIONS, Need.REAL_MODEL, Need.CACHE_EVIDENCE)
 def test_real_model_has_a_quantized_cache(served: ServerUnderTest) -> None:
     info = served.connect().info()
-    note("KV cache", f"{info.cache_type or 'of unknown type'}, {info.capacity or 'unknown'} tokens")
+    note("KV cache", f"{info.cache_type or 'of unknown type'}, {served.describe_cache_size()}")
     if info.cache_type and info.cache_type.startswith(("auto", "fp8", "float", "bfloat")):
         raise Violation("not-quantized", f"the server says that its cache is {info.cache_type}")
     if served.settings.cache is None and not isinstance(served.spec.source, str):

@@ -18,7 +18,7 @@ from tqconf.e2e.copying import (
     joining,
 )
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.transport import ControlFailed
 from tqconf.spec.needs import MinContext, Need
 
@@ -47,6 +47,7 @@ def test_control_copies(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-2")
 @pytest.mark.parametrize("context", LADDER)
+@judges_deployments
 def test_copies(served: ServerUnderTest, seed: int, context: int | str) -> None:
     """The answer reads a slot in every page."""
     longest = longest_prompt(served.context_length())
@@ -56,6 +57,7 @@ def test_copies(served: ServerUnderTest, seed: int, context: int | str) -> None:
 
 @requirement("E2E-3")
 @needs(Need.SPECULATION)
+@judges_deployments
 def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: int) -> None:
     """Each run ends in a wrong n-gram draft, unless a step ends there, which it cannot at both run lengths."""
     before = served.http_client().counters()
@@ -82,6 +84,7 @@ def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: in
 
 
 @requirement("E2E-6")
+@judges_deployments
 def test_first_and_last_token_are_read(served: ServerUnderTest, seed: int) -> None:
     edges = [edge_task(served.canary, length, seed) for length in (12, min(1000, served.context_length() // 2))]
 
@@ -89,6 +92,7 @@ def test_first_and_last_token_are_read(served: ServerUnderTest, seed: int) -> No
 
 
 @requirement("E2E-6")
+@judges_deployments
 def test_prompts_as_short_as_a_verify_step(served: ServerUnderTest, seed: int) -> None:
     """A runner may take a prompt of K+1 tokens for a verify step, and replay that graph."""
     assert_copies(served, *(short_task(length, seed) for length in range(1, max(served.settings.drafts, 3) + 4)))
@@ -96,6 +100,7 @@ def test_prompts_as_short_as_a_verify_step(served: ServerUnderTest, seed: int) -
 
 @requirement("E2E-6")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@judges_deployments
 def test_prompts_around_the_chunk_size(served: ServerUnderTest, seed: int) -> None:
     """The last chunk is as short as a decode or a verify step, and asks for something in the first."""
     chunk = min(served.settings.chunk, served.context_length() - 64)
@@ -107,12 +112,13 @@ def test_prompts_around_the_chunk_size(served: ServerUnderTest, seed: int) -> No
 
 @requirement("E2E-7")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@judges_deployments
 def test_stale_slots_are_not_read(served: ServerUnderTest, seed: int) -> None:
     """The cache is first filled with a token whose key outbids every other, so whichever block comes next holds it."""
     length = min(served.context_length() - 8, 16_000)
     capacity = served.connect().info().capacity or 0
     prompts = math.ceil(min(capacity, MOST_POISON_TOKENS) / length) + 1
-    note("poisoned", f"{prompts * length} tokens, in a cache of {capacity or 'unknown size'}")
+    note("poisoned", f"{prompts * length} tokens, in a cache of {served.describe_cache_size()}")
     poisoned = [served.connect().generate(poison_prompt(length, (seed, index)), 1) for index in range(prompts)]
 
     assert_copies(
@@ -127,6 +133,7 @@ def test_stale_slots_are_not_read(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-8")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@judges_deployments
 def test_requests_side_by_side(served: ServerUnderTest, seed: int) -> None:
     """The first is the longest, and outlasts the others. Each of those may meet it after a rejected draft."""
     unit = min(served.context_length() // 16, 128)
@@ -137,6 +144,7 @@ def test_requests_side_by_side(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-8")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@judges_deployments
 def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int) -> None:
     """For one step, the batch's longest request has no context while another has."""
     unit = min(served.context_length() // 8, 256)
@@ -156,6 +164,7 @@ def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int)
 
 @requirement("E2E-9")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@judges_deployments
 def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed: int) -> None:
     """A, A, B, A. B shares the first half of A, and asks for something in it."""
     a = copy_task(min(12_000, served.context_length() * 3 // 4, served.context_length() - 72), 64, (seed, "a"))

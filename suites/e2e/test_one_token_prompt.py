@@ -1,16 +1,17 @@
-"""A prompt of one token beside verify steps. No chat request is that short, so `tqconf check` leaves this out."""
+"""A prompt of one token beside verify steps."""
 
 from tqconf.canaries.link_tasks import chain_task, idle_task
 from tqconf.core.blame import NOT_TURBOQUANT
 from tqconf.core.errors import Violation
 from tqconf.e2e.copying import assert_copies, assert_copies_together
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.spec.needs import MinContext, Need
 
 
 @requirement("E2E-22")
 @needs(Need.CANARY, Need.LINKS, Need.HTTP_SERVER, Need.SPECULATION, Need.MAY_CRASH, MinContext(1024))
+@judges_deployments
 def test_prompt_of_one_token_joins_verify_steps(served: ServerUnderTest, seed: int) -> None:
     """vLLM pads such a prompt with placeholder drafts, which the new request's state must not keep."""
     running = chain_task(200, (seed, "one token"))

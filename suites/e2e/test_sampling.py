@@ -12,7 +12,7 @@ from tqconf.core.errors import Inconclusive, Violation
 from tqconf.core.measurements import assert_at_most, assert_within
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.spec.needs import Need
 
 pytestmark = needs(Need.CANARY, Need.HTTP_SERVER)
@@ -23,6 +23,7 @@ ROUNDING = 0.005  # of a share, by logits in bfloat16
 
 
 @requirement("E2E-24")
+@judges_deployments
 def test_sampled_answer_is_right(served: ServerUnderTest, seed: int) -> None:
     """The right token has more than 99% of the mass, so top-p leaves no other. Both tasks get drafts rejected."""
     tasks = [hop_task(min(600, longest_prompt(served.context_length())), (seed, "sampled"), stride=32)]

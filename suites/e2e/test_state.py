@@ -19,11 +19,11 @@ from tqconf.e2e.copying import (
     shared_a_batch,
 )
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.api import Reply, Server
 from tqconf.spec.needs import MinContext, Need
 
-pytestmark = needs(Need.CANARY, Need.LINKS, MinContext(1024))
+pytestmark = [judges_deployments, needs(Need.CANARY, Need.LINKS, MinContext(1024))]
 LONGEST_TEXT = 40_000  # more than the largest chunk that people use
 MOST_BLOCKS = 4096
 

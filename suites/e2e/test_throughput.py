@@ -8,7 +8,7 @@ from tqconf.core.measurements import note
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.steadiness import unsteadiness
 from tqconf.e2e.timing import Decoding
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import needs, ranks_variants, requirement
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need
 
@@ -21,7 +21,10 @@ HEAVY = [("deep", 1), ("shallow", 2), ("shallow", 4)]
 @requirement("E2E-4")
 @pytest.mark.parametrize(
     ("depth", "concurrency"),
-    [("shallow", 1), *(pytest.param(*row, marks=needs(Need.MAY_CRASH)) for row in HEAVY)],
+    [
+        pytest.param("shallow", 1, marks=ranks_variants),
+        *(pytest.param(*row, marks=needs(Need.MAY_CRASH)) for row in HEAVY),
+    ],
 )
 def test_decode_speed(served: ServerUnderTest, run: Run, case_id: str, seed: int, depth: str, concurrency: int) -> None:
     assert_fast_enough(served, run, case_id, seed, Decoding(depth, concurrency), share_of_the_control(run))

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import load_recipe
 from tqconf.canaries import CANARIES, Canary
 from tqconf.core.errors import BadInput
 from tqconf.servers.engines import llama, vllm
-from tqconf.servers.recipe_files import load_recipe
 
 HYBRID, DENSE, GEMMA = CANARIES["hybrid"], CANARIES["dense"], CANARIES["gemma4"]
 
@@ -48,7 +48,8 @@ def folder_of(name, tmp_path):
         ("-m hybrid-canary --spec-dflash-default", HYBRID, "dflash", ["canary", "dflash-draft"]),
         ("-m a.gguf --spec-type mtp --mtp-head b.gguf", GEMMA, "mtp", ["canary", "gemma4-assistant"]),
         ("-hf unsloth/gemma-4-E2B-GGUF --spec-type draft-mtp", GEMMA, "mtp", ["canary", "gemma4-assistant"]),
-        ("-m gemma-4-E2B.gguf", Canary("gemma4", 32, 4), None, ["canary"]),
+        ("-m gemma-4-31B.gguf", Canary("gemma4", 32, 4), None, ["canary"]),
+        ("-m gemma-4-E2B.gguf", GEMMA, None, ["canary"]),
         ("-m Nemotron-3-Nano-30B.gguf", CANARIES["nemotron-h"], None, ["canary"]),
         ("-m Llama-3.1-Nemotron-Nano-8B-v1.gguf", DENSE, None, ["canary"]),
     ],
@@ -68,7 +69,7 @@ def test_llama_server_gets_the_canary_that_suits_it(on_canary, monkeypatch, flag
     ("flags", "canary"),
     [
         ("-m dense-canary --spec-type draft-mtp", DENSE),
-        ("-m gemma-4-E2B.gguf --spec-type dflash -md b.gguf", Canary("gemma4", 32, 4)),
+        ("-m gemma-4-31B.gguf --spec-type dflash -md b.gguf", Canary("gemma4", 32, 4)),
         ("-m nemotron-h-canary --spec-type mtp", CANARIES["nemotron-h"]),
     ],
 )

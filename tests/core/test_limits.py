@@ -17,7 +17,7 @@ from tqconf.core.errors import BadInput
 from tqconf.diagnosis import diagnose
 from tqconf.report.expectations import load_baseline
 from tqconf.report.files import read_report
-from tqconf.servers.recipe_files import load_recipe
+from tests.support import load_recipe
 from tqconf.spec.floors import read_floors
 
 readers = {

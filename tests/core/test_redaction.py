@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, Ran, tqconf
+from tests.support import ROOT, Ran, load_recipe, tqconf
 from tqconf.core import redaction
 from tqconf.core.errors import BadInput
 from tqconf.core.redaction import redact, redact_settings, remember
 from tqconf.servers.launch_files.changes import describe_change
-from tqconf.servers.recipe_files import load_recipe, read_launch
+from tqconf.servers.recipe_files import read_launch
 
 LAUNCH = """\
 docker run --rm -e GGML_PWD=PLANT -e VLLM_NEW=PLANT \

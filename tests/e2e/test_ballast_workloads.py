@@ -76,7 +76,7 @@ class RecomputingServer(Client):
     """It computes 1,000 tokens a second, and gives up so many blocks of each prefix hit."""
 
     def __init__(self, block, lost_blocks):
-        super().__init__(None, [])
+        super().__init__(Transport("http://127.0.0.1", 1), [])
         self.known_info = ServerInfo("ballast", block_tokens=block)
         self._block, self._lost_blocks, self._counters = block, lost_blocks, Counters()
 

@@ -13,6 +13,8 @@ import pytest
 from tests import llama
 from tests.faulty_proxy import cut_long_prompts, proxy, replacing
 from tests.support import Ran, outcomes, tqconf
+from tqconf.canaries import CANARIES
+from tqconf.canaries.files import GGUF, cached_canary
 
 SMALL = f"{llama.QUANTIZED} -c 400"
 
@@ -150,3 +152,25 @@ def test_nothing_is_left_behind_and_the_report_is_written(tmp_path, whom, how, s
         "passed" if symptom else "error" if whom == "server" else "skipped",
     )
     assert not any(process.is_running() for process in tree)
+
+
+@pytest.mark.parametrize(("flags", "size"), [("-c 1024", "1024 tokens"), ("-c 1024 -np 2", "1024 tokens")])
+def test_report_has_the_cells_that_the_slots_share(tmp_path, flags, size):
+    recipe = llama.recipe(tmp_path, f"{llama.QUANTIZED} {flags}")
+
+    (result,) = Ran(tmp_path, f"--tq-recipe={recipe}", "-k", "turboquant_is_active").report["results"]
+
+    assert result["facts"]["KV cache"] == size
+
+
+def test_running_server_does_not_pass_while_its_concurrent_cases_are_spared(tmp_path):
+    selection = "-k", "is_active or requests_side_by_side"
+    with llama.running(
+        cached_canary(CANARIES["dense"], gguf=True) / GGUF, f"{llama.QUANTIZED} -c 1024", tmp_path
+    ) as url:
+        spared = Ran(tmp_path, f"--tq-server={url}", *selection)
+        (question,) = spared.report["open_questions"]
+        whole = Ran(tmp_path, f"--tq-server={url}", *selection, "--tq-may-crash")
+
+    assert (spared.status, whole.status) == (3, 0), spared.output + whole.output
+    assert question["to_settle"].endswith("--tq-may-crash")

@@ -14,37 +14,118 @@ from tools.mutant import load_mutants
 from tools.planting import EditedBuild
 
 G, H, P = "verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"
-FILES = {
-    "mtp-defaults.sh": {G, H},
-    "with-workarounds.sh": set(),
-    "spec-flags.sh": {G, H, P},
-    "with-config.sh": {G, H, P},
-    "compose.yml": {G, H, P},
-    "deployment.yaml": {H},
-    "server.log": {G, H, P},
-    "secrets.sh": {P},
+FILES = {  # the exit code, and the faults
+    "mtp-defaults.sh": (1, {G, H}),
+    "with-workarounds.sh": (0, set()),
+    "spec-flags.sh": (1, {G, H, P}),
+    "with-config.sh": (1, {G, H, P}),
+    # These run another image, or do not say which version.
+    "compose.yml": (3, {G, H, P}),
+    "deployment.yaml": (3, {H}),
+    "server.log": (3, {G, H, P}),
+    "secrets.sh": (3, {P}),
 }
+INPUTS = {  # the exit code for sm86, and what the answer has to say
+    "unknown-model.sh": (3, "--tq-model-config"),
+    "stock-image-with-backend.yml": (1, G),
+    "other-build.yml": (3, "version 0.35.0 was run"),
+    "refused-flags.sh": (1, "the build refuses the flags"),
+    "cache-too-small.sh": (1, "larger than the available KV cache memory"),
+    "too-few-state-blocks.sh": (1, "exceeds available Mamba cache blocks"),
+    "long-prompt.sh": (3, "Up to --max-model-len"),
+    "sourced/start.sh": (1, "up to 16 requests"),
+    "int8-cache.sh": (3, "int8_per_token_head"),
+}
+PLAIN = "vllm serve a/Qwen3.8-27B-W4A16 --kv-cache-dtype turboquant_4bit_nc --max-model-len 32768 --max-num-seqs 1"
 
 
-def check(folder, file, *options, release="0.35.0", edits=(), **variables):
-    """Return the finished command, and the faults of its report."""
+def check(folder, file, *options, release="0.35.0", edits=(), arch="sm120", **variables):
+    """Return the finished command, and the faults of its report, whose verdict has to be the terminal's."""
     python = vllm_python(release)
     if edits:
         EditedBuild("vllm", edits, python).write(folder)
         variables["PYTHONPATH"] = str(folder)
-    options = ["-m", "sm120", "--tq-device=cpu", f"--tq-report={folder}/report", *options]
-    done = tqconf("check", ROOT / "tests" / "launch" / file, "--", *options, python=python, env=os.environ | variables)
+    options = ["-m", arch, "--tq-device=cpu", f"--tq-report={folder}/report", *options]
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
+    done = tqconf("check", ROOT / "tests" / "launch" / file, "--", *options, python=python, env=variables)
     print(done.stdout, done.stderr)
-    return done, faults(json.loads((folder / "report" / "report.json").read_text()))
+    report = json.loads((folder / "report" / "report.json").read_text())
+    assert done.returncode == {"pass": 0, "fail": 1, "incomplete": 3}[report["verdict"]]
+    done.words = " ".join(done.stdout.split())
+    return done, faults(report)
+
+
+def script(folder, text):
+    (folder / "run.sh").write_text(text)
+    return folder / "run.sh"
 
 
 @pytest.mark.parametrize("file", FILES)
 def test_file_on_the_stock_build(tmp_path, file):
     done, found = check(tmp_path, file)
 
-    assert (done.returncode, found) == (1 if FILES[file] else 0, FILES[file])
-    assert ("The smallest change that makes it safe" in done.stdout) == bool(FILES[file])
+    assert (done.returncode, found) == FILES[file]
+    for text in (done.stdout, (tmp_path / "report" / "report.md").read_text()):
+        assert ("The smallest change that" in text) == (done.returncode == 1)
     assert "PLANT" not in done.stdout + done.stderr + "".join(f.read_text() for f in tmp_path.glob("report/*.*"))
+
+
+@pytest.mark.parametrize("file", INPUTS)
+def test_file_that_is_not_safe(tmp_path, file):
+    done, _ = check(tmp_path, f"inputs/{file}", arch="sm86")
+
+    status, words = INPUTS[file]
+    assert (done.returncode, words in done.words) == (status, True)
+
+
+def test_plain_deployment_of_a_known_model_is_safe(tmp_path):
+    done, _ = check(tmp_path, script(tmp_path, PLAIN), arch="sm86")
+
+    assert done.returncode == 0
+    assert re.search(f"not reached: .*{P}", done.words)
+
+
+def test_variable_of_ours_does_not_reach_a_container(tmp_path):
+    done, found = check(tmp_path, "inputs/mtp.yml", arch="sm86", TQCONF_BACKEND="1")
+
+    assert (done.returncode, found) == (1, {G, H})
+    assert "TQCONF_BACKEND" not in done.stdout
+
+
+def test_model_is_judged_by_its_own_config(tmp_path):
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256, "hidden_size": 3584}
+    sizes |= {"num_hidden_layers": 42, "intermediate_size": 14336, "max_position_embeddings": 8192}
+    gemma = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "attn_logit_softcapping": 50.0}
+    (tmp_path / "config.json").write_text(json.dumps(gemma | sizes | {"dtype": "bfloat16", "sliding_window": 4096}))
+
+    done, found = check(tmp_path, "inputs/unknown-model.sh", f"--tq-model-config={tmp_path}/config.json", arch="sm86")
+
+    assert done.returncode == 1
+    assert "softcap-alibi-ignored" in found
+
+
+def test_flag_that_the_release_has_removed_stops_the_server(tmp_path):
+    done, _ = check(tmp_path, "inputs/removed-flag.sh", release="0.36.0", arch="sm86")
+
+    assert (done.returncode, "--mamba-cache-mode" in done.stdout, "not reached" in done.stdout) == (1, True, False)
+
+
+def test_long_prompt_fails_where_the_spare_memory_is_known(tmp_path):
+    text = (ROOT / "tests/launch/inputs/long-prompt.sh").read_text().rstrip() + " --no-enable-extensible-kv-cache"
+
+    done, found = check(tmp_path, script(tmp_path, text), arch="sm86")
+
+    assert (done.returncode, found) == (1, {"long-prefill-out-of-memory"})
+    assert "Up to --max-model-len" in done.words
+
+
+def test_llama_server_for_a_gpu_is_not_safe_on_a_cpu(tmp_path):
+    path = f"{llama.llama_server().parent}{os.pathsep}{os.environ['PATH']}"
+
+    done, _ = check(tmp_path, "inputs/gpu-llama.sh", arch="sm86", PATH=path)
+
+    assert (done.returncode, "No GPU kernel ran" in done.stdout) == (3, True)
+    assert "test_prompts_that_arrive_at_once" in (tmp_path / "report" / "report.json").read_text()
 
 
 def test_change_is_the_smallest_and_the_others_are_offered(tmp_path):
@@ -92,14 +173,16 @@ def test_llama_server_with_a_fault_that_needs_speculation_is_told_to_drop_it(tmp
     script = f'#!/bin/sh\ncase "$*" in *ngram*) {stuck};; esac\nexec {llama.llama_server()} "$@"\n'
     (tmp_path / "llama-server").write_text(script)
     (tmp_path / "llama-server").chmod(0o755)
-    (tmp_path / "run.sh").write_text(f"llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED} --spec-type ngram-simple\n")
+    (tmp_path / "run.sh").write_text(
+        f"llama-server -m dense-canary -t 1 -c 200 {llama.QUANTIZED} --spec-type ngram-simple\n"
+    )
     path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
 
     done = tqconf("check", "run.sh", "--", "--tq-report=report", cwd=tmp_path, env=os.environ | path)
 
     assert done.returncode == 1, done.stdout + done.stderr
     assert "UNSAFE: run.sh" in done.stdout
-    assert f"\n+llama-server -m a.gguf -t 1 -c 200 {llama.QUANTIZED}\n" in done.stdout
+    assert f"\n+llama-server -m dense-canary -t 1 -c 200 {llama.QUANTIZED}\n" in done.stdout
     assert json.loads((tmp_path / "report" / "report.json").read_text())["verdict"] == "fail"
 
 

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import load_recipe
 from tqconf.core import host_memory
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.plugin.ordering import fit_side_by_side, groups_of, other_processes
 from tqconf.plugin.state import Collected
-from tqconf.servers.recipe_files import load_recipe
 from tqconf.servers.server_spec import ServerSpec
 
 SERVERS = [server for server in built_in_servers(real=True) if not server.slow]

@@ -40,6 +40,7 @@ def test_emulated_pass_says_so_everywhere(tmp_path):
         "seconds": None,
         "speeds": {},
         "series": {},
+        "variant": None,
     }
 
 

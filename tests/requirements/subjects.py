@@ -27,6 +27,17 @@ def build(subject, *edits, device="cpu", arch="sm120"):
     return run
 
 
+def deployed(flags):
+    """Return stock vLLM, with a deployment that has these further flags."""
+
+    def run(folder, *arguments):
+        command = "vllm serve Qwen/Qwen3-8B --kv-cache-dtype turboquant_4bit_nc --max-model-len 8192 --max-num-seqs 1"
+        (folder / "run.sh").write_text(f"{command} {flags}")
+        return build("vllm")(folder, f"--tq-deployment={folder}/run.sh", *arguments)
+
+    return run
+
+
 def mutant(name, device="cpu"):
     return build(MUTANTS[name].subject, *MUTANTS[name].build.edits, device=device, arch=MUTANTS[name].arch)
 
@@ -152,6 +163,7 @@ PAIRS = {
         fails=mutant("vllm-slow/long-prefill-three-times", device="cuda:0"),
         needs_gpu=True,
     ),
+    "ENG-26": Pair("own_flags_and_sizes", deployed(""), deployed("--kv-cache-memory-bytes 200000000")),
     "E2E-1": Pair("control_copies", CANARY, served(WRONG_TOKEN, control="faulty")),
     "E2E-2": Pair("test_copies and 200", CANARY, served(WRONG_TOKEN)),
     "E2E-3": Pair("accepted_and_rejected", CANARY, recipe(f"-c 150 {llama.NGRAM}", "--spec-ngram-simple-size-n 64")),

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support import load_recipe
 from tqconf.canaries import Canary
 from tqconf.core.errors import BadInput
 from tqconf.core.gpus import GIB, Gpu
 from tqconf.servers.api import Settings
 from tqconf.servers.engines.vllm_flags import graph_mode
 from tqconf.servers.launcher import Launcher
-from tqconf.servers.recipe_files import SHIPPED, load_recipe
+from tqconf.servers.recipe_files import SHIPPED
 from tqconf.servers.variants import applied, fallbacks_of, search, smallest_failing
 
 GPU = Gpu(1, "GPU-b", "NVIDIA GeForce RTX 5090 Laptop GPU", 120, "580.65", 24 * GIB, 24 * GIB, unified=False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests import scripted_gpus
+from tests.support import load_recipe
 from tqconf.core import host_memory
 from tqconf.core.gpus import GIB, Gpu, all_gpus
 from tqconf.e2e.built_in import ballast_server, ballast_width, built_in_servers
@@ -15,7 +16,6 @@ from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.pool import ServerPool
-from tqconf.servers.recipe_files import load_recipe
 from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSpec
 

@@ -27,7 +27,7 @@ def main(log):
     load_subject(Target("vllm", 120, None))
     from vllm.entrypoints.common import startup
 
-    from tqconf.subjects.vllm.deployment import _parser
+    from tqconf.subjects.vllm.server_flags import _parser
 
     given = _parser().parse_args(FLAGS)
     with patch.object(startup.logger, "info", lambda text, *values: log.write_text(text % values)):

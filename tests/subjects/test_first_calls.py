@@ -51,7 +51,8 @@ def test_each_library_is_called_and_its_failure_is_the_machines_or_the_builds(tm
 def test_real_vllm_takes_the_call_of_flash_attention():
     """Its own choice of version, on an emulated sm_120."""
     program = (
-        "from tqconf.subjects.vllm import platform, tiny_calls; platform.emulate_gpu(120); tiny_calls._call_vllm('cpu')"
+        "from tqconf.subjects.vllm import platform, tiny_calls;"
+        "platform.emulate_gpu(120, 2**35); tiny_calls._call_vllm('cpu')"
     )
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
 

@@ -19,6 +19,8 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         epilog = "Options after -- go to `tqconf run`, as in: -- -m sm120" if name in _TAKE_PYTEST_OPTIONS else None
+        if name == "check":
+            epilog = f"{epilog} --tq-device=cpu --tq-gpu-memory=GIB --tq-model-config=FILE --tq-report=DIR"
         return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
     command("run", "run the conformance cases; takes every pytest option, as in: tqconf run -m sm120")
@@ -68,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("isolate", "find which settings of a recipe fail together, and the fastest that work").add_argument
     add("recipe", metavar="RECIPE")
     add("--service", metavar="NAME", help="which server of the file, if it has several")
+    add("--tq-model-config", type=Path, metavar="FILE", help="the model's config.json, if it cannot be found")
     add("--device", default="auto", metavar="auto|cpu|cuda:N")
     add("--logs", type=Path, default=Path("isolate-logs"), metavar="DIR", help="default: %(default)s")
 

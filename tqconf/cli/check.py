@@ -1,101 +1,105 @@
 """`tqconf check FILE -- OPTIONS`: judge one deployment on the installed build, and find what makes it safe."""
 
 import os
-import re
-import shutil
+import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
-from reference_kernels.formats import PRESETS
 from tqconf.cli import check_screen
-from tqconf.cli.doctor import check_hami
-from tqconf.cli.judging import SERVED_CASES, VariantResults, run_with_progress
-from tqconf.cli.remedies import ENGINE_CASES, KERNEL_CASES, find_remedies
+from tqconf.cli.judging import VariantResults, run_with_progress
+from tqconf.cli.remedies import find_remedies
 from tqconf.core.errors import BadInput
 from tqconf.report.files import remove_report, write_report
-from tqconf.report.model import EXIT_CODES, Verdict
-from tqconf.servers.checked import Checked
-from tqconf.servers.engines.base import Recipe
+from tqconf.report.model import EXIT_CODES, CheckedDeployment, Remedy, Report
+from tqconf.servers.deployment_inputs import DeploymentInputs
+from tqconf.servers.launch_files.changes import describe_change
+from tqconf.servers.open_questions import Commands, faults_not_looked_for
 from tqconf.servers.recipe_files import read_launch
 from tqconf.servers.server_spec import GIVEN
-from tqconf.spec.catalog import faults
+from tqconf.servers.variants import Variant, applied
 
-SHOWS_QUANTIZATION = "suites/e2e/test_active.py::test_turboquant_is_active"
-OF_THE_CONTROL = "suites/e2e/test_canary.py::test_control_copies"  # which says nothing about the deployment
-_SLOW_TO_START = re.compile(r"test_planning|test_architecture")  # these files load the build a second time
+_NOT_FOR_A_CHECK = ("--tq-baseline", "--tq-deployment", "--tq-service", "--tq-change", "--tq-judge")
 
 
-def _own_options(options: Namespace) -> tuple[list[str], Path | None]:
-    """Return the options of every run, and the folder for the verdict's report."""
+def _split_options(options: Namespace) -> tuple[list[str], Namespace]:
+    """Return the options of every run, and those that the check itself reads."""
     parser = ArgumentParser("tqconf check", add_help=False, allow_abbrev=False)
-    parser.add_argument("--tq-report", type=Path)
-    parser.add_argument("--tq-baseline")
+    for name in ("--tq-report", "--tq-model-config"):
+        parser.add_argument(name, type=lambda text: Path(text).expanduser().absolute())
     own, others = parser.parse_known_args(options.pytest)
-    if own.tq_baseline:
-        raise BadInput("a baseline cannot make a deployment safe: drop --tq-baseline")
-    file = [f"--tq-deployment={options.file}", *([f"--tq-service={options.service}"] if options.service else [])]
-    return [*file, *others], own.tq_report.expanduser().absolute() if own.tq_report else None
+    if refused := [word for word in others if word.partition("=")[0] in _NOT_FOR_A_CHECK]:
+        raise BadInput(f"a check judges one file as it is, so it does not take {refused[0]}")
+    ours = [f"--tq-deployment={options.file}", *([f"--tq-service={options.service}"] if options.service else [])]
+    ours += [f"--tq-model-config={own.tq_model_config}"] if own.tq_model_config else []
+    return [*others, *ours], own
 
 
-def _why_it_cannot_run(recipe: Recipe) -> str | None:
-    cache, engine = recipe.settings.cache, recipe.engine
-    if not engine.installed_launch:
-        return f"{type(engine).__name__} cannot serve a canary: give it its real model, with tqconf run --tq-recipe"
-    if recipe.launch and not shutil.which(recipe.launch[0]):
-        return f"{recipe.launch[0]} is not installed here"
-    if recipe.launch == engine.installed_launch and engine.package and not find_spec(engine.package):
-        return f"this environment's Python has no {engine.package}: install the suite beside it"
-    unknown = engine.unknown_flags(recipe)
-    if cache is None and unknown:
-        return f"its cache type is not known: no known flag sets one, but {', '.join(unknown)} might"
-    if recipe.launch and unknown:
-        return f"this build would not start: if the file is for another {recipe.launch[0]}, put that first on your PATH"
-    if cache is None:
-        return "it does not ask for a quantized cache"
-    if not recipe.launch and cache not in PRESETS:
-        return f"its cache type, {cache}, is none of TurboQuant's presets: {', '.join(PRESETS)}"
-    return None
+def _of_the_deployment(whole: Report, inputs: DeploymentInputs) -> Report:
+    """Return the report with only the deployment's own cases. The others tell which further faults the build has."""
+    launch = inputs.launch
+    report = replace(whole, results=[result for result in whole.results if result.variant == GIVEN])
+    program = launch.recipe.launch or launch.recipe.engine.installed_launch
+    report.subject = whole.subject | {"command": shlex.join([*program, *launch.recipe.arguments])}
+    if launch.installed.launch:  # to a run, a program that is only served is "server"
+        report.subject["name"] = launch.installed.launch[0]
+    report.deployment = CheckedDeployment(
+        launch.path.name, inputs.model.source if inputs.model else "", list(launch.notes)
+    )
+    if report.complete and not report.tested_another_subject:
+        reached = {result.fault for result in report.failures()}
+        others = {result.fault for result in whole.failures() if result.fault and result.fault not in reached}
+        report.deployment.faults_not_reached = sorted(others)
+    return report
 
 
-def _cases_of_known_faults() -> list[str]:
-    """Return the cases that tell which other faults the build has. They do not bear on the verdict."""
-    cases = [fault.case for fault in faults().values() if fault.seen_as and fault.case and not fault.target]
-    return [
-        f"suites/{case}" for case in cases if case.startswith(("kernels", "engine")) if not _SLOW_TO_START.search(case)
-    ]
+def _add_remedies(report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str]) -> None:
+    """Look for changes that mend the failures. One that makes the deployment safe comes before one that does not."""
+    assert report.deployment
+    assert inputs.model
+    model, recipe = inputs.model, inputs.recipe
+
+    def questions(variant: Variant, results: VariantResults) -> list[str]:
+        changed = applied(recipe, variant)
+        return [one.found for one in faults_not_looked_for(changed, model, results.results, True, commands)]
+
+    given = VariantResults.of(report, GIVEN)
+    lasting = [one.found for one in report.open_questions if one.found not in questions((), given)]
+    remedies = {
+        variant: Remedy(
+            change=", ".join(fallback.name for fallback in variant),
+            gives_up="; and ".join(fallback.gives_up for fallback in variant),
+            cases_passed=results.passed,
+            still_open=[*results.why_inconclusive, *questions(variant, results), *lasting],
+        )
+        for variant, results in find_remedies(inputs, given, arguments).items()
+    }
+    ranked = sorted(remedies, key=lambda variant: len(remedies[variant].still_open))
+    report.deployment.remedies = [remedies[variant] for variant in ranked]
+    if ranked:
+        report.deployment.diff = describe_change(inputs.launch, applied(inputs.launch.recipe, ranked[0]))
 
 
 def main(options: Namespace) -> int:
-    arguments, folder = _own_options(options)
+    arguments, own = _split_options(options)
+    folder: Path | None = own.tq_report
     if folder:
         remove_report(folder)
-    launch = read_launch(options.file, options.service)
-    checked = Checked.of(launch)
-    recipe = checked.recipe
-    limits = [text for level, text in check_hami(launch.variables) if level == "problem"]
-    mistakes = [*limits, *(text for level, text in recipe.engine.lint(recipe) if level == "problem")]
-    if obstacle := _why_it_cannot_run(recipe):
-        print(check_screen.not_run(launch, [obstacle, *mistakes], options))
-        return EXIT_CODES["incomplete"]
-
-    cases = [*SERVED_CASES, SHOWS_QUANTIZATION, f"--deselect={OF_THE_CONTROL}"]
-    if not recipe.launch:
-        cases += [*ENGINE_CASES, KERNEL_CASES, *_cases_of_known_faults()]
-    processes = ["-n", "2"] if len(os.sched_getaffinity(0)) > 1 and not recipe.launch else []
-    whole = run_with_progress("checking", [*processes, *arguments, *cases], folder)
-    judgement = VariantResults.of(whole, GIVEN)
-    if any(not case.startswith(OF_THE_CONTROL) for case in whole.scope.not_selected):
-        judgement = replace(judgement, problems=[*judgement.problems, "the options leave out some of the cases"])
-    report = replace(whole, results=judgement.results)
+    inputs = DeploymentInputs.of(read_launch(options.file, options.service), own.tq_model_config)
+    processes = ["-n", "2"] if len(os.sched_getaffinity(0)) > 1 and not inputs.recipe.launch else []
+    try:
+        whole = run_with_progress("checking", [*processes, *arguments, "--tq-judge=with-known-faults"], folder)
+    finally:
+        if folder:  # that report's verdict is on the whole build's cases too
+            remove_report(folder)
+    report = _of_the_deployment(whole, inputs)
     if folder:
         write_report(report, folder)
-
-    verdict: Verdict = "fail" if judgement.failures else "incomplete" if judgement.doubts or limits else "pass"
-    others = list(dict.fromkeys(result.fault for result in whole.failures() if result.fault))
-    answer = check_screen.Answer(verdict, report, judgement, others, mistakes)
-    print(check_screen.verdict(launch, checked, answer, options), flush=True)
-    if judgement.failures:
-        print(check_screen.remedies(launch, find_remedies(recipe, judgement, arguments)))
-    return EXIT_CODES[verdict]
+    print(check_screen.verdict(report), flush=True)
+    if report.verdict == "fail":
+        commands = Commands.of(options.file, options.service, options.pytest, is_check=True, on_canary=False)
+        _add_remedies(report, inputs, commands, [*arguments, "--tq-judge=only"])
+        if folder:
+            write_report(report, folder)
+        print(check_screen.remedies(report))
+    return EXIT_CODES[report.verdict]

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sysconfig
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -16,14 +16,14 @@ from reference_kernels.formats import PRESETS
 from tqconf.core.errors import BadInput, HarnessError, describe
 from tqconf.core.gpus import GIB, Gpu, uuids_fastest_first, visible_gpus
 from tqconf.servers.containers import starts_container
-from tqconf.servers.engines.base import CANARY_SERVER_BYTES, Recipe, Remark
+from tqconf.servers.engines.base import Recipe, Remark
+from tqconf.servers.hami import NEEDED_BYTES, check_hami
 from tqconf.servers.launch_files.launch import Launch
 from tqconf.servers.recipe_files import read_launch
 from tqconf.spec.catalog import faults
 from tqconf.subjects.first_calls import first_calls
 
 OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
-NEEDED_BYTES = 2 * CANARY_SERVER_BYTES + GIB  # a canary's server and its control
 
 
 def check_torch(gpu: Gpu, cuda: str | None, built_for: list[str]) -> Iterator[Remark]:
@@ -93,17 +93,6 @@ def _what_triton_lacks() -> Iterator[str]:
         yield f"Triton needs Python.h, which is not in {folders[0]}: install Python's headers, such as {package}"
 
 
-def check_hami(variables: Mapping[str, str]) -> Iterator[Remark]:
-    for name, limit in variables.items():
-        if name.startswith("CUDA_DEVICE_MEMORY_LIMIT"):
-            found = re.fullmatch(r"(\d+)([kmg]?)", limit.strip().lower())
-            size = int(found[1]) * 1024 ** " kmg".index(found[2] or " ") if found else 0
-            if size < NEEDED_BYTES:
-                yield "problem", f"HAMi's {name} is {limit!r}: set a real limit, such as 24000m"
-            else:
-                yield "ok", f"HAMi limits the GPU to {limit}"
-
-
 def _check_vllm() -> Iterator[Remark]:
     try:
         yield "ok", f"vLLM {metadata.version('vllm')}"
@@ -142,6 +131,9 @@ def check_launch(launch: Launch, gpus: list[Gpu], check_command: str) -> Iterato
         recipe = recipe.engine.on_canary(recipe)
     yield "ok", _summary(launch)
     yield from (("warning", note) for note in launch.notes)
+    yield from (("warning", question.found) for question in launch.open_questions)
+    if launch.setup:
+        yield "warning", f"these run before the server, and may change its build: {'; '.join(launch.setup)}"
     is_run_here = launch.format in ("script", "recipe")
     if recipe.launch and is_run_here and not shutil.which(recipe.launch[0]):
         yield "problem", f"{recipe.launch[0]} is not an installed program"

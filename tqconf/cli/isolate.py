@@ -3,15 +3,16 @@
 from argparse import Namespace
 from itertools import count
 
-from tqconf.cli.judging import SERVED_CASES, VariantResults, judge
+from tqconf.cli.judging import VariantResults, judge
 from tqconf.core.errors import HarnessError
 from tqconf.core.gpus import choose_gpus
+from tqconf.servers.deployed_model import find_model
+from tqconf.servers.deployment_inputs import on_canary_like
 from tqconf.servers.engines.base import Fallback
 from tqconf.servers.placement import device_for
-from tqconf.servers.recipe_files import load_recipe
-from tqconf.servers.variants import FEATURES, Variant, fallbacks_of, in_words, name_of, search, smallest_failing
+from tqconf.servers.recipe_files import read_launch
+from tqconf.servers.variants import FEATURES, Variant, fallbacks_of, in_words, search, smallest_failing
 
-SPEED_CASE = "suites/e2e/test_throughput.py::test_decode_speed[server={}-depth=shallow-concurrency=1]"
 Speeds = dict[Variant, float | None]  # in tokens/s; None for a variant that is wrong
 
 
@@ -23,8 +24,8 @@ def _speed(variant: Variant, judgement: VariantResults) -> float | None:
             f"WRONG  {in_words(variant)}: {first.requirement} {first.message} {first.fault or ''}".strip(), flush=True
         )
         return None
-    if judgement.doubts:
-        raise HarnessError(f"{in_words(variant)} could not be judged: {judgement.doubts[0]}")
+    if judgement.why_inconclusive:
+        raise HarnessError(f"{in_words(variant)} could not be judged: {judgement.why_inconclusive[0]}")
     speed = next(result.speeds["tokens/s"] for result in judgement.results if result.speeds)
     print(f"right  {in_words(variant)}: {judgement.passed} cases passed; {speed:.0f} tokens/s", flush=True)
     return speed
@@ -47,20 +48,28 @@ def _conclusions(fallbacks: list[Fallback], speeds: Speeds) -> list[str]:
 
 
 def main(options: Namespace) -> int:
-    recipe = load_recipe(options.recipe, on_canary=True, service=options.service)
+    launch = read_launch(options.recipe, options.service)
+    recipe = on_canary_like(find_model(launch, options.tq_model_config), launch.recipe)
     gpus = choose_gpus(device_for(recipe, options.device, None), None)
     if not gpus and not recipe.launch:
         raise HarnessError("serving with vLLM needs a GPU")
-    arguments = [f"--tq-recipe={options.recipe}", "--tq-canary", f"--tq-device={options.device}", *SERVED_CASES]
+    arguments = [
+        f"--tq-recipe={options.recipe}",
+        "--tq-canary",
+        f"--tq-device={options.device}",
+        "--tq-judge=with-speed",
+    ]
     arguments += [f"--tq-service={options.service}"] if options.service else []
+    arguments += [f"--tq-model-config={options.tq_model_config}"] if options.tq_model_config else []
     speeds: Speeds = {}
+    has_answered: list[bool] = []
     rounds = count(1)
 
     def serve(variants: list[Variant]) -> dict[Variant, bool]:
         title = f"round-{next(rounds)}"
-        timed = [SPEED_CASE.format(name_of(variant)) for variant in variants]
-        for variant, judgement in judge(title, [*arguments, *timed], variants, options.logs.absolute() / title).items():
+        for variant, judgement in judge(title, arguments, variants, options.logs.absolute() / title).items():
             speeds[variant] = _speed(variant, judgement)
+            has_answered.append(bool(judgement.passed) or any(one.symptom != "crash" for one in judgement.failures))
         return {variant: speeds[variant] is not None for variant in variants}
 
     if serve([()])[()]:
@@ -68,6 +77,10 @@ def main(options: Namespace) -> int:
     else:
         fallbacks = fallbacks_of(recipe)
         list(search(fallbacks, serve))
+        if not any(has_answered):
+            raise HarnessError(
+                "no variant gave an answer, not even with an unquantized cache, so no setting is to blame"
+            )
         lines = _conclusions(fallbacks, speeds)
     parts = recipe.engine.on_gpu(recipe, next(iter(gpus), None)).untested
     untested = [f"Untested on the canary: {', '.join(parts)}"] if parts else []

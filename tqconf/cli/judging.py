@@ -6,15 +6,8 @@ from pathlib import Path
 
 from tqconf.cli.progress import VERBOSE, progress
 from tqconf.cli.run import run_cases
-from tqconf.report.model import Report, Result
+from tqconf.report.model import NOT_JUDGED, Report, Result
 from tqconf.servers.variants import Variant, name_of
-
-SERVED_CASES = [
-    "suites/e2e/test_canary.py",
-    "suites/e2e/test_deployment.py",
-    "suites/e2e/test_state.py",
-    "suites/e2e/test_sampling.py::test_sampled_answer_is_right",
-]
 
 
 @dataclass(frozen=True)
@@ -25,9 +18,9 @@ class VariantResults:
     @classmethod
     def of(cls, report: Report, name: str) -> "VariantResults":
         """Pick one variant's results from a report."""
-        parameters = [f"[{kind}={name}{end}" for kind in ("deployment", "server") for end in "-]"]
-        own = [result for result in report.results if any(parameter in result.id for parameter in parameters)]
-        return cls(own, report.problems + report.doubts())
+        own = [result for result in report.results if result.variant == name]
+        questions = [f"{question.found} To settle it: {question.to_settle}" for question in report.why_inconclusive()]
+        return cls([] if report.tested_another_subject else own, report.problems + questions)
 
     @property
     def failures(self) -> list[Result]:
@@ -38,18 +31,19 @@ class VariantResults:
         return sum(result.outcome == "passed" for result in self.results)
 
     @property
-    def doubts(self) -> list[str]:
-        """Why the cases that did not fail fall short of showing the variant to be right."""
-        unjudged = [
-            result.message
-            for result in self.results
-            if result.outcome in ("error", "skipped") and not result.has_trusted_speed
-        ]
-        return list(dict.fromkeys([*self.problems, *unjudged])) or ([] if self.passed else ["no case passed"])
+    def unjudged(self) -> list[Result]:
+        return [one for one in self.results if one.outcome in ("error", "skipped") and not one.has_trusted_speed]
 
     @property
-    def is_right(self) -> bool:
-        return not self.failures and not self.doubts
+    def why_inconclusive(self) -> list[str]:
+        """Why the cases that did not fail fall short of showing the variant to be right."""
+        reasons = [*(result.message for result in self.unjudged), *self.problems]
+        return list(dict.fromkeys(reasons)) or ([] if self.passed else ["no case passed"])
+
+    def mends(self, failing: set[str]) -> bool:
+        """Tell whether every case ran, none failed, and those that failed before were judged. Others may stay open."""
+        stays_open = [one for one in self.unjudged if one.symptom == NOT_JUDGED and one.function not in failing]
+        return bool(self.passed) and not (self.failures or self.problems) and stays_open == self.unjudged
 
 
 def run_with_progress(title: str, arguments: Sequence[str], folder: Path | None = None) -> Report:

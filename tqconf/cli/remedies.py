@@ -3,25 +3,22 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from tqconf.cli.judging import SERVED_CASES, VariantResults, judge
-from tqconf.report.model import Result
+from tqconf.cli.judging import VariantResults, judge
+from tqconf.cli.run import stop_runs
+from tqconf.report.model import layer_of
+from tqconf.servers.deployment_inputs import DeploymentInputs
 from tqconf.servers.engines.base import Fallback, Recipe
 from tqconf.servers.variants import FEATURES, Variant, applied, fallbacks_of, search
+from tqconf.servers.which_build import has_our_plugin
 
-ENGINE_CASES = ["suites/engine/test_deployment_plan.py", "suites/engine/test_deployment.py"]
-KERNEL_CASES = "suites/kernels/test_deployment.py"
 MOST_ROUNDS = 3
 Remedies = dict[Variant, VariantResults]
 
 
-def _case_of(result: Result) -> str:
-    return result.id.partition("[")[0]
-
-
 def _mended_cases(judgement: VariantResults) -> set[str]:
     """Return the cases that ran, and that passed or were out of reach with all of their parameters."""
-    unmended = {_case_of(result) for result in judgement.results if result.outcome not in ("passed", "unsupported")}
-    return set(map(_case_of, judgement.results)) - unmended
+    unmended = {result.function for result in judgement.results if result.outcome not in ("passed", "unsupported")}
+    return {result.function for result in judgement.results} - unmended
 
 
 def _left_failing(fallbacks: list[Fallback], failing: set[str], arguments: list[str]) -> dict[Fallback, set[str]]:
@@ -32,17 +29,16 @@ def _left_failing(fallbacks: list[Fallback], failing: set[str], arguments: list[
     return {fallback: failing - _mended_cases(judgement) for (fallback,), judgement in singles.items()}
 
 
-def _verify(recipe: Recipe, variants: list[Variant], arguments: list[str], *, other_kernels: bool) -> Remedies:
+def _verify(variants: list[Variant], verdict: VariantResults, arguments: list[str], *, other_kernels: bool) -> Remedies:
     """Run all cases. The kernels' own are left out if they have passed, and no variant brings other kernels."""
-    cases = (
-        SERVED_CASES if recipe.launch else [*SERVED_CASES, *ENGINE_CASES, *([KERNEL_CASES] if other_kernels else [])]
-    )
-    judgements = judge("verifying", [*arguments, *cases], variants)
-    return {variant: judgement for variant, judgement in judgements.items() if judgement.is_right}
+    layers = [] if other_kernels else ["suites/e2e", "suites/engine"]
+    failing = {result.function for result in verdict.failures}
+    judgements = judge("verifying", [*arguments, *layers], variants)
+    return {variant: judgement for variant, judgement in judgements.items() if judgement.mends(failing)}
 
 
 def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: VariantResults, arguments: list[str]) -> Remedies:
-    failing = {_case_of(result) for result in verdict.failures if not result.is_served}
+    failing = {result.function for result in verdict.failures if not result.is_served}
     left = _left_failing(fallbacks, failing, arguments)
     replacements = recipe.engine.replacements(recipe)
     found: Remedies = {}
@@ -51,10 +47,10 @@ def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: VariantRes
         return not failing.intersection(*(left[fallback] for fallback in variant))
 
     def verify(variants: list[Variant]) -> dict[Variant, bool]:
-        other_kernels = any(case.startswith(KERNEL_CASES) for case in failing) or any(
+        other_kernels = any(layer_of(case) == "kernels" for case in failing) or any(
             fallback in replacements for variant in variants for fallback in variant
         )
-        found.update(_verify(recipe, variants, arguments, other_kernels=other_kernels))
+        found.update(_verify(variants, verdict, arguments, other_kernels=other_kernels))
         return {variant: variant in found for variant in variants}
 
     for _ in islice(search(fallbacks, verify, may_help), MOST_ROUNDS):
@@ -63,25 +59,30 @@ def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: VariantRes
     return found
 
 
-def find_remedies(recipe: Recipe, verdict: VariantResults, arguments: list[str]) -> Remedies:
+def find_remedies(inputs: DeploymentInputs, verdict: VariantResults, arguments: list[str]) -> Remedies:
     """Return the verified changes that keep a quantized cache: those with the fewest flags first, another backend last.
 
     A change of variables takes a process of its own, which runs beside the search unless both have to serve.
     """
+    recipe = inputs.recipe
     offered = [fallback for fallback in fallbacks_of(recipe) if fallback.setting != FEATURES[0]]
     offered += [fallback for fallback in recipe.engine.replacements(recipe) if fallback.apply(recipe) != recipe]
     of_flags = [fallback for fallback in offered if fallback.apply(recipe).environment == recipe.environment]
-    of_variables = [(fallback,) for fallback in offered if fallback not in of_flags]
+    of_variables = [(fallback,) for fallback in offered if fallback not in of_flags and has_our_plugin(inputs.launch)]
 
     def verify_variables() -> Remedies:
-        verified = [_verify(recipe, [variant], arguments, other_kernels=True) for variant in of_variables]
+        verified = [_verify([variant], verdict, arguments, other_kernels=True) for variant in of_variables]
         return {variant: judgement for one in verified for variant, judgement in one.items()}
 
     serves = any(result.is_served for result in verdict.results)
     with ThreadPoolExecutor(1) as pool:  # the search stays in the main thread, which is the one that sees an interrupt
         beside = None if serves else pool.submit(verify_variables)
-        found = _search_flags(recipe, of_flags, verdict, arguments)
-        found |= beside.result() if beside else verify_variables()
+        try:
+            found = _search_flags(recipe, of_flags, verdict, arguments)
+            found |= beside.result() if beside else verify_variables()
+        except BaseException:
+            stop_runs()  # or the pool would wait for the other thread's run to end
+            raise
 
     def size(variant: Variant) -> tuple[bool, int, bool]:
         changed = applied(recipe, variant)

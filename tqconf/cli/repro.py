@@ -85,7 +85,7 @@ def main(options: Namespace) -> int:
         _write_script(options.what, options.script)
         return 0
     report = run_cases(case_arguments(options.what, options.pytest))
-    if report.failures():
+    if report.failures() and not report.tested_another_subject:
         print(_bug_report(report))
     else:
         answer = "It does not reproduce." if report.verdict == "pass" else "It could not be run."

@@ -17,6 +17,8 @@ from tqconf.plugin.stale import remove_earlier_report
 from tqconf.report.files import read_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report
 
+_runs: list["subprocess.Popen[bytes]"] = []
+
 
 def run(arguments: list[str]) -> int:
     remove_earlier_report(arguments)  # pytest may refuse an argument before it has loaded the plugin
@@ -24,8 +26,18 @@ def run(arguments: list[str]) -> int:
         *("-c", str(Path(__file__).with_name("pytest.ini")), f"--rootdir={ROOT}", f"--confcutdir={ROOT}"),
         *("--noconftest", "-p", "xdist", "-p", "tqconf.plugin", "-o", f"cache_dir={CACHE / 'pytest'}"),
     ]
-    status = pytest.main([*isolated, *arguments])
+    try:
+        status = pytest.main([*isolated, *arguments])
+    except OSError as error:  # before pytest has loaded the plugin, as with too few file descriptors
+        print(f"ERROR: {error}", file=sys.stderr)
+        return EXIT_CODES["incomplete"]
     return BAD_USAGE if status == pytest.ExitCode.USAGE_ERROR else int(status)
+
+
+def stop_runs() -> None:
+    """End each run that this process has started, in whichever thread."""
+    for process in _runs:
+        process.terminate()
 
 
 def run_cases(
@@ -47,10 +59,11 @@ def run_cases(
         report.unlink(missing_ok=True)
         command = [python, "-c", program, "run", *arguments, f"--tq-report={report.parent}"]
         with subprocess.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT) as process:
+            _runs.append(process)
             try:
                 process.wait()
             except KeyboardInterrupt:
-                process.terminate()
+                stop_runs()
                 raise
         if process.returncode == BAD_USAGE:
             raise BadInput("`tqconf run` did not accept its arguments")

@@ -61,7 +61,7 @@ _ANNOUNCED = {
 
 
 @dataclass
-class Settings:
+class LoggedSettings:
     """One start's settings, as vLLM spells them. Those that the log does not show are left out."""
 
     values: dict[str, str] = field(default_factory=dict)
@@ -143,7 +143,7 @@ def _whole_dict(text: str) -> str | None:
 class SettingsReader:
     def __init__(self) -> None:
         self._starts = [0]
-        self._settings = [Settings()]
+        self._settings = [LoggedSettings()]
 
     def read(self, piece: Piece) -> None:
         def text(start: int, stop: int) -> str:
@@ -156,7 +156,7 @@ class SettingsReader:
                 line = text(at, following)
                 whole = _whole_dict(line)
                 self._starts.append(piece.position + at)
-                self._settings.append(Settings(dict(_DEFAULTS) if whole else {}, are_complete=bool(whole)))
+                self._settings.append(LoggedSettings(dict(_DEFAULTS) if whole else {}, are_complete=bool(whole)))
                 self._settings[-1].read(whole or line[:_CONFIG_BYTES])
                 self._settings[-1].read_version(text(at - _BANNER_BYTES, at))
             elif phrase == _CONFIG:
@@ -165,6 +165,6 @@ class SettingsReader:
             else:
                 self._settings[-1].values.update([_ANNOUNCED[phrase]])
 
-    def at(self, position: int | None) -> Settings:
+    def at(self, position: int | None) -> LoggedSettings:
         """Return the settings of the start that wrote this part of the log. None stands for its end."""
         return self._settings[-1 if position is None else bisect_right(self._starts, position) - 1]

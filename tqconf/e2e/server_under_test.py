@@ -61,6 +61,22 @@ class ServerUnderTest:
     def context_length(self) -> int:
         return self.source.info(self.spec).context or self.settings.context or ASSUMED_CONTEXT
 
+    def cache_tokens(self) -> tuple[int | None, bool]:
+        """Return the most tokens that the cache holds, and whether that is exact.
+
+        llama-server does not say whether its slots share their cells. They do if each has all of --ctx-size.
+        """
+        info, given = self.source.info(self.spec), self.settings.context
+        if not info.slots_may_share:
+            return info.capacity, True
+        if isinstance(self.spec.source, str) or not (given and info.context):
+            return info.capacity, False
+        return info.context if info.context >= given else info.capacity, True
+
+    def describe_cache_size(self) -> str:
+        tokens, is_exact = self.cache_tokens()
+        return f"{'' if is_exact else 'at most '}{tokens} tokens" if tokens else "an unknown number of tokens"
+
     @contextmanager
     def staying_alive(self) -> Iterator[None]:
         """Fail a case whose server is dead at its end, however right the answers were."""

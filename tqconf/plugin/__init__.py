@@ -74,6 +74,8 @@ def _start(config: pytest.Config) -> Run:
         options = RunOptions(config)
         reporter = Reporter(config, options)
         config.stash[REPORTING] = True
+        if options.file and options.file.why_cannot_run:
+            reporter.give_up()
         try:
             run = options.prepare()
             reporter.start(run)

@@ -14,7 +14,7 @@ from tqconf.plugin.ordering import groups_of, place_of
 from tqconf.plugin.state import Collected, Run
 from tqconf.report.model import is_under
 from tqconf.spec.architectures import TARGETS
-from tqconf.spec.catalog import requirements
+from tqconf.spec.catalog import faults, requirements
 from tqconf.spec.needs import OF_THE_SUBJECT, Need, unmet
 from tqconf.subjects import load_subject, needs_met_by, own_presets
 
@@ -33,6 +33,12 @@ def _without_presets(names: Sequence[str], rows: list[Any]) -> tuple[list[str], 
         values = [getattr(row, "values", row)[column] for column in kept]
         shortened[repr(values)] = pytest.param(*values, marks=getattr(row, "marks", ()))
     return [names[column] for column in kept], list(shortened.values())
+
+
+def _shows_a_known_fault(item: pytest.Item) -> bool:
+    """Tell whether this is a known fault's smallest case, and one that needs neither a server nor a second process."""
+    cases = {f"suites/{fault.case}" for fault in faults().values() if fault.seen_as and not fault.target}
+    return item.nodeid in cases and {"served", "subject_process"}.isdisjoint(getattr(item, "fixturenames", ()))
 
 
 class Collector:
@@ -76,16 +82,22 @@ class Collector:
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
         made = yield
         if isinstance(made, list):
-            made = [item for item in made if not self._stands_for_an_empty_list(item)]
+            made = [item for item in made if self._exists(item)]
             self._made |= {item.nodeid: item for item in made}
         return made
 
-    def _stands_for_an_empty_list(self, item: pytest.Item) -> bool:
-        """Tell whether this case is for deployments, or for a list of the subject's, where the run has none."""
+    def _exists(self, item: pytest.Item) -> bool:
+        """Tell whether this kind of run has the case at all. One that it does not have is not listed as left out."""
+        run = self._run
         if item.get_closest_marker("for_deployments"):
-            return not self._run.deployments
+            is_served = server_of(item) is not None
+            return bool(run.has_deployment or run.judging) if is_served else bool(run.deployments)
+        if run.judging:
+            times = run.judging == "with-speed" and item.get_closest_marker("ranks_variants")
+            tells_of_the_build = run.judging == "with-known-faults" and run.deployments and _shows_a_known_fault(item)
+            return bool(item.get_closest_marker("judges_deployments") or times or tells_of_the_build)
         each = item.get_closest_marker("for_each")
-        return each is not None and not self._listed_by_subject(*each.args)
+        return each is None or bool(self._listed_by_subject(*each.args))
 
     def _cases_named(self, session: pytest.Session) -> list[pytest.Item]:
         """Return all cases that the arguments name, also from files that --ignore or --lf kept pytest from reading."""

@@ -106,9 +106,9 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
     if request.param.name in (run.wrong_servers or ()):
         pytest.skip("an earlier case has shown this server to be wrong")
     if isinstance(servers, ServerPool) and run.target.kind.adapter and not run.subject:
-        from tqconf.subjects.vllm.plugins import has_foreign_plugins
+        from tqconf.subjects.vllm.plugins import foreign_plugins
 
-        if not has_foreign_plugins():  # which may rewrite the build's files while the subject is loaded
+        if not foreign_plugins():  # which may rewrite the build's files while the subject is loaded
             servers.begin_with(request.param)
         request.getfixturevalue("_subject_described")
     yield ServerUnderTest(servers, request.param)

@@ -16,9 +16,13 @@ INTERNAL_MARKERS = {
     "by_preset(names, rows)": "a kernel case's parameters, of which one is the preset",
     "for_each(listing)": "a kernel case for each preset in one of the subject's own lists",
     "with_presets(*presets)": "the presets of a case whose id names none",
-    "for_deployments": "a case that exists only with --tq-deployment",
+    "judges_deployments": "a served case that `tqconf check` and `isolate` run too",
+    "for_deployments": "a case that only `tqconf check` and `isolate` run",
+    "ranks_variants": "the speed case by which `tqconf isolate` ranks the variants that are right",
 }
+judges_deployments = pytest.mark.judges_deployments
 for_deployments = pytest.mark.for_deployments
+ranks_variants = pytest.mark.ranks_variants
 
 
 def requirement(id: str) -> pytest.MarkDecorator:
@@ -70,6 +74,12 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
 def server_of(item: pytest.Item) -> ServerSpec | None:
     """Return the server that an end-to-end case runs on."""
     return _parameters(item).get("served")
+
+
+def variant_of(item: pytest.Item) -> str | None:
+    """Return the name of the server or the deployment that a case runs with."""
+    given = server_of(item) or _parameters(item).get("deployment")
+    return given.name if given else None
 
 
 def presets_of(item: pytest.Item) -> tuple[str, ...]:

@@ -5,31 +5,33 @@ from argparse import SUPPRESS
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from tqconf.core.errors import BadInput, HarnessError
-from tqconf.core.gpus import Gpu, choose_gpus, gpus_with_room
+from tqconf.core.gpus import GIB, Gpu, choose_gpus, gpus_with_room
 from tqconf.core.paths import ROOT
 from tqconf.e2e.built_in import built_in_servers
+from tqconf.plugin.launch_file import LaunchFile
 from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.plugin.selection import parse_selection
-from tqconf.plugin.state import Run
+from tqconf.plugin.state import Judging, Run
 from tqconf.report.baseline import Baseline
 from tqconf.report.expectations import load_baseline
 from tqconf.report.files import report_file
 from tqconf.servers import remote
-from tqconf.servers.checked import Checked
 from tqconf.servers.engines.base import Recipe
+from tqconf.servers.hami import memory_limits
 from tqconf.servers.placement import device_for
 from tqconf.servers.pool import DEFAULT_SECONDS
-from tqconf.servers.recipe_files import load_recipe, read_launch
 from tqconf.servers.server_spec import GIVEN, ServerSpec
-from tqconf.servers.variants import applied, variant_named
-from tqconf.spec.architectures import DEFAULT_ARCH
+from tqconf.servers.variants import UNCHANGED, applied, variant_named
+from tqconf.spec.architectures import DEFAULT_ARCH, architecture
 from tqconf.spec.floors import UNKNOWN_GPU, Floors, read_floors
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target, kind_of
+from tqconf.subjects.first_calls import check_kernel_libraries
 from tqconf.subjects.ggml import is_cpu_build
 
 
@@ -43,6 +45,9 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-recipe", metavar="FILE_OR_NAME", help="launch and test this server")
     add("--tq-deployment", metavar="FILE", help="add the cases of `tqconf check` for this file's server")
     add("--tq-change", action="append", default=[], help=SUPPRESS)  # a variant to test in the file's place
+    add("--tq-judge", choices=get_args(Judging), help=SUPPRESS)
+    add("--tq-model-config", metavar="FILE", help="the config.json of the file's model, if it cannot be found")
+    add("--tq-gpu-memory", type=float, metavar="GIB", help="the deployment's GPU has this much, and not the target's")
     add("--tq-service", metavar="NAME", help="which server of the recipe's file, if it has several")
     add("--tq-canary", action="store_true", help="run the recipe on a canary, in place of its model")
     add("--tq-server", metavar="URL", help="test a running server; its key goes in TQCONF_API_KEY")
@@ -81,32 +86,24 @@ class RunOptions:
         self._check_combination()
         self._processes: int = getattr(option, "numprocesses", None) or 1
         self.arch, self._slow = parse_selection(option.markexpr)
-        self._checked = (
-            Checked.of(read_launch(option.tq_deployment, option.tq_service)) if option.tq_deployment else None
-        )
+        self.file = LaunchFile.of(config, self.arch)
         self._variants = self._read_variants()
         self.recipe = next(iter(self._variants.values()), None)
-        if self.recipe and self._checked:
-            self.recipe = self._checked.on_canary(self.recipe, gpus=self.recipe.settings.gpus)
+        if self.recipe and self.file and self.file.inputs:
+            self.recipe = self.file.inputs.on_canary(self.recipe, gpus=self.recipe.settings.gpus)
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
         self._baseline = self._load_baseline()
         self.subject = self._choose_subject()
         self.kind = kind_of(self.subject)
-        if self.arch and option.tq_device == "cpu" and not self.kind.uses_torch:
+        if self.arch and option.tq_device == "cpu" and not self.kind.uses_torch and not option.tq_deployment:
             raise BadInput(f"{self.subject} cannot be emulated: drop either the architecture marker or --tq-device=cpu")
         self._is_cpu_build = is_cpu_build(self.subject)
 
     def _read_variants(self) -> dict[str, Recipe]:
         """Return the user's recipe, or each change of it, by its name in case ids."""
-        option = self._option
-        if self._checked:
-            recipe = self._checked.recipe
-        elif option.tq_recipe:
-            recipe = load_recipe(
-                option.tq_recipe, on_canary=option.tq_canary, service=option.tq_service, option="--tq-service"
-            )
-        else:
+        if self.file is None or self.file.why_cannot_run:
             return {}
+        option, recipe = self._option, self.file.recipe
         variants = {name: applied(recipe, variant_named(recipe, name)) for name in option.tq_change}
         if len({variant.environment for variant in variants.values()}) > 1:
             raise BadInput("a change of variables needs a run of its own")
@@ -114,10 +111,10 @@ class RunOptions:
 
     def _choose_subject(self) -> str:
         option = self._option
-        if option.tq_server or (self.recipe and self.recipe.launch):
+        if option.tq_server or (self.file and self.file.recipe.launch):
             return "server"
         if option.tq_subject == "auto":  # a gate must not go green on the reference because vLLM is absent
-            return "vllm" if self.recipe or self.arch or find_spec("vllm") else "reference"
+            return "vllm" if self.file or self.arch or find_spec("vllm") else "reference"
         if not kind_of(option.tq_subject).adapter:
             raise BadInput("name a server with --tq-server or --tq-recipe")
         return str(option.tq_subject)
@@ -135,8 +132,12 @@ class RunOptions:
             raise BadInput("--tq-control goes with --tq-server")
         if option.tq_canary and not option.tq_recipe:
             raise BadInput("--tq-canary goes with --tq-recipe")
-        if option.tq_service and not has_file:
-            raise BadInput("--tq-service goes with --tq-recipe")
+        if (option.tq_service or option.tq_model_config) and not has_file:
+            raise BadInput(f"--tq-{'service' if option.tq_service else 'model-config'} goes with --tq-recipe")
+        if option.tq_gpu_memory is not None and not (option.tq_deployment and 0 < option.tq_gpu_memory < 4096):
+            raise BadInput("--tq-gpu-memory goes with `tqconf check`, and is a number of GiB, such as 24")
+        if option.tq_assume_quantized and option.tq_deployment:
+            raise BadInput("a deployment is not safe by assumption: drop --tq-assume-quantized")
         if option.tq_assume_quantized and not (option.tq_server or has_file):
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if "=" in option.keyword:
@@ -168,8 +169,8 @@ class RunOptions:
         return gpus if option.collectonly else gpus_with_room(gpus, self._processes)
 
     def _server_of(self, name: str, recipe: Recipe, gpus: list[Gpu]) -> ServerSpec:
-        if self._checked:
-            recipe = self._checked.on_canary(recipe, gpus=len(gpus))
+        if self.file and self.file.inputs:
+            recipe = self.file.inputs.on_canary(recipe, gpus=len(gpus))
         if not self._option.tq_change:
             return ServerSpec.of(recipe)
         return replace(ServerSpec.of(replace(recipe, name=name), name), control=None, explains_failures=False)
@@ -182,6 +183,14 @@ class RunOptions:
             return [self._server_of(name, recipe, gpus) for name, recipe in self._variants.items()]
         return built_in_servers(real=Need.HTTP_SERVER in self.kind.meets_with_gpu, gpu=gpus[0] if gpus else None)
 
+    def _memory_bytes(self, arch: int, gpus: list[Gpu]) -> int:
+        """Return the memory of the GPU that the verdict is for."""
+        if self._option.tq_gpu_memory:
+            return int(self._option.tq_gpu_memory * GIB)
+        limits = memory_limits(self.file.launch.variables) if self.file else {}
+        whole = gpus[0].total_bytes if gpus else architecture(arch).memory_gib * GIB
+        return min(filter(None, [whole, *limits.values()]))
+
     def prepare(self) -> Run:
         """Find the GPU or the server. Raise a HarnessError for what would make every case an error."""
         gpus = self._find_gpus()
@@ -193,16 +202,22 @@ class RunOptions:
         if self.recipe and not self.recipe.launch:  # so that all three layers test the build as the recipe sets it up
             os.environ.update({name: value for name, value in self.recipe.environment if "VISIBLE_DEVICES" not in name})
         arch = self.arch or (gpus[0].arch if gpus else DEFAULT_ARCH)
-        target = Target(self.subject, arch, gpus[0] if gpus else None)
+        target = Target(self.subject, arch, gpus[0] if gpus else None, memory_bytes=self._memory_bytes(arch, gpus))
         if self.recipe:
             target = replace(target, server_arguments=tuple(next(iter(self._variants.values())).arguments))
+        runs_cases = not (self._option.collectonly or self._option.setuponly)
+        if runs_cases and self._option.tq_change in ([], [UNCHANGED]):  # a search has done this in its first run
+            check_kernel_libraries(target)
         servers = self._find_servers(gpus)
         if self._own_floors:
             self._own_floors.check_applies(arch, gpus[0].name if gpus else UNKNOWN_GPU, [s.floor_name for s in servers])
         floors = Floors.of(self._own_floors, arch)
         run = Run(target, self._slow, gpus, servers, floors, self._baseline, self._option.tq_assume_quantized)
-        if self._checked and self.kind.adapter:
-            run.deployments = [self._checked.deployment(name, recipe) for name, recipe in self._variants.items()]
+        if self.file and (inputs := self.file.inputs) and self.kind.adapter:
+            variants = self._variants.items()
+            run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
+        run.has_deployment = bool(self._option.tq_deployment)
+        run.judging = self._option.tq_judge
         if self._option.tq_change:
             run.wrong_servers = set()
         if target.gpu:

@@ -24,7 +24,7 @@ _LARGE_CASES = "test_scale.py"
 _LARGE_CACHE = "beyond_4_gib"  # in a case's name
 _WITH_A_CHILD_PROCESS = {  # which costs more than their cases do, so those of the planner share one
     "test_architecture.py": "test_architecture.py",
-    "test_deployment_plan.py": "test_deployment_plan.py",
+    **dict.fromkeys(("test_deployment_plan.py", "test_deployment_memory.py"), "test_deployment_plan.py"),
     **dict.fromkeys(("test_planning.py", "test_planning_edges.py", "test_block_pool.py"), "test_planning.py"),
 }
 

@@ -15,7 +15,7 @@ from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Refuse
 from tqconf.core.measurements import Notes, take_notes
 from tqconf.diagnosis.machine import machine_fault_in_message
 from tqconf.e2e.logits import NoLogprobs
-from tqconf.plugin.markers import server_of
+from tqconf.plugin.markers import server_of, variant_of
 from tqconf.plugin.state import Run
 from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
 from tqconf.spec.catalog import known_fault, requirements
@@ -123,6 +123,7 @@ class Recorder:
             engine = (server.engine and server.engine.owned_by) or "unknown" if server else None
             error = call.excinfo.value if call.excinfo else None
             result = result_of(self._run, item.nodeid, error, take_notes(), engine)
+            result.variant = variant_of(item)
             result.seconds = round(call.duration, 2)
             attach(result, report, self._run, item.config)
             if server and result.outcome == "failed" and self._run.wrong_servers is not None:

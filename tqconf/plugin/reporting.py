@@ -1,7 +1,9 @@
 """Gather results in the controlling process, and end the run with a verdict."""
 
+import shlex
 import shutil
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from types import FrameType
 from typing import NoReturn
@@ -16,8 +18,10 @@ from tqconf.plugin.state import Run
 from tqconf.report import screen, summary
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
-from tqconf.report.model import BAD_USAGE, EXIT_CODES, Quantization, Result
+from tqconf.report.model import BAD_USAGE, EXIT_CODES, OpenQuestion, Quantization, Result
+from tqconf.servers.variants import UNCHANGED
 from tqconf.spec.catalog import requirements
+from tqconf.spec.needs import Need
 
 UNFINISHED = "The run did not finish."
 
@@ -33,10 +37,15 @@ class Reporter:
         if self._folder:  # which is what stays if this run is killed
             write_report(replace(self._report, problems=[UNFINISHED]), self._folder)
 
-    def give_up(self, problem: str) -> NoReturn:
-        self._report.problems.append(problem)
+    def give_up(self, problem: str | None = None) -> NoReturn:
+        """End a run that cannot start, because of this problem or else because of its launch file."""
+        report = self._report
+        if problem:
+            report.problems.append(problem)
+        elif file := self._options.file:
+            report.open_questions = list(file.open_questions(report, None, self._options.arch))
         self._write()
-        pytest.exit(f"{problem}\n{summary.headline(self._report)}", EXIT_CODES["incomplete"])
+        pytest.exit("\n".join([*summary.notices(report), summary.headline(report)]), EXIT_CODES["incomplete"])
 
     def start(self, run: Run) -> None:
         """Complete the report's scope, hold the baseline against it, and take over how pytest ends."""
@@ -69,6 +78,11 @@ class Reporter:
                 write_report(self._report, self._folder)
         except BadInput as error:  # the terminal still gets the results
             self._report.problems.append(str(error))
+            if self._folder:
+                with suppress(BadInput):  # a report that only says why there is no other may still fit
+                    write_report(
+                        replace(empty_report(self._config, self._options), problems=[str(error)]), self._folder
+                    )
             self._folder = None
 
     def pytest_sessionstart(self) -> None:
@@ -107,6 +121,21 @@ class Reporter:
             return "assumed"
         return "not shown" if set(showing) & set(self._run.collected.selected_requirements) else "not selected"
 
+    def _open_questions(self) -> list[OpenQuestion]:
+        """Return what the run has assumed, dropped or left unjudged, beside the cases that ended in an error."""
+        option, report = self._config.option, self._report
+        questions: list[OpenQuestion] = []
+        if (file := self._options.file) and option.tq_change in ([], [UNCHANGED]):
+            questions += file.open_questions(report, self._run.target.gpu, self._options.arch)
+        if spared := [case for case, reason in report.scope.left_out.items() if reason == Need.MAY_CRASH.reason]:
+            found = f"{len(spared)} cases did not run, since long prompts and batches can crash a faulty server."
+            command = shlex.join(["tqconf", "run", *report.scope.rerun_options, "--tq-may-crash"])
+            questions.append(OpenQuestion(found, f"when a crash would do no harm: {command}"))
+        if option.tq_judge and (report.scope.deselected or (report.scope.paths and not option.tq_change)):
+            found = "The options leave out some of the cases."
+            questions.append(OpenQuestion(found, shlex.join(file.commands.same) if file else "drop those options"))
+        return questions
+
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         report = self._report
         collected = self._run.collected
@@ -119,6 +148,7 @@ class Reporter:
         report.scope.not_selected = collected.not_selected
         report.scope.quantization = self._quantization()
         report.problems += self._run.problems
+        report.open_questions = self._open_questions()
         if exitstatus in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
             report.problems.append(UNFINISHED)
         elif baseline := self._run.baseline:

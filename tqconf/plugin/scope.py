@@ -23,6 +23,8 @@ _REPEATED = (
     "recipe",
     "deployment",
     "service",
+    "model_config",
+    "gpu_memory",
     "canary",
     "server",
     "control",
@@ -46,7 +48,7 @@ def _spelled(config: pytest.Config, options: dict[str, str]) -> list[str]:
 def empty_report(config: pytest.Config, options: RunOptions) -> Report:
     """Return what can be said of a run before any GPU or server is looked for."""
     option = config.option
-    rerun = [f"--tq-subject={options.subject}"] if not (option.tq_server or options.recipe) else []
+    rerun = [f"--tq-subject={options.subject}"] if not (option.tq_server or options.file) else []
     rerun += [f"--tq-change={change}" for change in option.tq_change]
     for name in _REPEATED:
         if value := config.getoption(f"tq_{name}"):

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 
-from tqconf.report.identity import first_release_identity
+from tqconf.report.identity import stored_identity
 from tqconf.report.model import NOT_APPLICABLE, Change, Comparison, Report, Result, SpeedChange
 from tqconf.spec.catalog import ANY_ENGINE, known_fault
 from tqconf.spec.floors import SLOWER
@@ -59,7 +59,7 @@ class Baseline:
             speeds={result.id: result.speeds for result in report.results if result.speeds},
             left_out=set(report.scope.left_out.values()),
             passed={result.id for result in report.results if result.outcome == "passed"},
-            made_for=report.scope.made_for or first_release_identity(report),
+            made_for=stored_identity(report),
         )
 
     def _expects_pass(self, case: str) -> bool:

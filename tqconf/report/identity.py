@@ -46,7 +46,14 @@ def identity_of(
     }
 
 
-def first_release_identity(report: Report) -> dict[str, str]:
+def stored_identity(report: Report) -> dict[str, str]:
+    """Return what a report was made for. An older one may show values that are hidden now."""
+    made_for = report.scope.made_for or _first_release_identity(report)
+    variables = {"variables": _as_spelled_now(made_for["variables"], "none")} if "variables" in made_for else {}
+    return made_for | variables
+
+
+def _first_release_identity(report: Report) -> dict[str, str]:
     """Return what a report of the first release tells. Its command still has the launcher before the model."""
     seen = report.scope.emulated or "gpu" in report.environment
     served = report.subject.get("model") if "url" in report.subject else ""

@@ -39,6 +39,12 @@ class Result:
     seconds: float = 0.0
     speeds: dict[str, float] = field(default_factory=dict)  # higher is better
     series: dict[str, list[float]] = field(default_factory=dict)  # tokens/s in each run
+    variant: str | None = None  # the deployment or the server that it ran with; None for a case of the whole build
+
+    @property
+    def function(self) -> str:
+        """The case's id without its parameters."""
+        return self.id.partition("[")[0]
 
     @property
     def is_served(self) -> bool:
@@ -89,6 +95,28 @@ class OpenQuestion:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A change of a deployment with which none of its cases fails."""
+
+    change: str
+    gives_up: str
+    cases_passed: int
+    still_open: list[str]  # what keeps the changed deployment from SAFE
+
+
+@dataclass
+class CheckedDeployment:
+    """What `tqconf check` tells of a deployment, beside the results of its cases."""
+
+    file: str
+    model: str  # its name, and where its shape is from
+    notes: list[str] = field(default_factory=list)  # on how the file was read; they have no bearing on the verdict
+    faults_not_reached: list[str] = field(default_factory=list)  # that the build has
+    remedies: list[Remedy] | None = None  # the best first; None if none was looked for
+    diff: str | None = None  # of the file, for the first remedy
+
+
+@dataclass(frozen=True)
 class Change:
     id: str
     how: str
@@ -121,6 +149,8 @@ class Report:
     results: list[Result] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # what went wrong outside any case
     baseline: Comparison | None = None
+    open_questions: list[OpenQuestion] = field(default_factory=list)
+    deployment: CheckedDeployment | None = None  # in a report of `tqconf check`
 
     def counts(self) -> Counter[Outcome]:
         return Counter(result.outcome for result in self.results)
@@ -138,27 +168,37 @@ class Report:
     def complete_but_for_speeds(self) -> bool:
         """Whether every case was judged, except for speeds that had nothing to be judged by."""
         open_cases = [result for result in self.results if result.outcome in ("error", "skipped")]
-        return not self.problems and all(result.has_trusted_speed for result in open_cases)
+        return not (self.problems or self.open_questions) and all(result.has_trusted_speed for result in open_cases)
+
+    @property
+    def tested_another_subject(self) -> bool:
+        return any(question.about_the_subject for question in self.open_questions)
 
     @property
     def verdict(self) -> Verdict:
-        if self.baseline.worse if self.baseline else self.counts()["failed"]:
-            return "fail"
-        return "pass" if self.complete and not self.doubts() else "incomplete"
+        """The one rule, which the terminal, the exit code and every file of a report follow.
 
-    def doubts(self) -> list[str]:
+        A pass needs evidence for all that bears on it. A failure needs to be one of the subject that was asked about.
+        """
+        has_failed = self.baseline.worse if self.baseline else self.counts()["failed"]
+        if has_failed and not self.tested_another_subject:
+            return "fail"
+        return "pass" if self.complete and not has_failed and not self.why_inconclusive() else "incomplete"
+
+    def why_inconclusive(self) -> list[OpenQuestion]:
         """Return what keeps the run from a pass, beside its cases' own outcomes and its problems."""
-        doubts = []
+        questions = list(self.open_questions)
         if self.counts()["failed"] and not self.counts()["passed"] and self.baseline and not self.baseline.worse:
-            doubts.append("No case passed. The baseline expects each failure, but nothing was shown to work.")
+            found = "No case passed. The baseline expects each failure, but nothing was shown to work."
+            questions.append(OpenQuestion(found, "select more cases"))
         if self.scope.quantization == "not shown":
-            doubts.append(
-                "Nothing showed that the cache is quantized, and the other cases pass without that too. Give a canary "
-                "or a control; or, for an engine that has no means to show it, --tq-assume-quantized."
-            )
+            found = "Nothing showed that the cache is quantized, and the other cases pass without that too."
+            step = "give a canary or a control; or, for an engine that has no means to show it, --tq-assume-quantized"
+            questions.append(OpenQuestion(found, step))
         if "failed plugins" in self.subject:
-            doubts.append("A plugin failed to load, so this is not the build that was meant to be tested.")
-        return doubts
+            found = "A plugin failed to load, so this is not the build that was meant to be tested."
+            questions.append(OpenQuestion(found, f"mend or remove the plugin: {self.subject['failed plugins']}"))
+        return questions
 
     def to_dict(self) -> dict[str, Any]:
         seen = [faults()[slug] for slug in sorted({result.fault for result in self.results if result.fault})]

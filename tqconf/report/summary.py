@@ -5,9 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from tqconf.report.causes import Cause, broken_requirement, causes_of
+from tqconf.report.causes import Cause, broken_requirement, causes_of, counted
 from tqconf.report.causes import out_of_reach as out_of_reach
-from tqconf.report.model import NOT_JUDGED, Change, Comparison, Report, Result, Scope, layer_of
+from tqconf.report.deployment import facts_of, remedies_of
+from tqconf.report.model import NOT_JUDGED, Change, Comparison, Report, Result, Scope, Verdict, layer_of
+
+_ANSWERS: dict[Verdict, str] = {"pass": "SAFE", "fail": "UNSAFE", "incomplete": "COULD NOT TELL"}
 
 
 def what_and_where(report: Report) -> str:
@@ -31,6 +34,10 @@ def headline(report: Report) -> str:
         tally += "; a quantized cache is only assumed (--tq-assume-quantized)"
     elif scope.quantization == "not selected" and report.verdict == "pass":
         tally += "; whether the cache is quantized was not checked"
+    if questions := report.open_questions:
+        tally += f"; {counted(len(questions), 'open question')}"
+    if report.deployment:
+        return f"{_ANSWERS[report.verdict]}: {report.deployment.file} on {what_and_where(report)}: {tally}"
     return f"{report.verdict.upper()}: {what_and_where(report)}: {tally}"
 
 
@@ -108,6 +115,14 @@ def speed_change(found: Comparison) -> str | None:
     return f"{geometric_mean(ratios) - 1:+.1%}" if ratios else None
 
 
+def open_questions(report: Report) -> list[str]:
+    """Return a paragraph for each thing that rules out a pass, with the step that settles it."""
+    return [
+        _paragraph("OPEN QUESTION", {"found": question.found, "to settle it": question.to_settle})
+        for question in (report.open_questions if report.verdict == "fail" else report.why_inconclusive())
+    ]
+
+
 def notices(report: Report) -> list[str]:
     """Return a paragraph for each thing that went wrong or changed, other than a fault."""
     parts = [*_not_applied(report), *_without_verdict(report)]
@@ -117,8 +132,8 @@ def notices(report: Report) -> list[str]:
         parts += _listed("WORSE", (change for change in found.worse if change.id not in failed))
         parts += _listed("FIXED", found.fixed)
         parts += _listed("STALE", (Change(case, stale) for case in found.unmatched))
-    doubts = report.doubts() if report.verdict == "incomplete" else []
-    return [*parts, *report.problems, *doubts]
+    remedies = filter(None, [remedies_of(report)])
+    return [*parts, *report.problems, *open_questions(report), *remedies]
 
 
 def findings(report: Report) -> list[str]:
@@ -156,7 +171,7 @@ def _left_out(scope: Scope) -> list[str]:
 def remarks(report: Report) -> list[str]:
     """Return a line for each thing that the verdict does not cover."""
     scope = report.scope
-    lines = []
+    lines = [f"{name}: {text}" for name, text in facts_of(report)]
     for result in report.results:
         facts = result.facts
         if "judged" in facts and (speed := result.speeds.get("tokens/s")):

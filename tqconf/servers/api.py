@@ -57,6 +57,7 @@ class ServerInfo:
     batches: bool = True
     caches_prefixes: bool = True
     block_tokens: int | None = None
+    slots_may_share: bool = False  # the cache may then hold only one context, and `capacity` is an upper bound
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,3 @@ def recipe_to_start(launch: Launch, *, on_canary: bool = False) -> Recipe:
         raise _about(launch.path, refusal(launch.obstacle, "the suite needs that to start the server"))
     recipe = launch.recipe
     return recipe.engine.on_canary(recipe) if on_canary or recipe.canary else recipe
-
-
-def load_recipe(name: str, *, on_canary: bool = False, service: str | None = None, option: str = "--service") -> Recipe:
-    return recipe_to_start(read_launch(name, service, option=option), on_canary=on_canary)

@@ -14,6 +14,7 @@ class Architecture:
     name: str
     marker: bool = True
     shared_kb: int = 99
+    memory_gib: int = 24
     native_fp8: bool = True
     over_control: float | None = None
     measured: bool = False

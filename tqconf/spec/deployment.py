@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tqconf.core.errors import Inconclusive
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -10,6 +12,9 @@ class Deployment:
     preset: str
     flags: tuple[str, ...]  # of the server's command line
     model: str  # a Hugging Face config, as JSON
+    model_is_own: bool  # whether that is the checkpoint's own file, and not an entry of the suite's table
+    weight_bits: int  # of the checkpoint's linear layers
+    gpu_bytes: int  # the memory of each of its GPUs
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class EffectiveSettings:
     max_requests: int
     max_context: int
     max_chunk: int
+    images_attend_both_ways: bool
+    memory: "MemorySettings"
 
     def describe(self, preset: str, graph_mode: str) -> str:
         """Return the settings in a sentence, with the graph mode that the build ends up with."""
@@ -53,6 +60,22 @@ class EffectiveSettings:
             f"chunks of {self.max_chunk:,}" if self.chunked_prefill else "no chunked prefill",
         ]
         return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """How a deployment divides one GPU's memory."""
+
+    share: float  # of the GPU, which the weights, the working memory and the cache fill
+    cache_is_pinned: bool  # a flag gives the cache's size, and the share does not count
+    measured_margin_bytes: int | None  # the least that stays free if the cache is sized after the warm-up; else None
+    offloaded_weight_bytes: float
+    attention_layers: int
+    mlp_bytes_per_token: int  # of activations that the planner counts, and that are free while attention runs
+
+
+class DoesNotStart(Inconclusive):
+    """The build refuses the deployment's flags. One case fails for that, and the others cannot be judged."""
 
 
 class Burst(NamedTuple):

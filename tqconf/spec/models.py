@@ -3,6 +3,7 @@
 import copy
 import re
 from itertools import cycle, islice
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from tqconf.spec.catalog import load_fixture
@@ -15,6 +16,11 @@ _LAYER_TYPES = {
     "*": "full",
     "M": "recurrent",
 }
+# Words of a checkpoint's name that tell how it was quantized, stored or tuned.
+_SAME_SHAPE = (
+    r"(int|fp|nvfp|mxfp|bf|f|g|gs|i?q)\d+|w\d+a\d+|\d+bit|\d{1,5}|of|[kmsl]|x+[sl]|nl|ud|gguf|awq|gptq|auto-?round|bnb"
+    r"|marlin|quantized|dynamic|mixed|unsloth|qat|mtp|text|instruct|it|base|chat|thinking|abliterated|uncensored|heretic"
+)
 
 
 class Heads(NamedTuple):
@@ -24,17 +30,32 @@ class Heads(NamedTuple):
 
 
 def model_named_in(name: str) -> str | None:
-    """Return the entry of the table that a repository's or a file's name stands for."""
+    """Return the entry of the table that a repository's or a file's name stands for.
 
-    def letters(text: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", text.lower())
+    Any word that might mean another shape, as in Qwen3-8B-pruned, makes it a model that the table does not know.
+    """
+    in_hub_cache = re.search(r"models--[^/]+?--([^/]+)", name)
+    last = in_hub_cache[1] if in_hub_cache else PurePosixPath(name).name
+    for entry, config in load_fixture("models").items():
+        pattern = config.get("published", {}).get("name")
+        if pattern and re.fullmatch(rf"((qwen|google)_)?(?:{pattern})([-_.:]({_SAME_SHAPE}))*", last[:200].lower()):
+            return str(entry)
+    return None
 
-    return next((entry for entry in load_fixture("models") if letters(entry) in letters(name)), None)
+
+def published_config(name: str) -> dict[str, Any] | None:
+    """Return a model's config at its real depth and width, if the table has those."""
+    if not (published := load_fixture("models")[name].get("published")):
+        return None
+    config = model_config(name, published["layers"])
+    text_config(config).update(published["sizes"])
+    return config
 
 
 def model_config(name: str, depth: int | None = None) -> dict[str, Any]:
     """Return a model's config. With a `depth`, its pattern of layers repeats until there are that many."""
     config: dict[str, Any] = copy.deepcopy(load_fixture("models")[name])
+    config.pop("published", None)
     if depth:
         text = text_config(config)
         text["num_hidden_layers"] = depth

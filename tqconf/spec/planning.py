@@ -32,6 +32,7 @@ class PlanRequest:
     depth: int | None = None  # None: the few layers that the fixture has
     settings: tuple[tuple[str, object], ...] = ()  # further ones, by the engine's own names
     deployment: Deployment | None = None  # its model and flags stand in place of all but the preset
+    cache_bytes: int | None = None  # plan the deployment's own sizes in this much, unless its flags pin the cache
 
     @property
     def control(self) -> "PlanRequest":
@@ -56,3 +57,6 @@ class CachePlan:
     decode_graph_tokens: list[int]  # the size of each full graph for decode batches
     first_step_tokens: int  # what the scheduler takes of a prompt longer than its budget
     steps: list[list[tuple[int, int]]]  # of a deployment's `bursts`: each request's cached and new tokens
+    cache_bytes: int
+    parameters: int  # on one GPU, without a drafter's
+    embedding_parameters: int  # those of them that checkpoints leave unquantized

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from tqconf.core.errors import BadInput
-from tqconf.core.gpus import Gpu
+from tqconf.core.gpus import GIB, Gpu
 from tqconf.spec.catalog import ANY_ENGINE
 from tqconf.spec.needs import MinContext, Need
 
@@ -56,6 +56,7 @@ class Target:
     arch: int
     gpu: Gpu | None  # None: run on the CPU, and emulate `arch` if the subject allows it
     server_arguments: tuple[str, ...] = ()  # a recipe's model and then its flags; empty without a recipe
+    memory_bytes: int = 24 * GIB  # of the GPU that the verdict is for
 
     @property
     def kind(self) -> SubjectKind:

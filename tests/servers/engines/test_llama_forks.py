@@ -4,7 +4,7 @@ import pytest
 
 from tests import llama
 from tests.faulty_proxy import forget_drafts_on_a_cache_hit, proxy
-from tests.support import Ran
+from tests.support import Ran, load_recipe
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
 from tqconf.core.errors import BadInput
@@ -12,7 +12,7 @@ from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer, respelled
 from tqconf.servers.flags import Flags
 from tqconf.servers.launcher import Launcher
-from tqconf.servers.recipe_files import SHIPPED, load_recipe
+from tqconf.servers.recipe_files import SHIPPED
 from tqconf.spec.floors import Floors
 
 OLD_HELP = """\

@@ -7,9 +7,10 @@ import pytest
 
 from tests.servers.launch_files.files import SAMPLES, command, read
 from tests.servers.launch_files.test_formats import POD, SERVICE, TWO_SERVICES
+from tests.support import load_recipe
 from tqconf.core.errors import BadInput
 from tqconf.servers.containers import ContainerRun
-from tqconf.servers.recipe_files import load_recipe, read_launch
+from tqconf.servers.recipe_files import read_launch
 
 INPUTS = SAMPLES / "inputs"
 LLM = SERVICE + "    command: m\n"

@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from tests.servers.launch_files.files import command, read
+from tests.support import load_recipe
 from tqconf.core.errors import BadInput
-from tqconf.servers.recipe_files import load_recipe, read_launch
+from tqconf.servers.recipe_files import read_launch
 
 FAKE_VLLM = """#!/bin/sh\nprintf '%s\\0' "${VLLM_A-unset}" "$@" >> "$RECORD"\n"""
 SOURCED = 'A=sourced FIRST=${1:-}; HERE=$(dirname "${BASH_SOURCE[0]}"); [[ ${BASH_SOURCE[0]} == "$0" ]] && A=main'

@@ -117,7 +117,11 @@ class ServingEngine(ABC):
     image: ClassVar[str] = NOTHING  # a regular expression for the names of its container images
     server_image: ClassVar[str] = NOTHING  # and one for those whose entry point takes a model as its first word
     installed_launch: ClassVar[tuple[str, ...]] = ()  # the command for the build that is installed here
-    reaches_outside: ClassVar[str] = NOTHING  # one for the flags that name code, files to write or other machines
+    # `tqconf check` runs nothing that a file names. These are regular expressions for flags.
+    brings_code: ClassVar[str] = (
+        NOTHING  # they bring code or machines that take part in serving, so it cannot judge them
+    )
+    reaches_outside: ClassVar[str] = NOTHING  # they name files or addresses, and change no answer
     package: ClassVar[str | None] = None  # the Python package that has to be installed for that command
     needs_model: ClassVar[bool] = True  # whether a recipe must name one
     takes_uuids: ClassVar[bool] = True  # in CUDA_VISIBLE_DEVICES, as CUDA itself does
@@ -170,6 +174,22 @@ class ServingEngine(ABC):
     def unknown_flags(self, recipe: Recipe) -> list[str]:
         """Return the flags that might set the cache's type, for all that is known of them."""
         return []
+
+    def model_name(self, recipe: Recipe) -> str:
+        """Return the name or the path under which the model's config is to be found."""
+        return str(recipe.model)
+
+    def unexercised_flags(self, recipe: Recipe) -> list[str]:
+        """Return the flags that change how the cache is used, in a way that only the real server shows."""
+        return []
+
+    def asks_for_a_gpu(self, recipe: Recipe) -> bool | None:
+        """Tell whether the server is to run on a GPU. None if it takes one where there is one."""
+        return None
+
+    def finds_a_gpu(self, make_command: Callable[[], Command]) -> bool:
+        """Tell whether the program can use a GPU, if it is one that would serve without one too."""
+        return True
 
     def lint(self, recipe: Recipe) -> Iterator[Remark]:
         """Yield what can be seen to be wrong with the recipe before it boots."""

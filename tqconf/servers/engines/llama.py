@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -62,8 +62,9 @@ class LlamaServerApi:
         props = transport.optional_json("/props")
         context = props.get("default_generation_settings", {}).get("n_ctx")
         slots = props.get("total_slots")
-        capacity = context * slots if context and slots else None  # less, if the slots share their cells
+        capacity = context * slots if context and slots else None
         info = ServerInfo(model["id"], context, capacity=capacity, version=props.get("build_info"), batches=slots != 1)
+        info = replace(info, slots_may_share=slots != 1)
         return info if props else None
 
     def counters_in(self, event: dict[str, Any]) -> Counters | None:
@@ -104,7 +105,8 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         "LLAMA_ARG_DEVICE": "--device",
     }
     image = r"llama[-._]?(server|cpp)"
-    reaches_outside = r"--(hf-.*|.*-url|docker-repo|rpc|log-file|.*-cache-(dynamic|static)|path|ssl-.*|models-.*)|-hf.*"
+    brings_code = r"--(rpc|models-(dir|preset))"
+    reaches_outside = r"--(hf-.*|.*-url|docker-repo|log-file|.*-cache-(dynamic|static)|path|ssl-.*|models-.*)|-hf.*"
     installed_launch = ("llama-server",)
     needs_model = False  # it can download one, with -hf
     own_symptoms = frozenset({"last-step-lost"})
@@ -162,6 +164,31 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         help_text = self._installed_help(recipe)
         known = _offered(help_text) or {*self.aliases.values(), "--host", "--port"}
         return [name for name in respelled(recipe, help_text).flags.names if name not in known]
+
+    def model_name(self, recipe: Recipe) -> str:
+        downloaded = (recipe.flags.value(name) for name in ("--hf-repo", "-hf", "-hfr", "--model-url", "-mu"))
+        return str(recipe.model) or next(filter(None, downloaded), "").rsplit(":", 1)[0]
+
+    def asks_for_a_gpu(self, recipe: Recipe) -> bool | None:
+        variables = USER_ENVIRONMENT | dict(recipe.environment)
+        layers = [item[-1] for item in recipe.flags.items if item[0] in ("-ngl", "--gpu-layers", "--n-gpu-layers")]
+        layers = layers or list(filter(None, [variables.get("LLAMA_ARG_N_GPU_LAYERS")]))
+        device = recipe.flags.value("--device") or recipe.flags.value("-dev")
+        if layers[-1:] == ["0"] or device == "none":
+            return False
+        placing = ("--tensor-split", "-ts", "--split-mode", "-sm", "--main-gpu", "-mg", "--n-cpu-moe", "-ncmoe")
+        names_gpus = dict(recipe.environment).get("CUDA_VISIBLE_DEVICES") or "--gpus" in " ".join(recipe.launch)
+        return True if layers or device or names_gpus or any(name in recipe.flags for name in placing) else None
+
+    def finds_a_gpu(self, make_command: Callable[[], Command]) -> bool:
+        command = make_command()
+        variables = {
+            name: value for name, value in (USER_ENVIRONMENT | dict(command.variables)).items() if value is not None
+        }
+        listing = _output([*command.words, "--list-devices"], variables)
+        if command.cleanup:
+            _output(command.cleanup, variables)
+        return listing is not None and re.search(r"(?m)^\s+(CUDA|Vulkan|ROCm)\d+:", listing) is not None
 
     def lint(self, recipe: Recipe) -> Iterator[Remark]:
         if recipe.flags.value("--flash-attn") == "off" and _type_of(recipe.flags, VALUES) not in UNQUANTIZED:
@@ -230,10 +257,14 @@ class LlamaServer(LlamaServerApi, ServingEngine):
 
 @cache
 def _help(program: str, variables: tuple[tuple[str, str], ...]) -> str:
+    return _output([program, "--help"], USER_ENVIRONMENT | dict(variables)) or ""
+
+
+def _output(words: Sequence[str], variables: dict[str, str]) -> str | None:
+    """Return what a command prints, or None if it does not succeed."""
     with suppress(OSError, subprocess.SubprocessError):
-        environment = USER_ENVIRONMENT | dict(variables)
-        return subprocess.run([program, "--help"], capture_output=True, text=True, env=environment, timeout=60).stdout
-    return ""
+        return subprocess.run(words, capture_output=True, text=True, env=variables, timeout=60, check=True).stdout
+    return None
 
 
 def _spec_types(flags: Flags) -> list[str]:

@@ -49,7 +49,29 @@ _COST_OF_GRAPH_MODE = {
 }
 # The GPUs of one replica are the product of these. Expert and decode context parallelism share the same ones.
 _PARALLEL_SIZES = ("--tensor-parallel-size", "--pipeline-parallel-size", "--prefill-context-parallel-size")
+_UNEXERCISED = re.compile(
+    r"--((pipeline|data|decode-context|prefill-context)-parallel-size|kv-offloading-size|ubatch-size|enable-dbo"
+    r"|kv-sharing-fast-prefill|use-replayssm|mm-encoder-only|diffusion-config)"
+)
+_USUAL_VALUES = {
+    "--distributed-executor-backend": ("mp", "uni"),
+    "--load-format": (
+        "auto",
+        "hf",
+        "safetensors",
+        "fastsafetensors",
+        "instanttensor",
+        "runai_streamer",
+        "mistral",
+        "pt",
+    ),
+    "--model-impl": ("auto", "vllm"),
+    "--runner": ("auto", "generate"),
+    "--convert": ("auto", "none"),
+}
 _READ_HERE = [
+    *("--data-parallel-size", "--decode-context-parallel-size", "--kv-offloading-size", "--worker-cls"),
+    *("--worker-extension-cls", "--scheduler-cls", "--kv-transfer-config", "--logits-processors", "--hf-config-path"),
     *(SPECULATION, COMPILATION, GDN_PREFILL, *_PARALLEL_SIZES, "--optimization-level"),
     *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--enforce-eager", "--no-enforce-eager"),
     *("--async-scheduling", "--no-async-scheduling", "--enable-prefix-caching", "--no-enable-prefix-caching"),
@@ -81,10 +103,13 @@ class Vllm(ServingEngine):
     server_image = "vllm-openai"
     installed_launch = ("vllm", "serve")
     package = "vllm"
+    brings_code = (
+        r"--(.*-cls|.*plugin|middleware|logits-processors|model-class-overrides|(kv|ec|weight)-transfer-config|tool-server"
+        r"|nnodes|node-rank|headless.*|data-parallel-(?!size).*)"
+    )
     reaches_outside = (
-        r"--(.*-cls|.*plugin.*|middleware|logits-processors|trust-remote-code|otlp-.*|kv-(transfer|events)-config"
-        r"|profiler-config|log-config-file|ssl-.*|root-path|nnodes|node-rank|master-.*|data-parallel-.*|headless"
-        r"|distributed-executor-backend|download-dir)"
+        r"--(trust-remote-code|otlp-.*|.*-events-config|profiler-config|log-config-file|ssl-.*|enable-ssl-refresh"
+        r"|root-path|master-.*|download-dir|distributed-executor-backend)"
     )
     takes_uuids = False  # releases before 0.24.0 call int() on each name
     default_chunk = 2048
@@ -150,6 +175,19 @@ class Vllm(ServingEngine):
             met["unusual-head-size"] = recipe.canary.head_dim not in _USUAL_HEAD_DIMS
             met["scoring-options"] = recipe.canary.kind == "gemma4"
         return met
+
+    def model_name(self, recipe: Recipe) -> str:
+        return recipe.flags.value("--hf-config-path") or str(recipe.model)
+
+    def asks_for_a_gpu(self, recipe: Recipe) -> bool | None:
+        return True
+
+    def unexercised_flags(self, recipe: Recipe) -> list[str]:
+        def is_on(name: str) -> bool:
+            return not (name.endswith("-size") and recipe.flags.value(name) == ("1" if "parallel" in name else "0"))
+
+        found = [name for name in recipe.flags.names if _UNEXERCISED.fullmatch(name) and is_on(name)]
+        return found + [name for name, usual in _USUAL_VALUES.items() if recipe.flags.value(name) not in (None, *usual)]
 
     def lint(self, recipe: Recipe) -> Iterator[Remark]:
         yield from lint_flags(recipe)

@@ -2,6 +2,7 @@
 
 from tqconf.canaries import CANARIES, Canary, ballast, dflash, family_named_in
 from tqconf.canaries.files import canary_meant_by
+from tqconf.canaries.vocabulary import CONTEXT
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
 
@@ -9,6 +10,7 @@ CANARY_CONTEXT = 16384
 CANARY_REQUESTS = 4
 _BOUND_TO_MODEL = (
     r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
+    r"|model-loader-.*|safetensors-.*|config-format|ignore-patterns|enable-extensible-kv-cache|offload-.*|cpu-offload-params"
     r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*"
     r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids)|-ep"
 )
@@ -30,6 +32,10 @@ def served_on_canary(recipe: Recipe) -> Recipe:
         recipe = recipe.without_flags("--no-language-model-only").with_flags("--language-model-only")
         untested += [] if recipe.canary else ["any vision encoder"]
     recipe = _without_layer_numbers(recipe).with_canary(canary, _BOUND_TO_MODEL, *untested)
+    if (recipe.settings.context or 0) > CONTEXT:
+        recipe = recipe.with_flags(f"--max-model-len={CONTEXT}").with_untested(
+            f"more than {CONTEXT:,} tokens of context"
+        )
     recipe = recipe.with_limit("--max-model-len", CANARY_CONTEXT, "tokens of context")
     recipe = recipe.with_limit("--max-num-seqs", CANARY_REQUESTS, "requests at once")
     return with_canary_memory(recipe, canary)

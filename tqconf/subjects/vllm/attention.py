@@ -34,9 +34,10 @@ def _other_arguments(flags: tuple[str, ...]) -> dict[str, Any]:
     """Return a deployment's arguments, but for those that are about the sizes and the drafter of its own model."""
     if not flags:
         return {}
-    from tqconf.subjects.vllm.deployment import engine_arguments, take_drafter
+    from tqconf.subjects.vllm.deployment import take_drafter
+    from tqconf.subjects.vllm.server_flags import layer_arguments
 
-    arguments = engine_arguments(flags)
+    arguments = layer_arguments(flags)
     take_drafter(arguments)
     return {name: value for name, value in arguments.items() if not re.search("parallel|mamba|capture|long_", name)}
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import tempfile
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,7 +20,6 @@ from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.usage.usage_lib import UsageContext
 
-from tqconf.core.blame import blame_by_control
 from tqconf.core.errors import UnknownModel
 from tqconf.subjects.vllm.drafters import drafter_model
 
@@ -45,6 +45,10 @@ def _stand_in_for_remote_code(model_type: str) -> None:
                 AutoConfig.register(model_type, candidate)
 
 
+def _for_a_shape(model: dict[str, Any]) -> dict[str, Any]:
+    return {"model": _model_folder(json.dumps(model)), "skip_tokenizer_init": True, "language_model_only": True}
+
+
 def engine_config(
     model: dict[str, Any],
     preset: str | None,
@@ -68,7 +72,7 @@ def engine_config(
             drafter["model"] = _model_folder(json.dumps(own_model))
         arguments["speculative_config"] = drafter | (drafter_options or {})
     usage = UsageContext.OPENAI_API_SERVER if as_a_server else None
-    arguments |= {"model": _model_folder(json.dumps(model)), "skip_tokenizer_init": True, "language_model_only": True}
+    arguments = _for_a_shape(model) | arguments
 
     def build(cache_dtype: str) -> Any:
         try:
@@ -78,8 +82,17 @@ def engine_config(
 
     config = build(f"turboquant_{preset}" if preset else "auto")
     if isinstance(config, Exception):
-        raise blame_by_control(config, control_passes=not isinstance(build("auto"), Exception), if_shared=UnknownModel)
+        if isinstance(unquantized := build("auto"), Exception):
+            raise UnknownModel(f"{unquantized}; that is with an unquantized cache too") from unquantized
+        raise config
     return config
+
+
+def takes_model(model: dict[str, Any], **arguments: Any) -> bool:
+    """Tell whether the model's part of the config can be built. That reads no file of the checkpoint."""
+    with suppress(ValueError, KeyError):
+        return bool(EngineArgs(**_for_a_shape(model), **arguments).create_model_config())
+    return False
 
 
 def cache_flag_choices() -> list[tuple[str, object]]:

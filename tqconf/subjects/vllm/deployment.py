@@ -1,54 +1,29 @@
-"""What the build's own argument parser and configuration make of a deployment's flags."""
+"""What the build's own configuration makes of a deployment's flags and model."""
 
 import json
-from argparse import ArgumentParser
-from functools import cache
-from typing import Any, NoReturn
+import re
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
-from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.cli.serve import make_arg_parser
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+from pydantic import ValidationError
 
-from tqconf.core.errors import Inconclusive
-from tqconf.spec.deployment import Deployment, EffectiveSettings
+from tqconf.core.errors import Inconclusive, UnknownModel
+from tqconf.core.gpus import GIB
+from tqconf.spec.deployment import Deployment, DoesNotStart, EffectiveSettings, MemorySettings
 from tqconf.spec.models import text_config
-from tqconf.subjects.vllm.config import engine_config
+from tqconf.subjects.vllm.config import engine_config, takes_model
+from tqconf.subjects.vllm.server_flags import engine_arguments
 
-# The groups of `vllm serve --help` that bear on attention, and the flags of other groups that do.
-_GROUPS = ("Attention", "Cache", "Scheduler", "Compilation", "Mamba", "Kernel")
-_FLAGS = (
-    *("dtype", "enforce_eager", "max_model_len", "disable_sliding_window", "disable_cascade_attn"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "optimization_level", "performance_mode"),
-    *("attention_config", "compilation_config", "kernel_config", "additional_config"),
-    *("speculative_config", "spec_method", "spec_model", "spec_tokens"),
-)
-_SET_BY_THE_CASES = ("kv_cache_dtype", "kv_cache_memory_bytes", "num_gpu_blocks_override", "gpu_memory_utilization")
 _DRAFTER_FIELDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
-
-
-def _refuse(message: str) -> NoReturn:
-    raise Inconclusive(f"this build does not take the flags: {message}")
-
-
-@cache
-def _parser() -> ArgumentParser:
-    parser: ArgumentParser = make_arg_parser(FlexibleArgumentParser())
-    parser.error = _refuse  # type: ignore[method-assign]
-    return parser
-
-
-def engine_arguments(flags: tuple[str, ...]) -> dict[str, Any]:
-    """Parse a server's flags, and return those that bear on attention, as arguments of `EngineArgs`."""
-    parser = _parser()
-    given, defaults = (vars(parser.parse_args(list(words))) for words in (flags, ()))
-    groups = [group for group in parser._action_groups if str(group.title).startswith(_GROUPS)]
-    names = {*_FLAGS, *(action.dest for group in groups for action in group._group_actions)}
-    return {
-        name: value
-        for name, value in given.items()
-        if name in names and name in EngineArgs.__dataclass_fields__ and value != defaults[name]
-        if name not in _SET_BY_THE_CASES and not name.endswith("_cls") and "offload" not in name
-    }
+_OF_THE_DRAFT_CHECKPOINT = ("model", "method", "revision", "code_revision", "quantization")
+# A worker with no GPU is one rank of one stage, and moves nothing to the host.
+_BEYOND_A_DRY_WORKER = re.compile(
+    r"(pipeline|data|decode_context|prefill_context)_parallel.*|.*offload.*|enable_extensible_kv_cache|.*lora.*"
+    r"|enable_(sleep_mode|cumem_allocator|dbo|eplb|elastic_ep)|ubatch_size"
+)
+_OF_THE_EMULATION = re.compile(r"flashinfer|not installed|cumem|sleep mode|\bray\b|available GPUs", re.IGNORECASE)
+_EXTENSIBLE_CACHE = "vllm.v1.worker.extensible_kv_cache"
 
 
 def take_drafter(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -66,19 +41,93 @@ def _kind_of(drafter: dict[str, Any]) -> str:
     return str(drafter.get("method") or ("ngram" if named == "ngram" else "draft_model"))
 
 
-def deployed_config(deployment: Deployment, preset: str | None, **overrides: Any) -> Any:
+def _config(model: dict[str, Any], preset: str | None, arguments: dict[str, Any]) -> Any:
     """Build the config that `vllm serve` would, with a drafter of the same kind that needs no download."""
-    arguments = engine_arguments(deployment.flags) | overrides
-    model = json.loads(deployment.model)
-    text = text_config(model)  # the flags that stretch a model's positions are not among those that are kept
-    text["max_position_embeddings"] = max(text.get("max_position_embeddings", 0), arguments.get("max_model_len", 0))
-    if arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1) > 1:
+    arguments = dict(arguments)
+    if any(name.endswith("parallel_size") for name in arguments):
         arguments["distributed_executor_backend"] = "mp"  # so that vLLM does not ask for a GPU for each rank
     drafter = take_drafter(arguments)
     kind = _kind_of(drafter) if drafter else None
     drafts = drafter.get("num_speculative_tokens") or 1
-    options = {name: value for name, value in drafter.items() if name not in ("model", "method", "revision")}
+    options = {name: value for name, value in drafter.items() if name not in _OF_THE_DRAFT_CHECKPOINT}
     return engine_config(model, preset, kind, drafts, drafter_options=options, as_a_server=True, **arguments)
+
+
+def _quantization_of(model: dict[str, Any]) -> dict[str, Any]:
+    return dict(model.get("quantization_config") or text_config(model).get("quantization_config") or {})
+
+
+def _check_quantization_name(model: dict[str, Any], name: str) -> None:
+    """Check that the flag names a method of the build, or a checkpoint's format for which the build has one."""
+    as_a_format = model | {"quantization_config": {"quant_method": name.replace("_", "-")}}
+    if not any(takes_model(one, quantization=name) for one in (model, as_a_format)):
+        raise Inconclusive(
+            f"the build has no --quantization {name}, unless the checkpoint chooses one: give --tq-model-config"
+        )
+
+
+def _in_words(refusal: BaseException | None) -> str:
+    if isinstance(refusal, ValidationError):  # whose own text has the whole input, and a link to pydantic's manual
+        return "; ".join(": ".join([*map(str, error["loc"]), error["msg"]]) for error in refusal.errors())
+    return " ".join(str(refusal).split())
+
+
+def _has_stand_in_drafter(arguments: dict[str, Any]) -> bool:
+    drafter = take_drafter(dict(arguments))
+    return bool(drafter) and _kind_of(drafter) != "ngram" and (_kind_of(drafter) != "mtp" or "model" in drafter)
+
+
+def deployed_config(deployment: Deployment, preset: str | None) -> Any:
+    """Return the config for all of a deployment's flags. Raise DoesNotStart if the build refuses them."""
+    model = json.loads(deployment.model)
+    arguments = engine_arguments(deployment.flags)
+    if "quantization" in arguments and not deployment.model_is_own:
+        _check_quantization_name(model, arguments.pop("quantization"))
+    try:
+        return _config(model, preset, {"language_model_only": False} | arguments)
+    except UnknownModel as shared_with_the_control:
+        refusal = shared_with_the_control.__cause__
+    _config(model, None, {})  # raises if the model alone is what the build does not take
+    said = _in_words(refusal)
+    is_deliberate = isinstance(refusal, (ValueError, NotImplementedError, AssertionError))
+    if not is_deliberate or _has_stand_in_drafter(arguments) or _OF_THE_EMULATION.search(said):
+        raise Inconclusive(f"the flags cannot be set up without the real model and its GPUs: {said}")
+    raise DoesNotStart(f"the build refuses the flags: {said}")
+
+
+def weightless_config(deployment: Deployment, preset: str | None, **overrides: Any) -> Any:
+    """Return the config in which a dry worker can build the deployment's model."""
+    model = json.loads(deployment.model)
+    arguments = engine_arguments(deployment.flags)
+    arguments = {name: value for name, value in arguments.items() if not _BEYOND_A_DRY_WORKER.fullmatch(name)}
+    quantization = _quantization_of(model)
+    if not (quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")):  # may replace the preset
+        arguments.pop("quantization", None)
+        for part in (model, text_config(model)):
+            part.pop("quantization_config", None)
+    return _config(model, preset, arguments | overrides | {"language_model_only": True})
+
+
+def _memory_settings(config: Any) -> MemorySettings:
+    cache, model = config.cache_config, config.model_config
+    text = model.hf_text_config
+    margin = None
+    if getattr(cache, "enable_extensible_kv_cache", False) and find_spec(_EXTENSIBLE_CACHE):
+        sizing = vars(import_module(_EXTENSIBLE_CACHE))
+        margin = sizing.get("KV_CACHE_MARGIN_FLOOR_BYTES", 0) - sizing.get("KV_CACHE_NON_TORCH_RESERVE_BYTES", 0)
+    layer_types = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    expert_width = (getattr(text, "moe_intermediate_size", 0) or 0) * (getattr(text, "num_experts_per_tok", 0) or 0)
+    width = expert_width or getattr(text, "intermediate_size", 0)
+    width = min(width) if isinstance(width, list) else width
+    offloading = getattr(getattr(config, "offload_config", None), "uva", cache)
+    return MemorySettings(
+        share=getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization),
+        cache_is_pinned=bool(getattr(cache, "kv_cache_memory_bytes", None) or cache.num_gpu_blocks_override),
+        measured_margin_bytes=margin,
+        offloaded_weight_bytes=getattr(offloading, "cpu_offload_gb", 0) * GIB,
+        attention_layers=sum(kind != "linear_attention" for kind in layer_types),
+        mlp_bytes_per_token=3 * 2 * width // config.parallel_config.tensor_parallel_size,  # gate, up and their product
+    )
 
 
 def _scoring_options(config: Any) -> tuple[str, ...]:
@@ -115,4 +164,6 @@ def settings_of(deployment: Deployment) -> EffectiveSettings:
         max_requests=scheduler.max_num_seqs,
         max_context=model.max_model_len,
         max_chunk=scheduler.max_num_batched_tokens,
+        images_attend_both_ways=bool(getattr(model, "is_mm_prefix_lm", False)),
+        memory=_memory_settings(config),
     )

@@ -3,6 +3,7 @@
 It changes the process for good, so it lives in the child process.
 """
 
+import mmap
 import re
 from typing import Any
 from unittest.mock import MagicMock
@@ -26,6 +27,7 @@ from tqconf.subjects.vllm.config import runner_module
 
 LOAD_FORMAT = "tqconf-shapes"
 LARGE = 2**24
+MAP_NORESERVE = 0x4000  # so that a cache may be larger than the host's memory
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -48,8 +50,11 @@ class UntouchedMemory(TorchFunctionMode):
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
         if func is torch.Tensor.pin_memory:
             return args[0]
-        if func is torch.zeros and (empty := torch.empty(*args, **kwargs)).numel() > LARGE:
-            return empty
+        if func is torch.zeros and (shape := torch.empty(*args, **kwargs | {"device": "meta"})).numel() > LARGE:
+            if str(kwargs.get("device") or torch.get_default_device()) == "meta":
+                return shape
+            memory = mmap.mmap(-1, shape.nbytes, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+            return torch.frombuffer(memory, dtype=shape.dtype).view(shape.shape)
         return func(*args, **kwargs)
 
 
@@ -98,7 +103,7 @@ class DryWorker(Worker):  # type: ignore[misc]
             self.model_runner.load_model()
 
     def determine_available_memory(self) -> int:
-        return PLANNED_BYTES
+        return self.cache_config.kv_cache_memory_bytes or PLANNED_BYTES
 
     def disable_extensible_kv_cache(self) -> None:
         self.cache_config.enable_extensible_kv_cache = False

@@ -1,6 +1,7 @@
 """Start vLLM's own engine core on a dry worker, and read back what it planned and allocated."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import cache
@@ -27,22 +28,28 @@ DEPLOYED_CONTEXT = 16384  # at most, so that a large model's unquantized control
 DEPLOYED_REQUESTS = 8
 
 
-def _deployed_config(deployment: Deployment, preset: str | None) -> Any:
-    """Return a deployment's config for one stage of its pipeline, with its sizes cut down to what is planned for."""
-    from tqconf.subjects.vllm.deployment import deployed_config
+def _deployed_config(request: PlanRequest, deployment: Deployment) -> Any:
+    """Return a deployment's config for one stage of its pipeline, at its own sizes or at smaller ones."""
+    from tqconf.subjects.vllm.deployment import deployed_config, weightless_config
 
-    whole = deployed_config(deployment, preset)
-    sizes = {
-        "max_model_len": min(whole.model_config.max_model_len, DEPLOYED_CONTEXT),
-        "max_num_batched_tokens": min(whole.scheduler_config.max_num_batched_tokens, DEPLOYED_CONTEXT),
-        "max_num_seqs": min(whole.scheduler_config.max_num_seqs, DEPLOYED_REQUESTS),
-    }
-    return deployed_config(deployment, preset, pipeline_parallel_size=1, **sizes, **_DRY)
+    whole = deployed_config(deployment, request.preset)
+    cache = whole.cache_config
+    if request.cache_bytes:
+        sizes = {"kv_cache_memory_bytes": getattr(cache, "kv_cache_memory_bytes", None) or request.cache_bytes}
+    else:
+        sizes = {
+            "max_model_len": min(whole.model_config.max_model_len, DEPLOYED_CONTEXT),
+            "max_num_batched_tokens": min(whole.scheduler_config.max_num_batched_tokens, DEPLOYED_CONTEXT),
+            "max_num_seqs": min(whole.scheduler_config.max_num_seqs, DEPLOYED_REQUESTS),
+            "kv_cache_memory_bytes": None,
+            "num_gpu_blocks_override": None,
+        }
+    return weightless_config(deployment, request.preset, **sizes, **_DRY)
 
 
 def _config(request: PlanRequest) -> Any:
     if request.deployment:
-        return _deployed_config(request.deployment, request.preset)
+        return _deployed_config(request, request.deployment)
     arguments: dict[str, Any] = {
         "tensor_parallel_size": request.tensor_parallel,
         "max_model_len": PLANNED_CONTEXT,
@@ -75,6 +82,13 @@ def _layer_plans(config: Any, cache_config: Any) -> dict[str, LayerPlan]:
     return plans
 
 
+def _allocated_bytes(config: Any, names: Iterable[str]) -> int:
+    """Return the size of these layers' caches. Layers of different groups share their memory."""
+    caches = [config.compilation_config.static_forward_context[name].kv_cache for name in names]
+    storages = [(cache if isinstance(cache, torch.Tensor) else cache[0]).untyped_storage() for cache in caches]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def _decode_graph_tokens(runner: Any) -> list[int]:
     if hasattr(runner, "cudagraph_dispatcher"):
         graphs = dict(runner.cudagraph_dispatcher.get_capture_descs())
@@ -100,14 +114,18 @@ def _plan(request: PlanRequest) -> CachePlan:
         modules = set(runner.get_model().modules())
         own = [name for name in layers if config.compilation_config.static_forward_context[name] in modules]
         context, chunk = config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
+        weights = {name: weight.numel() for name, weight in runner.get_model().named_parameters()}
         return CachePlan(
             layers={extract_layer_index(name): layers[name] for name in sorted(own, key=extract_layer_index)},
             drafter_layers=[plan for name, plan in layers.items() if name not in own],
             tokens=PLANNED_CONTEXT * get_max_concurrency_for_kv_cache_config(config, runner.kv_cache_config),
             graph_mode=config.compilation_config.cudagraph_mode.name,
             decode_graph_tokens=_decode_graph_tokens(runner),
-            steps=steps_of_bursts(core, chunk, context) if request.deployment else [],
+            steps=steps_of_bursts(core, chunk, context) if request.deployment and not request.cache_bytes else [],
             first_step_tokens=first_step_tokens(core, min(3 * chunk, context - 1)),
+            cache_bytes=_allocated_bytes(config, layers),
+            parameters=sum(weights.values()),
+            embedding_parameters=sum(count for name, count in weights.items() if re.search("embed|lm_head", name)),
         )
 
 
@@ -122,6 +140,8 @@ def _plan_or_failure(request: PlanRequest) -> CachePlan | Exception:
 def plan_cache(request: PlanRequest) -> CachePlan:
     """Start the engine, and return its plan. A model that does not start unquantized either is no failure."""
     plan = _plan_or_failure(request)
+    if isinstance(plan, Exception) and request.cache_bytes:  # an unquantized cache would need far more
+        raise plan
     if isinstance(plan, Exception):
         control_passes = isinstance(_plan_or_failure(request.control), CachePlan)
         raise blame_by_control(plan, control_passes=control_passes, if_shared=HarnessError)

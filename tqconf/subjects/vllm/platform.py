@@ -15,7 +15,7 @@ import torch
 from tqconf.core.errors import HarnessError
 from tqconf.emulation.flash_attention import flash_attn_varlen_func
 
-_OTHER_PROPERTIES = {"total_memory": 24 * 2**30, "multi_processor_count": 82, "is_integrated": False}  # an RTX 3090's
+_OTHER_PROPERTIES = {"multi_processor_count": 82, "is_integrated": False}  # an RTX 3090's
 
 
 class _EmptyExtensions(MetaPathFinder, Loader):
@@ -64,20 +64,22 @@ def _remove_compiled_operations() -> None:
     torch.library.register_fake = unless_absent
 
 
-def _describe_gpu(arch: int) -> None:
+def _describe_gpu(arch: int, memory: int) -> None:
     major, minor = divmod(arch, 10)
-    gpu = SimpleNamespace(name=f"emulated sm_{arch}", major=major, minor=minor, **_OTHER_PROPERTIES)
+    gpu = SimpleNamespace(
+        name=f"emulated sm_{arch}", major=major, minor=minor, total_memory=memory, **_OTHER_PROPERTIES
+    )
     answers = {"get_device_capability": (major, minor), "get_device_name": gpu.name, "get_device_properties": gpu}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda device=None, answer=answer: answer)
     torch.accelerator.empty_cache = lambda: None
 
 
-def emulate_gpu(arch: int) -> None:
+def emulate_gpu(arch: int, memory_bytes: int) -> None:
     _remove_compiled_operations()
     sys.modules["flashinfer"] = None  # type: ignore[assignment]  # it needs a driver; vLLM takes it for not installed
     os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-    _describe_gpu(arch)
+    _describe_gpu(arch, memory_bytes)
 
     from vllm import platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform

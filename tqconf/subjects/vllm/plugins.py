@@ -58,6 +58,7 @@ class PluginReport:
         skipped = sorted(self._with_status("skipped"), key=lambda patch: patch[1] == genesis.NOT_SWITCHED_ON)
         facts = {
             "plugins": ", ".join(sorted(self.loaded)) or "none",
+            "foreign plugins": ", ".join(foreign_plugins()),
             "patches": ", ".join(name for name, _ in self._with_status("applied")),
             "failed plugins": _listing(self.failed.items(), width=700),
             "failed patches": _listing(self._with_status("failed"), width=200),
@@ -66,12 +67,13 @@ class PluginReport:
         return {key: text for key, text in facts.items() if text}
 
 
-def has_foreign_plugins() -> bool:
-    """Tell whether a plugin is installed that is neither vLLM's nor the suite's. Nothing is imported."""
-    return any(
-        not any(f"{entry.module}.".startswith(f"{package}.") for package in _HARMLESS_PACKAGES)
+def foreign_plugins() -> list[str]:
+    """Return the installed plugins that are neither vLLM's nor the suite's. Nothing is imported."""
+    return sorted(
+        entry.name
         for group in (GENERAL, PLATFORM)
         for entry in metadata.entry_points(group=group)
+        if not any(f"{entry.module}.".startswith(f"{package}.") for package in _HARMLESS_PACKAGES)
     )
 
 

@@ -26,7 +26,7 @@ from tqconf.spec.models import model_config
 from tqconf.spec.target import Target
 from tqconf.subjects import prepare_process
 from tqconf.subjects.vllm.genesis import Patch
-from tqconf.subjects.vllm.plugins import PluginReport, has_foreign_plugins, watching
+from tqconf.subjects.vllm.plugins import PluginReport, foreign_plugins, watching
 
 # What each process has imported by the time that it loads the plugins.
 _API_SERVER_IMPORTS = ("vllm.entrypoints.cli.main", "vllm.entrypoints.cli.serve")
@@ -104,7 +104,7 @@ def _import_vllm(target: Target, modules: tuple[str, ...] = ()) -> None:
     if target.gpu is None:
         from tqconf.subjects.vllm.platform import emulate_gpu
 
-        emulate_gpu(target.arch)
+        emulate_gpu(target.arch, target.memory_bytes)
     for module in modules:
         if find_spec(module):
             import_module(module)
@@ -175,7 +175,7 @@ def start_like_a_server(target: Target) -> PluginReport:
     """
     sys.argv = command_line(target)
     report = PluginReport()
-    if not has_foreign_plugins():
+    if not foreign_plugins():
         with watching(report):
             _import_vllm(target)
             _load_plugins()
