@@ -1,8 +1,66 @@
 """The steps that the cases of a whole build share with those of one deployment."""
 
+from collections.abc import Sequence
+
+from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.engine_driver import EngineDriver
 
 LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
+
+
+def assert_serves_request(engine: EngineDriver, steps: Sequence[int], cached: int = 0) -> None:
+    """Take one request through steps with so many new tokens each."""
+    engine.prefill(lengths=[cached])
+    for new in steps:
+        assert_matches_oracle(engine.step(new_tokens=[new]))
+
+
+def assert_replay_reads_the_context(engine: EngineDriver, lengths: Sequence[int]) -> None:
+    """Capture a graph for as many requests as there are lengths, and replay their decode or verify step."""
+    engine.capture(requests=[len(lengths)])
+    engine.prefill(lengths)
+    assert_replay_matches_oracle(engine, [engine.config.decode_len] * len(lengths))
+
+
+def assert_replay_follows_the_batch(engine: EngineDriver) -> None:
+    """Replay up to three requests, and then fewer, with other lengths and blocks."""
+    lengths = [15, 2, 6][: engine.config.max_requests]
+    new = engine.config.decode_len
+    engine.capture(requests=list({len(lengths), 1}))
+    engine.prefill(lengths)
+
+    assert_replay_matches_oracle(engine, [new] * len(lengths))
+    engine.reject(len(lengths) - 1, new - 1)
+    engine.finish(0)
+    if not engine.requests:
+        engine.prefill(lengths=[5])
+    assert_replay_matches_oracle(engine, [new] * len(engine.requests))  # in other rows, and two are padded to three
+    if len(engine.requests) == 2:
+        assert_replay_matches_oracle(engine, [new, 0])
+        assert_matches_oracle(engine.step(new_tokens=[1, new + 2]))  # only a graph for mixed batches takes this
+
+
+def assert_ignores_host_lengths(engine: EngineDriver, prompts: Sequence[int], host_slack: int) -> None:
+    """Run a verify step beside a prompt of each size, where 0 is none, while the host's lengths are too long."""
+    engine.prefill(lengths=[11, 0])
+    for prompt in prompts:
+        assert_matches_oracle(engine.step(new_tokens=[engine.config.decode_len, prompt], host_slack=host_slack))
+
+
+def assert_serves_largest_batch(engine: EngineDriver) -> None:
+    """Let the most requests decode: first by themselves, and then beside a prompt, which runs them without a graph."""
+    requests = engine.config.max_requests
+    engine.prefill(lengths=[3] * requests)
+
+    assert_matches_oracle(engine.step(new_tokens=[1] * requests))
+    assert_matches_oracle(engine.step(new_tokens=[1] * (requests - 1) + [engine.config.decode_len + 1]))
+
+
+def assert_serves_longest_context(engine: EngineDriver) -> None:
+    """End the longest context with a long chunk, or with as much of one as the engine's limits allow."""
+    config = engine.config
+    chunk = min(LONG_CHUNK, config.step_tokens, config.max_context // 2 + 1)
+    assert_serves_request(engine, [chunk], cached=config.max_context - chunk)
 
 
 def memory_of_long_chunks(engine: EngineDriver) -> tuple[int, float]:

@@ -5,7 +5,7 @@ A case whose step the settings rule out ends `unsupported`.
 
 from dataclasses import replace
 
-from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
+from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.deployed import captured_requests, engine_of, with_scratch_in_proportion
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
@@ -13,7 +13,14 @@ from tqconf.core.errors import NotApplicable
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.deployment import Deployment
 
-from .shared_checks import LONG_CHUNK
+from .shared_checks import (
+    assert_ignores_host_lengths,
+    assert_replay_follows_the_batch,
+    assert_replay_reads_the_context,
+    assert_serves_largest_batch,
+    assert_serves_longest_context,
+    assert_serves_request,
+)
 
 pytestmark = for_deployments
 
@@ -25,10 +32,8 @@ def start(drivers: Drivers, deployment: Deployment) -> EngineDriver:
 @requirement("ENG-2")
 def test_request_from_its_prompt_to_decode(drivers: Drivers, deployment: Deployment) -> None:
     engine = start(drivers, deployment)
-    engine.prefill(lengths=[0])
 
-    for new in (18, 2, engine.config.decode_len, 1):
-        assert_matches_oracle(engine.step(new_tokens=[new]))
+    assert_serves_request(engine, steps=[18, 2, engine.config.decode_len, 1])
 
 
 @requirement("ENG-4")
@@ -37,25 +42,16 @@ def test_decode_or_verify_step_with_all_heads(drivers: Drivers, deployment: Depl
     settings = drivers.settings_of(deployment)
     config = engine_of(deployment, settings, drivers.device)
     layer = replace(config.layer, query_heads=settings.query_heads, kv_heads=settings.kv_heads)
-    engine = drivers.engine(replace(config, layer=layer))
-    engine.capture(requests=[1])
-    engine.prefill(lengths=[3])
 
-    assert_replay_matches_oracle(engine, [config.decode_len])
+    assert_replay_reads_the_context(drivers.engine(replace(config, layer=layer)), lengths=[3])
 
 
 @requirement("ENG-8")
 def test_replay_follows_the_batch(drivers: Drivers, deployment: Deployment) -> None:
     engine = start(drivers, deployment)
     engine.require_graphs()
-    requests = min(engine.config.max_requests, 2)
-    engine.capture(requests=[requests])
-    engine.prefill(lengths=[15, 2][:requests])
 
-    assert_replay_matches_oracle(engine, [engine.config.decode_len] * requests)
-    engine.finish(0)
-    engine.prefill(lengths=[5] if requests == 1 else [])
-    assert_replay_matches_oracle(engine, [engine.config.decode_len])  # with other blocks, and padded if it can be
+    assert_replay_follows_the_batch(engine)
 
 
 @requirement("ENG-5")
@@ -63,12 +59,9 @@ def test_step_after_rejected_drafts(drivers: Drivers, deployment: Deployment) ->
     settings = drivers.settings_of(deployment)
     if not (settings.speculation and settings.async_scheduling):
         raise NotApplicable("without speculation and async scheduling, the host knows each length")
-    engine = start(drivers, deployment)
-    engine.prefill(lengths=[9, 0])
+    prompts = [0, 12] if settings.max_requests > 1 else [0]
 
-    assert_matches_oracle(engine.step(new_tokens=[engine.config.decode_len, 0], host_slack=settings.drafts))
-    if settings.max_requests > 1:
-        assert_matches_oracle(engine.step(new_tokens=[engine.config.decode_len, 12], host_slack=settings.drafts))
+    assert_ignores_host_lengths(start(drivers, deployment), prompts, host_slack=settings.drafts)
 
 
 @requirement("ENG-6")
@@ -84,14 +77,10 @@ def test_short_prompt_joins_a_running_request(drivers: Drivers, deployment: Depl
 
 @requirement("ENG-7")
 def test_largest_batch_once_it_serves(drivers: Drivers, deployment: Deployment) -> None:
-    """In a batch with a prompt, decodes run without a graph."""
     engine = start(drivers, deployment)
-    requests = engine.config.max_requests
     engine.warm_up(captured_requests(engine.config, drivers.settings_of(deployment)))
-    engine.prefill(lengths=[3] * requests)
 
-    assert_matches_oracle(engine.step(new_tokens=[1] * (requests - 1) + [engine.config.decode_len + 1]))
-    assert_matches_oracle(engine.step(new_tokens=[1] * requests))
+    assert_serves_largest_batch(engine)
 
 
 @requirement("ENG-7")
@@ -102,7 +91,5 @@ def test_chunk_at_the_longest_context_once_it_serves(drivers: Drivers, deploymen
     config = with_scratch_in_proportion(engine_of(deployment, settings, drivers.device), settings)
     engine = drivers.engine(config)
     engine.warm_up(captured_requests(config, settings))
-    chunk = min(LONG_CHUNK, config.step_tokens, config.max_context // 2 + 1)
-    engine.prefill(lengths=[config.max_context - chunk])
 
-    assert_matches_oracle(engine.step(new_tokens=[chunk]))
+    assert_serves_longest_context(engine)

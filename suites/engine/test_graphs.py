@@ -4,11 +4,12 @@ from typing import Any
 
 import pytest
 
-from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
+
+from .shared_checks import assert_replay_follows_the_batch, assert_replay_reads_the_context
 
 MODES = ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 PROPOSERS = [("dense", "ngram"), ("hybrid", "ngram"), ("hybrid", "mtp")]
@@ -35,13 +36,8 @@ def test_replayed_verify_step_reads_the_cached_context(
     drivers: Drivers, preset: str, model: Any, speculation: Any
 ) -> None:
     engine = drivers.engine(EngineConfig(grouped(preset), model, speculation))
-    engine.capture(requests=[2])
-    engine.prefill(lengths=[24, 17])
 
-    step = engine.step(new_tokens=[4, 4])
-
-    assert_matches_oracle(step)
-    engine.require_replay(step)
+    assert_replay_reads_the_context(engine, lengths=[24, 17])
 
 
 def graph_matrix() -> list[Any]:
@@ -65,13 +61,5 @@ def test_replay_follows_lengths_pages_and_batch_size(
 ) -> None:
     layer = grouped() if speculation == "mtp" else Layer(query_heads=1, kv_heads=1)
     engine = drivers.engine(EngineConfig(layer, model, speculation, drafts, graphs, max_requests=3))
-    engine.capture(requests=[3, 1])
-    engine.prefill(lengths=[15, 2, 6])
-    new = engine.config.decode_len
 
-    assert_replay_matches_oracle(engine, [new, new, new])
-    engine.reject(2, drafts)
-    engine.finish(0)
-    assert_replay_matches_oracle(engine, [new, new])  # padded to three, and in other rows
-    assert_replay_matches_oracle(engine, [new, 0])
-    assert_matches_oracle(engine.step(new_tokens=[1, new + 2]))  # only a graph for mixed batches takes this
+    assert_replay_follows_the_batch(engine)

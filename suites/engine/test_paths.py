@@ -14,6 +14,8 @@ from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
 
+from .shared_checks import assert_ignores_host_lengths, assert_serves_request
+
 FP16, BF16 = torch.float16, torch.bfloat16
 gpu = needs(Need.GPU)
 
@@ -22,9 +24,8 @@ gpu = needs(Need.GPU)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_hybrid_model_is_accepted(drivers: Drivers, preset: str) -> None:
     engine = drivers.engine(EngineConfig(Layer(preset), model="hybrid", speculation="mtp"))
-    engine.prefill(lengths=[0])
 
-    assert_matches_oracle(engine.step(new_tokens=[3]))
+    assert_serves_request(engine, steps=[3])
 
 
 @requirement("ENG-2")
@@ -45,19 +46,16 @@ def test_hybrid_model_is_accepted(drivers: Drivers, preset: str) -> None:
 def test_one_request(drivers: Drivers, preset: str, dtype: torch.dtype, head_size: int, cached: int, new: int) -> None:
     """vLLM takes another path above 128 new tokens. The scale is not the default, which a path may fall back on."""
     engine = drivers.engine(EngineConfig(Layer(preset, head_size, dtype=dtype, scale=0.05)))
-    engine.prefill(lengths=[cached])
 
-    assert_matches_oracle(engine.step(new_tokens=[new]))
+    assert_serves_request(engine, steps=[new], cached=cached)
 
 
 @requirement("ENG-2")
 def test_request_from_first_chunk_to_decode(drivers: Drivers) -> None:
     """All of its context is the subject's own work, and buffers kept from one step meet the next step's lengths."""
     engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1, page_size=32)))
-    engine.prefill(lengths=[0])
 
-    for new in (5, 2, 140, 129, 2, 1):
-        assert_matches_oracle(engine.step(new_tokens=[new]))
+    assert_serves_request(engine, steps=[5, 2, 140, 129, 2, 1])
 
 
 @requirement("ENG-2")
@@ -65,10 +63,8 @@ def test_request_from_first_chunk_to_decode(drivers: Drivers) -> None:
 def test_each_step_twice_in_a_row(drivers: Drivers, preset: str) -> None:
     """A long prompt's chunks are all of one size, and what a backend keeps for that size must follow the context."""
     engine = drivers.engine(EngineConfig(Layer(preset, 64, query_heads=1, kv_heads=1)))
-    engine.prefill(lengths=[3])
 
-    for new in (129, 129, 2, 2, 1, 1):
-        assert_matches_oracle(engine.step(new_tokens=[new]))
+    assert_serves_request(engine, steps=[129, 129, 2, 2, 1, 1], cached=3)
 
 
 @requirement("ENG-2")
@@ -95,9 +91,7 @@ def test_verify_steps_with_every_number_of_rejections(drivers: Drivers) -> None:
 
 def assert_serves_each_path(engine: EngineDriver) -> None:
     """A first chunk, a long and a short continuation and a decode can each have a kernel of their own."""
-    engine.prefill(lengths=[0])
-    for new in (20, 129, 2, 1):
-        assert_matches_oracle(engine.step(new_tokens=[new]))
+    assert_serves_request(engine, steps=[20, 129, 2, 1])
 
 
 @requirement("ENG-2")
@@ -140,9 +134,8 @@ def test_overestimated_host_lengths_change_nothing(drivers: Drivers, new: tuple[
 @requirement("ENG-5")
 def test_overestimated_host_lengths_beside_a_prompt(drivers: Drivers) -> None:
     engine = drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1), speculation="ngram"))
-    engine.prefill(lengths=[11, 0])
 
-    assert_matches_oracle(engine.step(new_tokens=[4, 12], host_slack=2))
+    assert_ignores_host_lengths(engine, prompts=[12], host_slack=2)
 
 
 @requirement("ENG-12")

@@ -19,7 +19,7 @@ from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
-from .shared_checks import LONG_CHUNK, memory_of_long_chunks
+from .shared_checks import LONG_CHUNK, assert_serves_largest_batch, assert_serves_longest_context, memory_of_long_chunks
 
 LAYER = Layer(query_heads=2, kv_heads=1)
 SPARE_BYTES = 0.03 * 24 * GIB  # most recipes take 97% of the GPU, and an RTX 3090 has 24 GiB
@@ -63,9 +63,7 @@ def test_first_decode_after_the_lock(drivers: Drivers) -> None:
 def test_largest_batch_after_the_lock(drivers: Drivers, graphs: str, speculation: Any, chunked_prefill: bool) -> None:
     config = EngineConfig(LAYER, "dense", speculation, 1, graphs, chunked_prefill, max_requests=8)
     with after_the_lock(drivers, config) as engine:
-        engine.prefill(lengths=[3] * 8)
-
-        assert_matches_oracle(engine.step(new_tokens=[1] * 8))
+        assert_serves_largest_batch(engine)
         assert_matches_oracle(engine.step(new_tokens=[config.decode_len] * 8))
 
 
@@ -90,9 +88,7 @@ def test_longest_context_after_the_lock(drivers: Drivers, graphs: str, model: An
     """
     config = EngineConfig(LAYER, model, "ngram", graphs=graphs, chunked_prefill=chunked_prefill)
     with after_the_lock(drivers, config) as engine:
-        engine.prefill(lengths=[config.max_context - LONG_CHUNK])
-
-        assert_matches_oracle(engine.step(new_tokens=[LONG_CHUNK]))
+        assert_serves_longest_context(engine)
 
 
 @requirement("ENG-7")
