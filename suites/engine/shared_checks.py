@@ -1,9 +1,12 @@
 """The steps that the cases of a whole build share with those of one deployment."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
+from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
+from tqconf.spec.attention import EngineConfig
 
 LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
 
@@ -61,6 +64,23 @@ def assert_serves_longest_context(engine: EngineDriver) -> None:
     config = engine.config
     chunk = min(LONG_CHUNK, config.step_tokens, config.max_context // 2 + 1)
     assert_serves_request(engine, [chunk], cached=config.max_context - chunk)
+
+
+def assert_layers_stay_apart(drivers: Drivers, config: EngineConfig, chunk: int) -> None:
+    """Take three layers through each kind of step. Two share their metadata, and the third has other blocks.
+
+    All three share the step's forward context and the workspace, and each has its own queries, keys and values.
+    """
+    engine = drivers.engine(replace(config, layers=3, groups=2, cache_tokens=1024))
+    engine.capture(requests=[1])
+
+    assert_serves_request(engine, steps=[5, chunk, 2, 1])
+    assert_replay_matches_oracle(engine, [config.decode_len])
+    if config.max_requests > 1:
+        engine.finish(0)
+        engine.prefill(lengths=[9, 0])
+        for new_tokens in ([2, 3], [1, 2]):  # a first chunk beside a later one, and a decode beside a chunk
+            assert_matches_oracle(engine.step(new_tokens))
 
 
 def memory_of_long_chunks(engine: EngineDriver) -> tuple[int, float]:

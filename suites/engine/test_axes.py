@@ -14,6 +14,8 @@ from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
 
+from .shared_checks import LONG_CHUNK, assert_layers_stay_apart
+
 FP16, BF16 = torch.float16, torch.bfloat16
 RANKS: dict[str, dict[str, Any]] = {
     "whole": {},
@@ -52,6 +54,14 @@ def test_two_layers_on_each_path(drivers: Drivers, preset: str, dtype: torch.dty
     first_chunk, verify_beside_decode, long_chunk, decode = [5, 0], [3, 1], [0, 130], [1, 1]
     for new_tokens in (first_chunk, verify_beside_decode, long_chunk, decode):
         assert_matches_oracle(engine.step(new_tokens))
+
+
+@requirement("ENG-19")
+@pytest.mark.parametrize(("preset", "runner"), [("4bit_nc", "graphs"), ("k8v4", "locked")])
+def test_layers_of_two_cache_groups_in_one_step(drivers: Drivers, preset: str, runner: str) -> None:
+    config = EngineConfig(Layer(preset, 64, query_heads=1, kv_heads=1), **RUNNERS[runner])
+
+    assert_layers_stay_apart(drivers, config, LONG_CHUNK)
 
 
 @requirement("ENG-19")

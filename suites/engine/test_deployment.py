@@ -11,10 +11,13 @@ from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.core.errors import NotApplicable
 from tqconf.plugin.markers import for_deployments, requirement
-from tqconf.spec.deployment import Deployment
+from tqconf.spec.attention import EngineConfig
+from tqconf.spec.deployment import Deployment, EffectiveSettings
 
 from .shared_checks import (
+    LONG_CHUNK,
     assert_ignores_host_lengths,
+    assert_layers_stay_apart,
     assert_replay_follows_the_batch,
     assert_replay_reads_the_context,
     assert_serves_largest_batch,
@@ -27,6 +30,12 @@ pytestmark = for_deployments
 
 def start(drivers: Drivers, deployment: Deployment) -> EngineDriver:
     return drivers.engine(engine_of(deployment, drivers.settings_of(deployment), drivers.device))
+
+
+def longest_continuation(config: EngineConfig, settings: EffectiveSettings) -> int:
+    """Return the size of a long chunk, or the most tokens below that which a request can add to a cached context."""
+    continues_prompts = settings.prefix_caching or settings.chunked_prefill
+    return min(LONG_CHUNK, config.step_tokens) if continues_prompts else config.decode_len
 
 
 @requirement("ENG-2")
@@ -93,3 +102,11 @@ def test_chunk_at_the_longest_context_once_it_serves(drivers: Drivers, deploymen
     engine.warm_up(captured_requests(config, settings))
 
     assert_serves_longest_context(engine)
+
+
+@requirement("ENG-19")
+def test_several_layers_in_one_step(drivers: Drivers, deployment: Deployment) -> None:
+    settings = drivers.settings_of(deployment)
+    config = engine_of(deployment, settings, drivers.device)
+
+    assert_layers_stay_apart(drivers, config, longest_continuation(config, settings))

@@ -43,21 +43,26 @@ class _Captured:
     output: Tensor
 
 
+def _new_slots(cache: PagedCache, works: Sequence[Work]) -> Tensor:
+    return torch.cat([cache.slots(work.blocks, work.cached, work.length) for work in works])
+
+
 class BatchRunner:
     def __init__(self, backend: Backend, config: EngineConfig, caches: Sequence[PagedCache]) -> None:
         self._backend = backend
         self._config = config
         self._caches = caches
-        cache = caches[0]  # a request has the same blocks in each
-        self._device = device = cache.tensor.device
+        self._cache_of_group = {config.group_of(index): cache for index, cache in enumerate(caches)}
+        self._device = device = caches[0].tensor.device
         layer, requests, tokens = config.layer, config.max_requests, config.step_tokens
         self.head_counts = [layer.query_heads, layer.kv_heads, layer.kv_heads]
         shape = (config.layers, tokens, sum(self.head_counts), layer.head_size)
         self._qkv = torch.zeros(shape, dtype=layer.dtype, device=device)
-        self._slots = torch.zeros(tokens, dtype=torch.int64, device=device)
+        self._slots = torch.zeros(config.groups, tokens, dtype=torch.int64, device=device)
         self._starts = torch.zeros(requests + 1, dtype=torch.int32, device=device)
         self._lengths = torch.zeros(requests, dtype=torch.int32, device=device)
-        self._table = torch.zeros(requests, cache.blocks_for(config.max_context), dtype=torch.int32, device=device)
+        blocks = caches[0].blocks_for(config.max_context)
+        self._tables = torch.zeros(config.groups, requests, blocks, dtype=torch.int32, device=device)
         self._captured: list[_Captured] = []
 
     def capture(self, request_counts: Sequence[int]) -> None:
@@ -74,10 +79,10 @@ class BatchRunner:
         counts = [work.count for work in works]
         captured = None if eager else self._smallest_graph(works)
         requests, tokens = (captured.requests, captured.tokens) if captured else (len(works), sum(counts))
-        batch = self._load(works, requests, tokens, host_slack)
+        batches = self._load(works, requests, tokens, host_slack)
 
         with calling_subject(self._device):
-            plan = self._backend.plan(batch, capturing=False)
+            plan = self._backend.plan(batches, capturing=False)
             if captured is None:
                 return self._forward(plan, tokens), False
             captured.output.fill_(torch.nan)
@@ -87,41 +92,39 @@ class BatchRunner:
     def seconds(self, works: Sequence[Work]) -> float:
         """Time a batch on the GPU, without a graph. Each run writes the same slots again."""
         tokens = sum(work.count for work in works)
-        batch = self._load(works, len(works), tokens, host_slack=0)
+        batches = self._load(works, len(works), tokens, host_slack=0)
         with calling_subject(self._device):
-            plan = self._backend.plan(batch, capturing=False)
+            plan = self._backend.plan(batches, capturing=False)
         return best_seconds(lambda: self._forward(plan, tokens))
 
-    def new_slots(self, works: Sequence[Work]) -> Tensor:
-        return torch.cat([self._caches[0].slots(work.blocks, work.cached, work.length) for work in works])
-
     @contextmanager
-    def only_writing(self, slots: Tensor | None = None) -> Iterator[None]:
-        """Fail if the code inside changes a byte outside these slots, in the cache of any layer."""
+    def only_writing(self, works: Sequence[Work] = ()) -> Iterator[None]:
+        """Fail if the code inside changes a byte outside these new tokens' slots, in the cache of any layer."""
         with ExitStack() as watches:
             for cache in self._caches:
-                watches.enter_context(cache.only_writing(slots))
+                watches.enter_context(cache.only_writing(_new_slots(cache, works) if works else None))
             yield
 
     def profile(self) -> None:
-        with calling_subject(self._device):
+        with calling_subject(self._device), self._backend.forward_context(None, self._qkv.shape[1]):
             for layer, qkv in enumerate(self._qkv):
                 self._backend.profile(layer, *qkv.split(self.head_counts, dim=1))
 
-    def _load(self, works: Sequence[Work], requests: int, tokens: int, host_slack: int) -> Batch:
+    def _load(self, works: Sequence[Work], requests: int, tokens: int, host_slack: int) -> list[Batch]:
         """Fill the buffers with a batch, padded to so many requests and tokens."""
         counts = [work.count for work in works]
         self._clear()
         self._qkv[:, : sum(counts)] = torch.cat([work.qkv for work in works], dim=1)
-        self._slots[: sum(counts)] = self.new_slots(works)
-        for row, work in enumerate(works):
-            self._table[row, : len(work.blocks)] = torch.tensor(work.blocks)
+        for group, cache in self._cache_of_group.items():
+            self._slots[group, : sum(counts)] = _new_slots(cache, works)
+            for row, work in enumerate(works):
+                self._tables[group, row, : len(work.blocks)] = cache.table_row(work.blocks)
         padding = [0] * (requests - len(works))
         lengths = [work.length for work in works] + padding
         prefilling = [work.prefilling for work in works] + [False] * len(padding)
         # Only a request that decodes can have had drafts rejected without the host knowing yet.
         bounds = [work.length + (0 if work.prefilling else host_slack) for work in works] + padding
-        return self._batch(counts + padding, lengths, bounds, prefilling, tokens)
+        return self._batches(counts + padding, lengths, bounds, prefilling, tokens)
 
     def _smallest_graph(self, works: Sequence[Work]) -> _Captured | None:
         uniform = all(not work.prefilling and work.count == self._config.decode_len for work in works)
@@ -136,13 +139,13 @@ class BatchRunner:
 
         def dummy_plan() -> object:
             self._clear()
-            batch = self._batch(counts, counts, counts, [False] * requests, tokens)
+            batches = self._batches(counts, counts, counts, [False] * requests, tokens)
             longest = counts[-1] if uniform else tokens
-            batch = replace(batch, max_length=self._config.max_context, max_query_len=longest)
-            return self._backend.plan(batch, capturing=True)
+            batches = [replace(batch, max_length=self._config.max_context, max_query_len=longest) for batch in batches]
+            return self._backend.plan(batches, capturing=True)
 
         caches = [cache.tensor for cache in self._caches]
-        graph = new_graph([self._qkv, self._slots, self._starts, self._lengths, self._table, *caches])
+        graph = new_graph([self._qkv, self._slots, self._starts, self._lengths, self._tables, *caches])
         with self.only_writing():
             with calling_subject(self._device):
                 self._forward(dummy_plan(), tokens)
@@ -153,30 +156,34 @@ class BatchRunner:
 
     def _clear(self) -> None:
         self._slots.fill_(-1)
-        self._table.fill_(NULL_BLOCK)
+        self._tables.fill_(NULL_BLOCK)
 
-    def _batch(
+    def _batches(
         self, counts: list[int], lengths: list[int], bounds: list[int], prefilling: list[bool], tokens: int
-    ) -> Batch:
+    ) -> list[Batch]:
+        """Return a batch for each KV cache group. They differ only in their blocks and slots."""
         requests = len(counts)
         starts = torch.tensor([0, *accumulate(counts)], dtype=torch.int32)
-        return Batch(
+        first = Batch(
             query_starts=self._starts[: requests + 1].copy_(starts),
             lengths=self._lengths[:requests].copy_(torch.tensor(lengths)),
-            block_table=self._table[:requests],
-            slots=self._slots[:tokens],
+            block_table=self._tables[0, :requests],
+            slots=self._slots[0, :tokens],
             host_query_starts=starts,
             host_lengths=torch.tensor(bounds, dtype=torch.int32),
             prefilling=torch.tensor(prefilling),
             max_query_len=max(counts),
             max_length=max(bounds),
         )
+        groups = zip(self._tables[:, :requests], self._slots[:, :tokens], strict=True)
+        return [replace(first, block_table=table, slots=slots) for table, slots in groups]
 
     def _forward(self, plan: object, tokens: int) -> Tensor:
         """Run the layers. As in a model, each one's output is used before the next runs, so they may share a buffer."""
         layer = self._config.layer
         outputs = self._qkv.new_empty(len(self._caches), tokens, layer.query_heads, layer.head_size)
-        for index, cache in enumerate(self._caches):
-            queries, keys, values = self._qkv[index, :tokens].split(self.head_counts, dim=1)
-            outputs[index] = self._backend.run(plan, index, queries, keys, values, cache.tensor)
+        with self._backend.forward_context(plan, tokens):
+            for index, cache in enumerate(self._caches):
+                queries, keys, values = self._qkv[index, :tokens].split(self.head_counts, dim=1)
+                outputs[index] = self._backend.run(plan, index, queries, keys, values, cache.tensor)
         return outputs

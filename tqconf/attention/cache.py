@@ -28,8 +28,11 @@ class Placement:
 
 
 class PagedCache:
-    def __init__(self, layer: Layer, slot_bytes: int, blocks: int, device: torch.device, placement: Placement) -> None:
-        """Allocate this many blocks, and the null block before them."""
+    def __init__(
+        self, layer: Layer, slot_bytes: int, blocks: int, device: torch.device, placement: Placement, group: int = 0
+    ) -> None:
+        """Allocate this many blocks, and the null block before them, for a layer of this KV cache group."""
+        self._group = group
         self.block_size = layer.page_size
         token_bytes = layer.kv_heads * slot_bytes
         stride = layer.page_size * token_bytes + placement.gap_bytes
@@ -46,10 +49,15 @@ class PagedCache:
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
 
+    def table_row(self, blocks: Sequence[int]) -> Tensor:
+        """Return the blocks that a request has in this cache's group, given those that it has in the first group."""
+        first = self.blocks.start
+        return first + (torch.tensor(blocks, dtype=torch.int64) - first + self._group) % len(self.blocks)
+
     def slots(self, blocks: Sequence[int], start: int, stop: int) -> Tensor:
         """Return the slots in which a request with these blocks keeps its tokens from `start` up to `stop`."""
         position = torch.arange(start, stop)
-        block = torch.tensor(blocks, dtype=torch.int64)[position // self.block_size]
+        block = self.table_row(blocks)[position // self.block_size]
         return (block * self.block_size + position % self.block_size).to(self.tensor.device)
 
     def read(self, slots: Tensor) -> Tensor:

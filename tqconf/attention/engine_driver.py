@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -71,8 +70,11 @@ class EngineDriver:
         blocks = config.max_requests * math.ceil(config.max_context / layer.page_size)
         if config.cache_tokens:
             blocks = config.cache_tokens // layer.page_size + config.max_requests
-        self._caches = [PagedCache(layer, self._format.size, blocks, device, placement) for _ in range(config.layers)]
-        self._cache = self._caches[0]  # a request has the same blocks in each
+        self._caches = [
+            PagedCache(layer, self._format.size, blocks, device, placement, config.group_of(index))
+            for index in range(config.layers)
+        ]
+        self._cache = self._caches[0]  # all have the same sizes
         self._block_order = self._inputs.shuffled(self._cache.blocks)
         self._runner = BatchRunner(self._backend, config, self._caches)
         note("graph mode", self._backend.graph_mode.name)
@@ -113,9 +115,10 @@ class EngineDriver:
                 continue
             self._grow(request, length)
             piece = LARGE // (self.config.layer.kv_heads * self.config.layer.head_size)
-            for cache, slots in product(self._caches, self._cache.slots(request.blocks, 0, length).split(piece)):
-                keys, values = self._inputs.vectors(len(slots)), self._inputs.vectors(len(slots))
-                cache.write(slots, oracle.encode(keys, values, self._format))
+            for cache in self._caches:
+                for slots in cache.slots(request.blocks, 0, length).split(piece):
+                    keys, values = self._inputs.vectors(len(slots)), self._inputs.vectors(len(slots))
+                    cache.write(slots, oracle.encode(keys, values, self._format))
 
     def share_prefix(self, request: int) -> None:
         """Admit a request that hits the prefix cache on all the full blocks of another."""
@@ -190,15 +193,14 @@ class EngineDriver:
         order = [index for index in works if only in (None, index)]
         order.sort(key=lambda index: works[index].count > self._backend.decode_threshold)
         batch = [works[index] for index in order]
-        with self._runner.only_writing(self._runner.new_slots(batch)):
+        with self._runner.only_writing(batch):
             output, replayed = self._run(batch, host_slack, eager)
 
         rows = []
         for index, work, outputs in zip(order, batch, output.split([w.count for w in batch], dim=1), strict=True):
-            slots = self._cache.slots(work.blocks, 0, work.length)
             for layer, cache in enumerate(self._caches):
                 queries, keys, values = work.qkv[layer].split(self._runner.head_counts, dim=1)
-                context = cache.read(slots)
+                context = cache.read(cache.slots(work.blocks, 0, work.length))
                 rows.append(
                     StepRow(index, layer, work.cached, work.prefilling, queries, keys, values, context, outputs[layer])
                 )

@@ -1,6 +1,7 @@
 """What kernel and engine cases ask of a subject. `Layer` and `Kernels` are public, through `tqconf.subjects.api`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -98,6 +99,7 @@ class EngineConfig:
     max_chunk: int | None = None  # the most tokens in a step; None: a whole context
     cache_tokens: int | None = None  # None: a whole context for each request
     layers: int = 1  # that run in each step, all with the shape of `layer`
+    groups: int = 1  # KV cache groups of those layers. Each has a block table, slots and a plan of its own
     tensor_parallel: int = 1  # `layer` has the heads of one rank
     model_kv_heads: int | None = None  # None: each rank has KV heads of its own
     flags: tuple[str, ...] = ()  # a deployment's, for the settings that have no field here
@@ -111,10 +113,13 @@ class EngineConfig:
         """The number of tokens that a request brings to a step once its prompt is done."""
         return 1 + self.drafts if self.speculation else 1
 
+    def group_of(self, layer: int) -> int:
+        return layer * self.groups // self.layers
+
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's inputs. The device tensors are views of buffers that stay where they are."""
+    """One step's inputs for one KV cache group. The device tensors are views of buffers that stay where they are."""
 
     query_starts: Tensor
     lengths: Tensor
@@ -143,7 +148,11 @@ class Backend(Protocol):
     graph_mode: GraphMode
     decode_threshold: int  # requests with at most this many new tokens go first in a batch
 
-    def plan(self, batch: Batch, *, capturing: bool) -> Any: ...
+    def plan(self, batches: Sequence[Batch], *, capturing: bool) -> Any:
+        """Plan a step on the host, from one batch for each KV cache group."""
+
+    def forward_context(self, plan: Any, tokens: int) -> AbstractContextManager[object]:
+        """Return the one context in which all layers of a step run. The run that measures memory has no plan."""
 
     def run(self, plan: Any, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
         """Store the new tokens of one layer, and attend."""

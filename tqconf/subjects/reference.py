@@ -1,5 +1,7 @@
 """The subject that passes everything: `reference_kernels` behind the suite's protocols."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -33,7 +35,7 @@ class ReferenceKernels:
 
 @dataclass(frozen=True)
 class PlannedBatch:
-    batch: Batch
+    batches: Sequence[Batch]  # by KV cache group
     prefill: Plan | None
 
 
@@ -43,6 +45,7 @@ class ReferenceBackend:
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         layer = config.layer
         mode = config.graphs or "FULL_AND_PIECEWISE"
+        self._config = config
         self._kernels = ReferenceKernels(layer, device)
         self._attention = MixedAttention(self._kernels.attention)
         self._segment = SEGMENT if device.type == "cuda" else CPU_SEGMENT
@@ -54,17 +57,20 @@ class ReferenceBackend:
         floats += scratch_floats(layer.kv_heads, layer.head_size, self._segment)
         self._workspace = torch.empty(floats, device=device)
 
-    def plan(self, batch: Batch, *, capturing: bool) -> PlannedBatch:
+    def plan(self, batches: Sequence[Batch], *, capturing: bool) -> PlannedBatch:
         if capturing:
-            return PlannedBatch(batch, None)
-        starts, bounds = batch.host_query_starts.tolist(), batch.host_lengths.tolist()
-        return PlannedBatch(batch, plan_prefill(starts, bounds, self._segment))
+            return PlannedBatch(batches, None)
+        starts, bounds = batches[0].host_query_starts.tolist(), batches[0].host_lengths.tolist()
+        return PlannedBatch(batches, plan_prefill(starts, bounds, self._segment))
+
+    def forward_context(self, plan: PlannedBatch | None, tokens: int) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def run(
         self, plan: PlannedBatch, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor
     ) -> Tensor:
         out = queries.new_empty(queries.shape)
-        batch = plan.batch
+        batch = plan.batches[self._config.group_of(layer)]
         requests = Requests(batch.query_starts, batch.lengths, batch.block_table, batch.max_query_len)
         self._kernels.store(keys, values, cache, batch.slots)
         self._attention(queries, cache, requests, plan.prefill, self._workspace, out)

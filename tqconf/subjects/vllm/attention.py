@@ -2,9 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,27 +86,55 @@ def _attention(layer: Layer, config: Any, name: str) -> Any:
     )
 
 
+def _common_metadata(batch: Batch) -> Any:
+    fields = {
+        "query_start_loc": batch.query_starts,
+        "query_start_loc_cpu": batch.host_query_starts,
+        "seq_lens": batch.lengths,
+        "seq_lens_cpu_upper_bound": batch.host_lengths,
+        "num_reqs": len(batch.lengths),
+        "num_actual_tokens": len(batch.slots),
+        "max_query_len": batch.max_query_len,
+        "max_seq_len": batch.max_length,
+        "block_table_tensor": batch.block_table,
+        "slot_mapping": batch.slots,
+        "is_prefilling": batch.prefilling,
+    }
+    return CommonAttentionMetadata(**_known_fields(CommonAttentionMetadata, fields))
+
+
+class StepPlan(NamedTuple):
+    """What the runner puts into a step's forward context, by layer name. The layers of a group share both."""
+
+    metadata: dict[str, Any]
+    slots: dict[str, Tensor]
+
+
 class VllmBackend:
     def __init__(self, settings: EngineConfig, device: torch.device) -> None:
         self.config = config = _config(settings)
         layer = settings.layer
-        self._names = _names(settings, config)
+        names = _names(settings, config)
+        self._groups = [
+            [name for index, name in enumerate(names) if settings.group_of(index) == group]
+            for group in range(settings.groups)
+        ]
         workspace.reset_workspace_manager()
         workspace.init_workspace_manager(device)
         with set_current_vllm_config(config):
             with set_default_torch_dtype(layer.dtype), device:
-                self._layers = [_attention(layer, config, name) for name in self._names]
+                self._layers = [_attention(layer, config, name) for name in names]
             self.attention = self._layers[0]
             backend = self.attention.get_attn_backend()
             spec = self._cache_spec(backend)
-            self._builder = backend.get_builder_cls()(spec, self._names, config, device)
-            support = type(self._builder).get_cudagraph_support(config, spec)
+            self._builders = [backend.get_builder_cls()(spec, group, config, device) for group in self._groups]
+            support = type(self._builders[0]).get_cudagraph_support(config, spec)
             self._mode = config.compilation_config.resolve_cudagraph_mode_and_sizes(
                 support, backend.__name__, settings.decode_len
             )
         full = CUDAGraphMode.FULL
         self.graph_mode = GraphMode(self._mode.name, self._mode.decode_mode() == full, self._mode.mixed_mode() == full)
-        self.decode_threshold = self._builder.reorder_batch_threshold or 0
+        self.decode_threshold = self._builders[0].reorder_batch_threshold or 0
 
         if hasattr(backend, "get_kv_cache_shape"):
             cache_dtype = config.cache_config.cache_dtype
@@ -131,37 +160,30 @@ class VllmBackend:
             raise Refused("this build's TurboQuant backend takes only a cache without gaps between its pages")
         return cache
 
-    def plan(self, batch: Batch, *, capturing: bool) -> tuple[Any, Tensor]:
-        fields = {
-            "query_start_loc": batch.query_starts,
-            "query_start_loc_cpu": batch.host_query_starts,
-            "seq_lens": batch.lengths,
-            "seq_lens_cpu_upper_bound": batch.host_lengths,
-            "num_reqs": len(batch.lengths),
-            "num_actual_tokens": len(batch.slots),
-            "max_query_len": batch.max_query_len,
-            "max_seq_len": batch.max_length,
-            "block_table_tensor": batch.block_table,
-            "slot_mapping": batch.slots,
-            "is_prefilling": batch.prefilling,
-        }
-        common = CommonAttentionMetadata(**_known_fields(CommonAttentionMetadata, fields))
-        metadata = self._builder.build_for_cudagraph_capture(common) if capturing else self._builder.build(0, common)
-        return metadata, batch.slots
+    def plan(self, batches: Sequence[Batch], *, capturing: bool) -> StepPlan:
+        plan = StepPlan({}, {})
+        for names, builder, batch in zip(self._groups, self._builders, batches, strict=True):
+            common = _common_metadata(batch)
+            metadata = builder.build_for_cudagraph_capture(common) if capturing else builder.build(0, common)
+            plan.metadata.update(dict.fromkeys(names, metadata))
+            plan.slots.update(dict.fromkeys(names, batch.slots))
+        return plan
 
-    def run(
-        self, plan: tuple[Any, Tensor], layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor
-    ) -> Tensor:
-        metadata, slots = (dict.fromkeys(self._names, part) for part in plan)  # layers of one kind share both
+    def forward_context(self, plan: StepPlan | None, tokens: int) -> AbstractContextManager[object]:
+        metadata, slots = plan or (None, None)
+        context: AbstractContextManager[object] = set_forward_context(
+            metadata, self.config, num_tokens=tokens, slot_mapping=slots
+        )
+        return context
+
+    def run(self, plan: StepPlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor) -> Tensor:
         attention = self._layers[layer]
         attention.kv_cache = self.view(cache)
-        with set_forward_context(metadata, self.config, num_tokens=len(queries), slot_mapping=slots):
-            output: Tensor = attention(queries.flatten(1), keys.flatten(1), values.flatten(1))
+        output: Tensor = attention(queries.flatten(1), keys.flatten(1), values.flatten(1))
         return output.view(queries.shape)
 
     def profile(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> None:
-        with set_forward_context(None, self.config, num_tokens=len(queries)):
-            self._layers[layer](queries.flatten(1), keys.flatten(1), values.flatten(1))
+        self._layers[layer](queries.flatten(1), keys.flatten(1), values.flatten(1))
 
     def lock_workspace(self) -> bool:
         """Lock as the build's runner would: after capturing, so not without graphs. Some runners never lock."""
@@ -215,6 +237,6 @@ class VllmKernels:
             max_query_len=query_len,
             max_length=int(host_lengths.max()),
         )
-        metadata, _ = self._backend.plan(batch, capturing=False)
+        (metadata,) = self._backend.plan([batch], capturing=False).metadata.values()
         pages = self._backend.view(cache)
         return lambda: attention.impl.forward(attention, *new, pages, metadata, output=out)
