@@ -6,6 +6,7 @@ from dataclasses import replace
 from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
+from tqconf.core.errors import Inconclusive, Violation
 from tqconf.spec.attention import EngineConfig
 
 LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context
@@ -64,6 +65,25 @@ def assert_serves_longest_context(engine: EngineDriver) -> None:
     config = engine.config
     chunk = min(LONG_CHUNK, config.step_tokens, config.max_context // 2 + 1)
     assert_serves_request(engine, [chunk], cached=config.max_context - chunk)
+
+
+def assert_workspace_holds_longest_context(drivers: Drivers, config: EngineConfig, captured_requests: int) -> None:
+    """Rehearse the long chunk that ends the longest context, with the engine's real heads and limits.
+
+    A build may need what a rehearsal does not compute. So a crash counts only if a short context has none.
+    """
+    config = replace(config, cache_tokens=config.layer.page_size)
+    chunk = min(LONG_CHUNK, config.step_tokens, config.max_context - 1)
+    try:
+        drivers.engine(config).rehearse_chunk(config.max_context - chunk, chunk, captured_requests)
+    except Violation as violation:
+        if violation.symptom.startswith("workspace") or drivers.device.type != "cpu":
+            raise
+        try:
+            drivers.engine(config).rehearse_chunk(1, chunk, captured_requests)
+        except Violation:
+            raise Inconclusive(f"a step fails if its kernels are skipped, so run this on a GPU: {violation}") from None
+        raise
 
 
 def assert_layers_stay_apart(drivers: Drivers, config: EngineConfig, chunk: int) -> None:

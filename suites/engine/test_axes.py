@@ -10,11 +10,11 @@ import torch
 from reference_kernels.formats import PRESETS
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
 
-from .shared_checks import LONG_CHUNK, assert_layers_stay_apart
+from .shared_checks import LONG_CHUNK, assert_layers_stay_apart, assert_serves_longest_context
 
 FP16, BF16 = torch.float16, torch.bfloat16
 RANKS: dict[str, dict[str, Any]] = {
@@ -74,3 +74,16 @@ def test_largest_batch_of_a_rank_after_the_lock(drivers: Drivers, rank: str) -> 
     engine.prefill(lengths=[3] * 4)
 
     assert_matches_oracle(engine.step(new_tokens=[1] * 4))
+
+
+@requirement("ENG-19")
+@pytest.mark.parametrize(("rank", "kv_heads"), [("split", 2), ("shared", 1)])
+@with_presets("k8v4")
+def test_longest_context_of_a_rank_after_the_lock(drivers: Drivers, preset: str, rank: str, kv_heads: int) -> None:
+    """Decode needs so little that only what the build reserves for this rank's KV heads can hold the context."""
+    layer = Layer(preset, 64, query_heads=kv_heads, kv_heads=kv_heads, splits=1)
+    config = EngineConfig(layer, max_requests=1, max_context=384)
+    engine = drivers.engine(replace(config, **RANKS[rank], **RUNNERS["locked"]))
+    engine.lock_workspace()
+
+    assert_serves_longest_context(engine)

@@ -6,7 +6,7 @@ A case whose step the settings rule out ends `unsupported`.
 from dataclasses import replace
 
 from tqconf.attention.checks.steps import assert_matches_oracle
-from tqconf.attention.deployed import captured_requests, engine_of, with_scratch_in_proportion
+from tqconf.attention.deployed import captured_requests, engine_of, real_engine, with_scratch_in_proportion
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.core.errors import NotApplicable
@@ -23,6 +23,7 @@ from .shared_checks import (
     assert_serves_largest_batch,
     assert_serves_longest_context,
     assert_serves_request,
+    assert_workspace_holds_longest_context,
 )
 
 pytestmark = for_deployments
@@ -32,10 +33,18 @@ def start(drivers: Drivers, deployment: Deployment) -> EngineDriver:
     return drivers.engine(engine_of(deployment, drivers.settings_of(deployment), drivers.device))
 
 
-def longest_continuation(config: EngineConfig, settings: EffectiveSettings) -> int:
+def continues_prompts(settings: EffectiveSettings) -> bool:
+    return settings.prefix_caching or settings.chunked_prefill
+
+
+def require_continued_prompts(settings: EffectiveSettings) -> None:
+    if not continues_prompts(settings):
+        raise NotApplicable("each prompt is computed in one step")
+
+
+def long_chunk(config: EngineConfig, settings: EffectiveSettings) -> int:
     """Return the size of a long chunk, or the most tokens below that which a request can add to a cached context."""
-    continues_prompts = settings.prefix_caching or settings.chunked_prefill
-    return min(LONG_CHUNK, config.step_tokens) if continues_prompts else config.decode_len
+    return min(LONG_CHUNK, config.step_tokens) if continues_prompts(settings) else config.decode_len
 
 
 @requirement("ENG-2")
@@ -95,8 +104,7 @@ def test_largest_batch_once_it_serves(drivers: Drivers, deployment: Deployment) 
 @requirement("ENG-7")
 def test_chunk_at_the_longest_context_once_it_serves(drivers: Drivers, deployment: Deployment) -> None:
     settings = drivers.settings_of(deployment)
-    if not (settings.prefix_caching or settings.chunked_prefill):
-        raise NotApplicable("each prompt is computed in one step")
+    require_continued_prompts(settings)
     config = with_scratch_in_proportion(engine_of(deployment, settings, drivers.device), settings)
     engine = drivers.engine(config)
     engine.warm_up(captured_requests(config, settings))
@@ -104,9 +112,18 @@ def test_chunk_at_the_longest_context_once_it_serves(drivers: Drivers, deploymen
     assert_serves_longest_context(engine)
 
 
+@requirement("ENG-7")
+def test_workspace_at_the_real_size(drivers: Drivers, deployment: Deployment) -> None:
+    settings = drivers.settings_of(deployment)
+    require_continued_prompts(settings)
+    config = real_engine(deployment, settings)
+
+    assert_workspace_holds_longest_context(drivers, config, captured_requests(config, settings))
+
+
 @requirement("ENG-19")
 def test_several_layers_in_one_step(drivers: Drivers, deployment: Deployment) -> None:
     settings = drivers.settings_of(deployment)
     config = engine_of(deployment, settings, drivers.device)
 
-    assert_layers_stay_apart(drivers, config, longest_continuation(config, settings))
+    assert_layers_stay_apart(drivers, config, long_chunk(config, settings))

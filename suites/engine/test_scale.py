@@ -1,7 +1,7 @@
 """The sizes that people serve at: a context of 262,144 tokens, chunks of 32,768 and 256 requests.
 
 On a GPU, Qwen3.6-27B's heads do all of that work, and the oracle judges a sample of it. Without one, a single small
-head does a little work at the limits that can be reached cheaply.
+head does a little work at the limits that can be reached cheaply, and the longest context is rehearsed.
 """
 
 from dataclasses import replace
@@ -17,6 +17,8 @@ from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
+
+from .shared_checks import assert_workspace_holds_longest_context
 
 CONTEXT, CHUNK, REQUESTS = 262_144, 32_768, 256
 HYBRID_BLOCK = 2080  # tokens, for Qwen3.6-27B with k8v4
@@ -107,3 +109,15 @@ def test_chunk_across_a_hybrids_block_with_one_head(drivers: Drivers, preset: st
     engine.prefill(lengths=[HYBRID_BLOCK - 1])
 
     assert_matches_oracle(engine.step(new_tokens=[129]))
+
+
+@requirement("ENG-7")
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+def test_workspace_for_the_longest_context_of_a_rank(drivers: Drivers, preset: str, ranks: int) -> None:
+    """The model has four KV heads, so eight ranks have copies. One request leaves no decode scratch to spare."""
+    whole = real_layer(preset, torch.bfloat16)
+    layer = replace(whole, query_heads=whole.query_heads // ranks, kv_heads=max(whole.kv_heads // ranks, 1))
+    config = EngineConfig(layer, "hybrid", max_requests=1, max_context=CONTEXT, max_chunk=2048)
+    config = replace(config, tensor_parallel=ranks, model_kv_heads=whole.kv_heads)
+
+    assert_workspace_holds_longest_context(drivers, config, captured_requests=1)

@@ -1,5 +1,6 @@
 """The layer and the engine that stand for a deployment. Without a GPU, they keep its settings but not its sizes."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import torch
 
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.deployment import Deployment, EffectiveSettings
+from tqconf.spec.models import text_config
 
 SMALL_CONTEXT = 256
 SMALL_REQUESTS = 3
@@ -20,28 +22,33 @@ def real_layer(deployment: Deployment, settings: EffectiveSettings) -> Layer:
     return Layer(deployment.preset, settings.head_dim, *heads, dtype=dtype, splits=settings.splits)
 
 
-def engine_of(deployment: Deployment, settings: EffectiveSettings, device: torch.device) -> EngineConfig:
-    """Return the deployment's engine. On the CPU, whose time grows with each head, it has only two."""
-    layer = real_layer(deployment, settings)
-    real = EngineConfig(
-        layer,
+def real_engine(deployment: Deployment, settings: EffectiveSettings) -> EngineConfig:
+    """Return one rank of the deployment's engine, with its real sizes but for the tokens in a step."""
+    chunk = min(settings.max_chunk, MOST_STEP_TOKENS)
+    return EngineConfig(
+        real_layer(deployment, settings),
         model="hybrid" if settings.hybrid or settings.speculation == "mtp" else "dense",
         speculation=settings.speculation,
         drafts=settings.drafts,
         graphs=settings.graph_mode,
         chunked_prefill=settings.chunked_prefill,
-        max_requests=settings.max_requests,
-        max_context=settings.max_context,
-        max_chunk=min(settings.max_chunk, MOST_STEP_TOKENS),
+        max_requests=min(settings.max_requests, chunk),
+        max_context=settings.max_context if settings.chunked_prefill else min(settings.max_context, MOST_STEP_TOKENS),
+        max_chunk=chunk,
         cache_tokens=settings.max_context + CACHE_TOKENS,
+        model_kv_heads=text_config(json.loads(deployment.model)).get("num_key_value_heads"),
         flags=deployment.flags,
     )
+
+
+def engine_of(deployment: Deployment, settings: EffectiveSettings, device: torch.device) -> EngineConfig:
+    """Return the deployment's engine. On the CPU, whose time grows with each head, it has only two."""
+    real = real_engine(deployment, settings)
     if device.type != "cpu":
-        context = settings.max_context if settings.chunked_prefill else min(settings.max_context, MOST_STEP_TOKENS)
-        return replace(real, max_context=context, max_requests=min(settings.max_requests, real.step_tokens))
+        return real
     return replace(
         real,
-        layer=replace(layer, query_heads=2, kv_heads=1, splits=1),
+        layer=replace(real.layer, query_heads=2, kv_heads=1, splits=1),
         max_requests=min(settings.max_requests, SMALL_REQUESTS),
         max_context=SMALL_CONTEXT,
         max_chunk=min(settings.max_chunk, SMALL_CONTEXT),
@@ -59,7 +66,8 @@ def with_scratch_in_proportion(config: EngineConfig, settings: EffectiveSettings
         return config
     rows = settings.max_requests * settings.splits * settings.query_heads / settings.kv_heads
     small_rows = min(rows / settings.max_context, 2) * config.max_context
-    layer = replace(config.layer, query_heads=1, kv_heads=1, splits=math.ceil(small_rows))
+    heads = min(settings.kv_heads, 2) if settings.gpus > 1 else 1  # a rank's one head cannot be divided once more
+    layer = replace(config.layer, query_heads=heads, kv_heads=heads, splits=math.ceil(small_rows))
     return replace(config, layer=layer, max_requests=1)
 
 

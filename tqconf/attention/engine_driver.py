@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from tqconf.core.blame import subject_code
 from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import note
 from tqconf.emulation.operations import MemoryUse, memory_use
+from tqconf.emulation.rehearsal import skipping_arithmetic
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 
 
@@ -145,6 +147,21 @@ class EngineDriver:
         """Run a step, and return the memory that the subject takes beyond what it had before."""
         batch = list(self._schedule(new_tokens).values())
         return memory_use(lambda: self._run(batch, host_slack=0, eager=True))
+
+    def rehearse_chunk(self, cached: int, new: int, captured_requests: int) -> None:
+        """Warm up, and run one chunk on a context of any length. Only its effect on the workspace is judged.
+
+        Every block of the context is the same one, so the cache can be small. On the CPU, nothing is computed.
+        """
+        blocks = self._block_order[:1] * self._cache.blocks_for(cached + new)
+        work = Work(blocks, cached, self._projections(new).expand(self.config.layers, -1, -1, -1), prefilling=True)
+        with nullcontext() if work.qkv.is_cuda else skipping_arithmetic():
+            self.capture(requests=[captured_requests])
+            can_move = not self.lock_workspace() and self._backend.graph_mode.decode
+            captured = self.workspace() if can_move else None  # held, so that no new one can get its address
+            self._run([work], host_slack=0, eager=True)
+        if captured is not None and self.workspace().data_ptr() != captured.data_ptr():
+            raise Violation("workspace-moved", f"a chunk on {cached:,} tokens moves the workspace that graphs captured")
 
     def timed_step(self, new_tokens: Sequence[int]) -> tuple[Step, Callable[[], float]]:
         """Run a step without a graph. Return it, and a function that runs it again and returns its seconds."""

@@ -17,6 +17,7 @@ from tqconf.emulation.operations import OperationObserver, address, tensors_in
 aten = torch.ops.aten
 _READS_WITHOUT_DISPATCH = ("tolist", "numpy", "cpu")  # on a CPU tensor, so no observer sees them
 _recording: "SimulatedGraph | None" = None
+runs_kernels = True  # not in a rehearsal
 
 
 @contextmanager
@@ -35,7 +36,8 @@ def launch(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     with _disable_current_modes(), _recording_in(None) as graph:
         if graph is not None:
             graph.add(partial(kernel, *args, **kwargs), tensors_in(args, kwargs))
-        kernel(*args, **kwargs)
+        if runs_kernels:
+            kernel(*args, **kwargs)
 
 
 def _needs_values_on_host(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

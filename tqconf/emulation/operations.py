@@ -19,12 +19,12 @@ def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class OperationObserver(TorchDispatchMode):
-    """Calls `observe(op, args, kwargs, result)` after each of torch's own operations, inside custom ones too."""
+class OperationRunner(TorchDispatchMode):
+    """Leaves each of torch's own operations to `run(op, *args, **kwargs)`, inside custom ones too."""
 
-    def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+    def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._observe = observe
+        self._run = run
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -33,9 +33,19 @@ class OperationObserver(TorchDispatchMode):
             key = torch._C.DispatchKey.CUDA if on_gpu else torch._C.DispatchKey.CPU
             with self:
                 return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
-        result = op(*args, **kwargs)
-        self._observe(op, args, kwargs, result)
-        return result
+        return self._run(op, *args, **kwargs)
+
+
+class OperationObserver(OperationRunner):
+    """Calls `observe(op, args, kwargs, result)` after each operation."""
+
+    def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+        def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+            result = op(*args, **kwargs)
+            observe(op, args, kwargs, result)
+            return result
+
+        super().__init__(run)
 
 
 class MemoryUse(NamedTuple):

@@ -100,8 +100,8 @@ class EngineConfig:
     cache_tokens: int | None = None  # None: a whole context for each request
     layers: int = 1  # that run in each step, all with the shape of `layer`
     groups: int = 1  # KV cache groups of those layers. Each has a block table, slots and a plan of its own
-    tensor_parallel: int = 1  # `layer` has the heads of one rank
-    model_kv_heads: int | None = None  # None: each rank has KV heads of its own
+    tensor_parallel: int = 1  # unless `flags` say; `layer` has the heads of one rank
+    model_kv_heads: int | None = None  # where there are fewer than ranks, some ranks have copies
     flags: tuple[str, ...] = ()  # a deployment's, for the settings that have no field here
 
     @property

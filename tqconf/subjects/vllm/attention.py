@@ -40,17 +40,18 @@ def _other_arguments(flags: tuple[str, ...]) -> dict[str, Any]:
 
     arguments = layer_arguments(flags)
     take_drafter(arguments)
-    return {name: value for name, value in arguments.items() if not re.search("parallel|mamba|capture|long_", name)}
+    left_out = "(?<!tensor_)parallel|mamba|capture|long_"
+    return {name: value for name, value in arguments.items() if not re.search(left_out, name)}
 
 
 def _config(settings: EngineConfig) -> Any:
     layer = settings.layer
     splits = {"tq_max_kv_splits_for_cuda_graph": layer.splits}
-    ranks = settings.tensor_parallel
-    kv_heads = settings.model_kv_heads or ranks * layer.kv_heads
+    arguments = _other_arguments(settings.flags)
+    ranks = arguments.get("tensor_parallel_size", settings.tensor_parallel)
+    kv_heads = min(settings.model_kv_heads or ranks, ranks) * layer.kv_heads
     # With the executor named, vLLM does not ask for a GPU for each rank.
     parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp"} if ranks > 1 else {}
-    arguments = _other_arguments(settings.flags)
     attention = arguments.get("attention_config") or AttentionConfig()
     arguments |= parallel | {
         "dtype": str(layer.dtype).removeprefix("torch."),
