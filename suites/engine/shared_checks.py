@@ -103,6 +103,13 @@ def assert_layers_stay_apart(drivers: Drivers, config: EngineConfig, chunk: int)
             assert_matches_oracle(engine.step(new_tokens))
 
 
+def assert_keeps_precision(drivers: Drivers, config: EngineConfig, chunk: int) -> None:
+    """Take scores that share a large offset through a first chunk, a decode, and a short and a long continuation."""
+    engine = drivers.engine(config, offset=True)
+
+    assert_serves_request(engine, steps=[37, 1, 3, chunk])
+
+
 def memory_of_long_chunks(engine: EngineDriver) -> tuple[int, float]:
     """Return the bytes that the first long chunk takes, and those that a later one holds for each cached token."""
     short, long = 256, 512

@@ -17,6 +17,7 @@ from tqconf.spec.deployment import Deployment, EffectiveSettings
 from .shared_checks import (
     LONG_CHUNK,
     assert_ignores_host_lengths,
+    assert_keeps_precision,
     assert_layers_stay_apart,
     assert_replay_follows_the_batch,
     assert_replay_reads_the_context,
@@ -127,3 +128,13 @@ def test_several_layers_in_one_step(drivers: Drivers, deployment: Deployment) ->
     config = engine_of(deployment, settings, drivers.device)
 
     assert_layers_stay_apart(drivers, config, long_chunk(config, settings))
+
+
+@requirement("ENG-25")
+def test_scores_with_a_common_offset(drivers: Drivers, deployment: Deployment) -> None:
+    """With several splits if the deployment has them, since one leaves nothing to merge."""
+    settings = drivers.settings_of(deployment)
+    config = engine_of(deployment, settings, drivers.device)
+    layer = replace(config.layer, splits=max(config.layer.splits, min(settings.splits, 3)))
+
+    assert_keeps_precision(drivers, replace(config, layer=layer), long_chunk(config, settings))

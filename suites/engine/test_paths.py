@@ -14,7 +14,7 @@ from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
 
-from .shared_checks import assert_ignores_host_lengths, assert_serves_request
+from .shared_checks import LONG_CHUNK, assert_ignores_host_lengths, assert_keeps_precision, assert_serves_request
 
 FP16, BF16 = torch.float16, torch.bfloat16
 gpu = needs(Need.GPU)
@@ -99,6 +99,27 @@ def test_cache_beyond_4_gib_on_each_path(drivers: Drivers) -> None:
     assert_serves_each_path(
         drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1)), Placement(offset_bytes=4 * GIB))
     )
+
+
+@requirement("ENG-25")
+@pytest.mark.parametrize(("preset", "dtype"), [("k8v4", FP16), ("4bit_nc", BF16)])
+def test_common_offset_on_each_path(drivers: Drivers, preset: str, dtype: torch.dtype) -> None:
+    layer = Layer(preset, query_heads=2, kv_heads=1, dtype=dtype, splits=3)
+
+    assert_keeps_precision(drivers, EngineConfig(layer), LONG_CHUNK)
+
+
+@requirement("ENG-25")
+@pytest.mark.parametrize(
+    ("preset", "cached"),
+    [("k8v4", 600), pytest.param("k8v4", 70_000, marks=gpu), pytest.param("4bit_nc", 70_000, marks=gpu)],
+)
+def test_common_offset_in_a_chunk_on_a_long_context(drivers: Drivers, preset: str, cached: int) -> None:
+    """A backend may take such a context in segments, and merge those by their log-sum-exps."""
+    layer = Layer(preset, 64, query_heads=1, kv_heads=1)
+    config = EngineConfig(layer, max_requests=1, max_context=cached + LONG_CHUNK, max_chunk=256)
+
+    assert_serves_request(drivers.engine(config, offset=True), steps=[LONG_CHUNK], cached=cached)
 
 
 @requirement("ENG-6")

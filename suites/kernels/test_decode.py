@@ -80,6 +80,15 @@ def test_flat_softmax_in_many_heads(drivers: Drivers, preset: str) -> None:
 
 
 @requirement("KER-7")
+def test_peaked_softmax_in_many_heads(drivers: Drivers, preset: str) -> None:
+    """As tight a limit, for the scores of rotated keys: it sees them kept in fewer bits than the queries have."""
+    driver = drivers.kernels(Layer(preset, 64, query_heads=128, kv_heads=8, splits=1))
+    queries = (driver.inputs.normal(1, 128, 64) * 4).to(driver.layer.dtype)
+
+    driver.assert_decodes(driver.contexts([24]), queries)
+
+
+@requirement("KER-7")
 @by_preset(
     ("preset", "page_size", "length"),
     [

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.formats import FP16_MAX
+from tqconf.attention.checks.output import deviation
+from tqconf.attention.checks.slots import VllmSlots
 from tqconf.attention.drivers import Drivers
+from tqconf.attention.offset_inputs import OFFSET_HINT, OffsetInputs
 from tqconf.core.measurements import assert_at_most
 from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
 from tqconf.spec.attention import Layer
@@ -17,6 +20,7 @@ from tqconf.spec.needs import Need
 from .trained_activations import activations
 
 Qkv = tuple[Tensor, Tensor, Tensor]
+gpu = needs(Need.GPU)
 
 
 def with_zeros(q: Tensor, k: Tensor, v: Tensor) -> Qkv:
@@ -79,6 +83,35 @@ def test_keys_and_values_of_a_real_model(drivers: Drivers, preset: str) -> None:
         slots = driver.assert_stores(keys, values)
 
         driver.assert_decodes([slots], queries[-1:])
+
+
+@requirement("KER-17")
+@by_preset(
+    ("preset", "head_size", "dtype", "splits", "longest"),
+    [
+        ("k8v4", 128, torch.float16, 3, 131),
+        ("k8v4", 256, torch.bfloat16, 1, 67),
+        ("4bit_nc", 256, torch.bfloat16, 32, 131),
+        ("3bit_nc", 64, torch.float16, 2, 523),
+        pytest.param("k8v4", 256, torch.bfloat16, 32, 8197, marks=gpu),
+        pytest.param("4bit_nc", 128, torch.float16, 32, 8197, marks=gpu),
+    ],
+)
+def test_scores_with_a_common_offset(
+    drivers: Drivers, preset: str, head_size: int, dtype: torch.dtype, splits: int, longest: int
+) -> None:
+    """The lengths give splits of unequal size, so that their log-sum-exps differ even where all keys are the same."""
+    driver = drivers.kernels(Layer(preset, head_size, query_heads=2, kv_heads=1, dtype=dtype, splits=splits))
+    elementwise = isinstance(driver.format, VllmSlots) and driver.format.slot.fp8_keys
+    inputs = OffsetInputs(driver.layer, drivers.device, drivers.seed, elementwise=elementwise)
+    contexts = [driver.format.encode(inputs.keys(length), inputs.vectors(length)) for length in (5, 37, longest)]
+    queries = inputs.queries(len(contexts))
+
+    outputs = driver.decode(queries, contexts)
+
+    for query, context, output in zip(queries.split(1), contexts, outputs.split(1), strict=True):
+        without_offset = driver.format.expect(query * ~inputs.common, context, driver.layer)
+        deviation(output, without_offset).check(hint=f"a request of length {len(context)}; {OFFSET_HINT}")
 
 
 @requirement("KER-12")

@@ -16,6 +16,7 @@ import triton.language as tl  # noqa: E402
 from tqconf.emulation import interpreter, numerics  # noqa: E402
 from tqconf.emulation.graph import SimulatedGraph  # noqa: E402
 from tqconf.emulation.operations import memory_use  # noqa: E402
+from tqconf.emulation.rehearsal import skipping_arithmetic  # noqa: E402
 
 
 @triton.jit
@@ -122,3 +123,20 @@ def test_peak_counts_what_is_alive_at_once():
             (given[:100] + 1).double()
 
     assert memory_use(work).peak == 400 + 800
+
+
+def test_rehearsal_keeps_shapes_and_integers_but_runs_no_kernel_and_no_large_operation():
+    small, large = torch.zeros(4), torch.zeros(1024, 128)
+
+    with skipping_arithmetic():
+        through[(1,)](torch.ones(4), small, 0, tl.float32, 4)
+        large[1:] = 1
+        product = large.half() @ large.T.half()
+        total = torch.arange(2**17).sum()
+        with pytest.raises(RuntimeError):
+            large.copy_(large[:-1])
+
+    assert (small.any(), large.any()) == (False, False)
+    assert (product.shape, product.dtype, product.device.type) == ((1024, 1024), torch.float16, "cpu")
+    assert total == 2**16 * (2**17 - 1)
+    assert cast(torch.ones(4), tl.float32).all()

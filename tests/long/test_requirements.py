@@ -1,8 +1,8 @@
-"""Each requirement, passed by one subject and failed by another."""
+"""Each requirement, passed by one subject and failed by another; and planted faults in the cases of one deployment."""
 
 import pytest
 
-from tests.requirements.subjects import PAIRS, outcomes_of
+from tests.requirements.subjects import PAIRS, STOCK, mutant, outcomes_of
 
 EACH = pytest.mark.parametrize(
     "requirement", [pytest.param(id, id=f"{id}-gpu" if pair.needs_gpu else id) for id, pair in PAIRS.items()]
@@ -21,3 +21,34 @@ def test_failing_subject_fails(requirement, tmp_path):
     found, report = outcomes_of(PAIRS[requirement].fails, requirement, tmp_path)
 
     assert "failed" in found, report["results"]
+
+
+def failures_of_a_deployment(subject, ranks, folder):
+    flags = f"--kv-cache-dtype turboquant_4bit_nc -tp {ranks} --max-model-len 262144 --max-num-seqs 1"
+    (folder / "serve.sh").write_text(f"vllm serve Qwen/Qwen3.6-27B {flags}\n")
+    results = subject(folder, f"--tq-deployment={folder}/serve.sh", "suites/engine/test_deployment.py")["results"]
+    assert {result["outcome"] for result in results} <= {"passed", "failed", "unsupported"}, results
+    return {result["requirement"] for result in results if result["outcome"] == "failed"}
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_deployment_on_several_gpus_passes_on_the_stock_build(ranks, tmp_path):
+    assert failures_of_a_deployment(STOCK, ranks, tmp_path) == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "failures"),
+    [
+        ("vllm-ranks/kv-heads-divided-twice", 1, set()),
+        ("vllm-ranks/kv-heads-divided-twice", 2, {"ENG-7"}),
+        ("vllm-ranks/large-reservation-divided-among-the-ranks", 2, {"ENG-7"}),
+        ("vllm-ranks/copies-of-a-kv-head-not-counted", 2, set()),
+        ("vllm-ranks/copies-of-a-kv-head-not-counted", 8, {"ENG-7"}),
+        ("vllm-layers/dequantized-context-shared", 1, {"ENG-19"}),
+        ("vllm-layers/captured-decode-reads-the-first-layers-cache", 1, {"ENG-19"}),
+        ("vllm-precision/log-sums-in-bfloat16", 1, {"ENG-25"}),
+        ("vllm-precision/short-chunk-scratch-in-the-models-dtype", 1, {"ENG-25"}),
+    ],
+)
+def test_deployment_fails_for_the_planted_faults_that_it_reaches(name, ranks, failures, tmp_path):
+    assert failures_of_a_deployment(mutant(name), ranks, tmp_path) == failures

@@ -32,6 +32,9 @@
     vllm-split-count:
       old: 'NUM_KV_SPLITS = max_num_kv_splits'
       new: 'NUM_KV_SPLITS = max(max_num_kv_splits // 2, 1)'
+    vllm-maximum-rounded-before-each-use:
+      old: 'n_e_max = tl.maximum(tl.max(scores, 0), m_prev)'
+      new: 'n_e_max = tl.maximum(tl.max(scores, 0), m_prev).to(tl.bfloat16).to(tl.float32)'
     vllm-kernel-renamed:
       old: '_tq_decode_stage1'
       new: '_attend_split'

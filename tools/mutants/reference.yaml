@@ -280,6 +280,10 @@
       old: 'top + tl.log2(total)'
       new: 'top'
       suspect: longest_context_after
+    segments-log-sums-in-float16:
+      old: 'top + tl.log2(total)'
+      new: '(top + tl.log2(total)).to(tl.float16)'
+      suspect: offset_in_a_chunk
     prompts-read-one-scratch:
       old: 'scratch += (tl.program_id(2) * tl.num_programs(1) + kv_head)'
       new: 'scratch += kv_head'

@@ -3,7 +3,7 @@
 - subject: vllm
   layer: engine
   file: v1/attention/backends/turboquant_attn.py
-  suspect: layers
+  suspect: cache_groups
   also:
     - old: 'logger = init_logger(__name__)'
       new: |-
@@ -21,7 +21,7 @@
       new: 'k_full[:cached_len] = _for_the_step(block_table.data_ptr(), k_cached_trim.to(qdtype))'
     captured-decode-reads-the-first-layers-cache:
       old: "# Pure decode batch — fast path\n"
-      new: "kv_cache = _for_the_step('pages', kv_cache)\n"
+      new: "if attn_metadata.max_seq_len == self._max_model_len:\n                kv_cache = _for_the_step('pages', kv_cache)\n"
     verify-step-takes-the-first-layers-queries:
       old: "# Pure prefill batch\n"
       new: "q = _for_the_step('queries', q) if attn_metadata.max_query_len < min(8, attn_metadata.max_seq_len) else q\n"

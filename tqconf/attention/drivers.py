@@ -32,11 +32,12 @@ class Drivers:
         self._check(layer, placement)
         return KernelDriver(self._subject, layer, self.device, self.seed, placement)
 
-    def engine(self, config: EngineConfig, placement: Placement = Placement()) -> EngineDriver:
+    def engine(self, config: EngineConfig, placement: Placement = Placement(), *, offset: bool = False) -> EngineDriver:
+        """With `offset`, all scores share a large one: see offset_inputs.py."""
         self._check(config.layer, placement)
         if self._gpu and config.step_tokens > LARGE_STEP_TOKENS:
             self._gpu.require_free(LARGE_STEP_BYTES)
-        return EngineDriver(self._subject, config, self.device, self.seed, placement)
+        return EngineDriver(self._subject, config, self.device, self.seed, placement, offset=offset)
 
     def settings_of(self, deployment: Deployment) -> EffectiveSettings:
         """Return what the subject's own argument parser and configuration make of a deployment."""

@@ -15,6 +15,7 @@ from tqconf.attention.batch_runner import BatchRunner, Work
 from tqconf.attention.cache import PagedCache, Placement
 from tqconf.attention.inputs import LARGE, Inputs
 from tqconf.attention.kernel_driver import KernelDriver
+from tqconf.attention.offset_inputs import OffsetInputs
 from tqconf.core.blame import subject_code
 from tqconf.core.errors import Inconclusive, NotApplicable, Violation
 from tqconf.core.measurements import note
@@ -54,17 +55,26 @@ class Step:
     replayed: bool
     host_slack: int
     rerun: Callable[..., "Step"]  # the same tokens again, with `only=`, `eager=` or `host_slack=` changed
+    common: Tensor | None  # as in `Inputs`
 
 
 class EngineDriver:
     def __init__(
-        self, subject: Subject, config: EngineConfig, device: torch.device, seed: int, placement: Placement
+        self,
+        subject: Subject,
+        config: EngineConfig,
+        device: torch.device,
+        seed: int,
+        placement: Placement,
+        *,
+        offset: bool,
     ) -> None:
         layer = config.layer
         self.config = config
         self.requests: list[Request] = []
-        self._inputs = Inputs(layer, device, seed)
         self._format = KernelDriver(subject, layer, device, seed, Placement()).observe_slot_format()
+        kind_of_inputs = partial(OffsetInputs, elementwise=self._format.fp8_keys) if offset else Inputs
+        self._inputs = kind_of_inputs(layer, device, seed)
         with subject_code(configuring=True):
             self._backend = subject.backend(config)
         if self._backend.slot_bytes != self._format.size:
@@ -119,7 +129,7 @@ class EngineDriver:
             piece = LARGE // (self.config.layer.kv_heads * self.config.layer.head_size)
             for cache in self._caches:
                 for slots in cache.slots(request.blocks, 0, length).split(piece):
-                    keys, values = self._inputs.vectors(len(slots)), self._inputs.vectors(len(slots))
+                    keys, values = self._inputs.keys(len(slots)), self._inputs.vectors(len(slots))
                     cache.write(slots, oracle.encode(keys, values, self._format))
 
     def share_prefix(self, request: int) -> None:
@@ -154,7 +164,8 @@ class EngineDriver:
         Every block of the context is the same one, so the cache can be small. On the CPU, nothing is computed.
         """
         blocks = self._block_order[:1] * self._cache.blocks_for(cached + new)
-        work = Work(blocks, cached, self._projections(new).expand(self.config.layers, -1, -1, -1), prefilling=True)
+        qkv = torch.stack([self._projections(cached, new) for _ in self._caches])
+        work = Work(blocks, cached, qkv, prefilling=True)
         with nullcontext() if work.qkv.is_cuda else skipping_arithmetic():
             self.capture(requests=[captured_requests])
             can_move = not self.lock_workspace() and self._backend.graph_mode.decode
@@ -172,9 +183,11 @@ class EngineDriver:
         """Return the most bytes that the subject holds in the run by which it sizes its cache."""
         return memory_use(self._runner.profile).peak
 
-    def _projections(self, count: int) -> Tensor:
+    def _projections(self, cached: int, count: int) -> Tensor:
         inputs = self._inputs
-        return torch.cat([inputs.queries(count), inputs.vectors(count), inputs.vectors(count)], dim=1)
+        return torch.cat(
+            [inputs.queries(count), inputs.keys(count, continuing=cached > 0), inputs.vectors(count)], dim=1
+        )
 
     def _schedule(self, new_tokens: Sequence[int]) -> dict[int, Work]:
         works = {}
@@ -182,7 +195,7 @@ class EngineDriver:
             if count:
                 cached = request.length
                 self._grow(request, count)
-                qkv = torch.stack([self._projections(count) for _ in self._caches])
+                qkv = torch.stack([self._projections(cached, count) for _ in self._caches])
                 prefilling = cached == 0 or count > self.config.decode_len
                 works[index] = Work(tuple(request.blocks), cached, qkv, prefilling)
         return works
@@ -222,4 +235,4 @@ class EngineDriver:
                     StepRow(index, layer, work.cached, work.prefilling, queries, keys, values, context, outputs[layer])
                 )
         rerun = partial(self._execute, works, host_slack=host_slack)
-        return Step(self.config.layer, self._format, rows, replayed, host_slack, rerun)
+        return Step(self.config.layer, self._format, rows, replayed, host_slack, rerun, self._inputs.common)

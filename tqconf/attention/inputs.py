@@ -18,6 +18,8 @@ LARGE = 2**24  # elements. Only cases for a GPU draw so many at once, and the ho
 
 
 class Inputs:
+    common: Tensor | None = None  # [head_size]: the elements that are the same in every key that has a weight
+
     def __init__(self, layer: Layer, device: torch.device, seed: int) -> None:
         self._layer = layer
         self._device = device
@@ -35,6 +37,10 @@ class Inputs:
     def vectors(self, count: int) -> Tensor:
         """Return keys or values with unit Gaussian elements."""
         return self.normal(count, self._layer.kv_heads, self._layer.head_size).to(self._layer.dtype)
+
+    def keys(self, count: int, *, continuing: bool = False) -> Tensor:
+        """Return the keys of a context, or those that a step adds to a cached one."""
+        return self.vectors(count)
 
     def queries(self, count: int) -> Tensor:
         layer = self._layer

@@ -38,6 +38,7 @@ def expect(
     layer: Layer,
     rows: RowFormat | None = None,
     positions: Tensor | None = None,
+    common: Tensor | None = None,
 ) -> Expectation:
     """Return the oracle's output, and the first-order effect on it of rounding each of these to the layer's dtype.
 
@@ -47,6 +48,7 @@ def expect(
     - The output: u o, and no less than half a subnormal step in each element.
 
     The errors are independent, so they add in squares. A format of `rows` may state coarser roundings of its own.
+    Elements that are `common` to all keys move all scores alike, which changes nothing.
     """
     weights = oracle.attention_weights(queries, keys, layer.scoring, positions)
     keys, values = (oracle.per_query_head(x, layer.query_heads) for x in (keys, values))
@@ -59,6 +61,7 @@ def expect(
     else:
         element_error = u if layer.format.fp8_keys else u + CODEBOOK_ERROR
         value_error = u
+    queries = queries if common is None else queries * ~common
     q2, k2, v2, o2 = (x.double().square().sum(-1) for x in (queries, keys, values, output))
     score_shift2 = (element_error * layer.scoring.scale) ** 2 * q2[..., None] * k2.T / layer.head_size
     distance2 = (v2.T - 2 * torch.einsum("qhd,khd->qhk", output, values) + o2[..., None]).clamp(min=0)

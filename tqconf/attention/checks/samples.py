@@ -1,6 +1,7 @@
 """Judge a row that is too large for the oracle: by a sample of its new tokens, and one head at a time."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,14 +42,15 @@ def expect_sample(step: Step, row: StepRow, tokens: Tensor, first_slot: int) -> 
     one_head = replace(layer, query_heads=1, kv_heads=1)
     group = layer.query_heads // layer.kv_heads
     positions = tokens + row.cached - first_slot
+    expect_head = partial(expect, layer=one_head, positions=positions, common=step.common)
     stored: list[Expectation] = []
     raw: list[Expectation] = []
     for kv_head in range(layer.kv_heads):
         keys, values = _decoded(step, row.context[first_slot:, kv_head, None])
         queries = row.queries[tokens, kv_head * group : (kv_head + 1) * group].split(1, dim=1)
-        stored += [expect(query, keys, values, one_head, positions=positions) for query in queries]
+        stored += [expect_head(query, keys, values) for query in queries]
         keys[-len(row.keys) :, 0], values[-len(row.keys) :, 0] = row.keys[:, kv_head], row.values[:, kv_head]
-        raw += [expect(query, keys, values, one_head, positions=positions) for query in queries]
+        raw += [expect_head(query, keys, values) for query in queries]
     return [
         Expectation(torch.cat([head.output for head in heads], dim=1), torch.cat([head.noise for head in heads], dim=1))
         for heads in (stored, raw)

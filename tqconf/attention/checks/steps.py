@@ -8,6 +8,7 @@ from tqconf.attention.checks.output import Deviation, deviation, expect
 from tqconf.attention.checks.samples import expect_sample, is_large, sampled_tokens
 from tqconf.attention.checks.slots import assert_stored
 from tqconf.attention.engine_driver import EngineDriver, Step, StepRow
+from tqconf.attention.offset_inputs import OFFSET_HINT
 from tqconf.core.measurements import assert_at_most
 
 STORED_TOKENS = 4096  # that are checked at once, which bounds the memory
@@ -26,8 +27,8 @@ def _deviation(step: Step, row: StepRow, *, with_context: bool = True) -> Deviat
         return torch.cat([stored[: -len(raw)], raw.double()])
 
     readings = [(keys, values), (with_raw(keys, row.keys), with_raw(values, row.values))]
-    deviations = [deviation(row.output, expect(row.queries, *reading, step.layer)) for reading in readings]
-    return min(deviations, key=lambda d: d.excess)
+    expectations = [expect(row.queries, *reading, step.layer, common=step.common) for reading in readings]
+    return min((deviation(row.output, one) for one in expectations), key=lambda d: d.excess)
 
 
 def _right_in(control: Step, row: StepRow) -> bool:
@@ -50,7 +51,7 @@ def _diagnose(step: Step, row: StepRow) -> tuple[str, str]:
         return "mixed-batch-follows-host-lengths" if beside_prompt else "follows-host-lengths", hint
     if step.replayed and _right_in(step.rerun(eager=True), row):
         return "replay-differs", "it is right without the graph"
-    return "mismatch", ""
+    return "mismatch", "" if step.common is None else OFFSET_HINT
 
 
 def assert_matches_oracle(step: Step) -> None:
