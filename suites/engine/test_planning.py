@@ -1,6 +1,5 @@
 """Start-up as far as an allocated cache, from configs with no weights: the build's own planner, model and runner."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from operator import methodcaller
@@ -17,6 +16,7 @@ from tqconf.spec.planning import CachePlan, Drafter, PlanRequest
 from tqconf.subjects.process import SubjectProcess
 
 from .plan_checks import assert_layers, assert_pages_hold_slots, assert_plan
+from .refusal_checks import CHECKS, plan_cache, plan_or_refusal
 
 pytestmark = needs(Need.PLANNER)
 MODELS = ["qwen3-8b", "qwen3.6-27b", "qwen3.5-122b", "qwen3-next", "nemotron-h"]
@@ -30,35 +30,6 @@ FLAG_VALUES: dict[str, list[object]] = {
     "kv_cache_dtype_skip_layers": [("sliding_window",)],
     "disable_hybrid_kv_cache_manager": [True],
 }
-CHECKS = ("ValueError", "NotImplementedError")  # the exceptions by which a build refuses
-
-
-def plan_cache(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:
-    plan: CachePlan = subject_process.call(methodcaller("plan_cache", request))
-    return plan
-
-
-def _names_the_setting(message: str, flag: str, value: object) -> bool:
-    """Tell whether a message has a flag as the user wrote it, or with its value. `block_size` alone is in many."""
-    as_written = f"--{flag.replace('_', '-')}"
-    with_value = rf"\b{flag}\W{{1,3}}{re.escape(str(value))}(?!\w)"
-    return re.search(f"{as_written}|{with_value}", message) is not None
-
-
-def plan_or_refusal(
-    subject_process: SubjectProcess,
-    request: PlanRequest,
-    settings: Iterable[tuple[str, object]],
-    checks: tuple[str, ...] = CHECKS,
-) -> CachePlan:
-    """Plan the cache. A check that stops the start and names one of these settings is a refusal, however late."""
-    try:
-        return plan_cache(subject_process, request)
-    except Violation as violation:
-        message = violation.message
-        if message.startswith(checks) and any(_names_the_setting(message, *setting) for setting in settings):
-            raise Refused(message) from violation
-        raise
 
 
 def supported_plan(subject_process: SubjectProcess, request: PlanRequest) -> CachePlan:

@@ -65,6 +65,7 @@ def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python):  # noqa:
         ("ValueError('unset --prefix-match-unit')", "unsupported"),
         ("ValueError(f'Invalid prefix_match_unit={vllm_config.cache_config.prefix_match_unit}')", "unsupported"),
         ("ValueError('the pages do not fit prefix_match_unit')", "failed"),
+        ("ValueError(int('--prefix-match-unit'))", "failed"),  # an accident, whose message happens to name the flag
         ("AssertionError('unset --prefix-match-unit')", "failed"),
     ],
 )
@@ -73,6 +74,24 @@ def test_late_check_that_names_the_flag_is_a_refusal(python, raised, outcome):  
     before = "        layer_configs = self.model_executor.get_kv_cache_layer_configs()\n        mamba_block_size ="
     check = f"        if 'turboquant' in vllm_config.cache_config.cache_dtype:\n            raise {raised}\n"
     build = EditedBuild("vllm", [Edit("v1/engine/core.py", before, check + before)], python)
+
+    (result,) = build.run("--tq-device=cpu", "-k", "cache_flag and prefix_match_unit")["results"]
+
+    assert result["outcome"] == outcome, result["message"]
+
+
+@pytest.mark.parametrize(
+    ("file", "before"),
+    [
+        ("engine/arg_utils.py", "        cache_config = CacheConfig(\n"),
+        ("config/cache.py", "        if self.block_size is None:\n"),  # in a validator, so pydantic wraps it
+    ],
+)
+@pytest.mark.parametrize(("statement", "outcome"), [("raise ValueError('no')", "unsupported"), ("int('no')", "failed")])
+def test_accident_while_configuring_is_no_refusal(python, file, before, statement, outcome):  # noqa: F811
+    """As in 0.28.0, which sorts the documented value `sliding_window` of a flag as if it were a number."""
+    check = f"        if self.prefix_match_unit and 'turboquant_' in str(vars(self)):\n            {statement}\n"
+    build = EditedBuild("vllm", [Edit(file, before, check + before)], python)
 
     (result,) = build.run("--tq-device=cpu", "-k", "cache_flag and prefix_match_unit")["results"]
 
