@@ -170,3 +170,15 @@ def spoiling_cached_prompts():
         seen.append(prompt)
 
     return change_request
+
+
+def losing_the_hit(at):
+    """Compute a prompt anew whenever `at(n)` holds for its nth send, counted from 1."""
+    seen = []
+
+    def change_request(fields):
+        seen.append(fields["prompt"])
+        if at(seen.count(fields["prompt"])):
+            fields["cache_prompt"] = False
+
+    return change_request

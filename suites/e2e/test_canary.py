@@ -17,6 +17,7 @@ from tqconf.e2e.copying import (
     assert_copies_with_prefix_hits,
     joining,
 )
+from tqconf.e2e.prefix_hits import assert_repeats_hit
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.transport import ControlFailed
@@ -162,14 +163,25 @@ def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int)
         raise replace(violation, symptom="batch-drops-context", message=message) from None
 
 
+def repeated_length(served: ServerUnderTest) -> int:
+    return min(12_000, served.context_length() * 3 // 4, served.context_length() - 72)
+
+
 @requirement("E2E-9")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
 @judges_deployments
 def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed: int) -> None:
     """A, A, B, A. B shares the first half of A, and asks for something in it."""
-    a = copy_task(min(12_000, served.context_length() * 3 // 4, served.context_length() - 72), 64, (seed, "a"))
+    a = copy_task(repeated_length(served), 64, (seed, "a"))
     other = copy_task(len(a.prompt), 64, (seed, "b"))
     half = len(a.prompt) // 2
     b = Task([*a.prompt[:half], *other.prompt[half:-1], a.answer[7]], a.answer[8:])
 
     assert_copies_with_prefix_hits(served, a, a, b, a, least_hits=half // 2)
+
+
+@requirement("E2E-9")
+@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+def test_prefix_cache_serves_each_repeat(served: ServerUnderTest, seed: int) -> None:
+    """The length is odd, since a hybrid may keep a state only at the end of a prompt that fills its last block."""
+    assert_repeats_hit(served, repeated_length(served) | 1, seed)

@@ -1,6 +1,6 @@
 """Check that a served canary copies its prompt, and find out how it fails if it does not."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,8 @@ from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Violat
 from tqconf.core.measurements import assert_at_least, note
 from tqconf.e2e.lost_state import what_was_lost, without_spelling
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.servers.api import Reply, Server
+from tqconf.servers.api import Counters, Reply, Server
+from tqconf.servers.client import Client
 from tqconf.servers.server_spec import ServerSpec
 
 BATCH_TRIES = 3
@@ -119,15 +120,28 @@ def assert_copies(served: ServerUnderTest, *tasks: Task, send: Send | None = Non
     return replies
 
 
-def assert_copies_with_prefix_hits(served: ServerUnderTest, *tasks: Task, least_hits: int) -> None:
-    """Check tasks that share prefixes, and that the server found this many of their tokens in its prefix cache."""
-    before = served.http_client().counters()
-    assert_copies(served, *tasks, send=one_by_one(cached=True))
+def require_prefix_cache(served: ServerUnderTest) -> None:
     if not (served.settings.caches_prefixes and served.connect().info().caches_prefixes):
         raise NotApplicable("the server's prefix cache is off")
-    hits = served.http_client().counted_since(before).cached
-    note("tokens found in the prefix cache", hits)
-    if hits < least_hits:
+
+
+def assert_copies_with_prefix_hits(served: ServerUnderTest, *tasks: Task, least_hits: int) -> None:
+    """Check tasks that share prefixes, and that one of them found this many of its tokens in the prefix cache."""
+    counted = []
+
+    def counting(server: Server, tasks: Sequence[Task]) -> Iterator[Reply]:
+        assert isinstance(server, Client)
+        for task in tasks:
+            before = server.counters() or Counters()
+            yield server.generate(task.prompt, len(task.answer), cached=True)
+            counted.append((server.counters() or before) - before)
+
+    assert_copies(served, *tasks, send=counting)
+    require_prefix_cache(served)
+    served.http_client().counted_since(None)  # says so if the server has no counters
+    hits = [one.cached for one in counted]
+    note("tokens found in the prefix cache", " ".join(map(str, hits)))
+    if not any(least_hits <= hit <= len(task.prompt) for task, hit in zip(tasks, hits, strict=True)):
         raise Inconclusive("the server's prefix cache had no hit, so nothing about it was shown")
 
 
