@@ -140,3 +140,13 @@ def test_rehearsal_keeps_shapes_and_integers_but_runs_no_kernel_and_no_large_ope
     assert (product.shape, product.dtype, product.device.type) == ((1024, 1024), torch.float16, "cpu")
     assert total == 2**16 * (2**17 - 1)
     assert cast(torch.ones(4), tl.float32).all()
+
+
+def test_memory_does_not_depend_on_when_garbage_is_collected():
+    def work():
+        for _ in range(3):
+            cycle = [torch.zeros(100)]
+            cycle.append(cycle)
+            del cycle
+
+    assert memory_use(work) == (400, 0)

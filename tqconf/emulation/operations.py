@@ -1,5 +1,6 @@
 """Watch the torch operations that a piece of code runs, on either device."""
 
+import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,12 +55,16 @@ class MemoryUse(NamedTuple):
 
 
 def memory_use(work: Callable[[], object]) -> MemoryUse:
-    """Return the memory of the tensors that `work` makes. What it returns is dropped, and so is not kept."""
+    """Return the memory of the tensors that `work` makes. What it returns is dropped, and so is not kept.
+
+    Garbage is collected at each operation: Triton's interpreter leaves tensors in cycles, which would count by chance.
+    """
     alive: dict[StorageWeakRef, int] = {}
     peak = 0
 
     def count(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         nonlocal alive, peak
+        gc.collect()
         alive = {storage: size for storage, size in alive.items() if not storage.expired()}
         given = set(map(address, tensors_in(args, kwargs)))
         for tensor in tensors_in(result):
@@ -67,6 +72,11 @@ def memory_use(work: Callable[[], object]) -> MemoryUse:
                 alive[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
         peak = max(peak, sum(alive.values()))
 
-    with OperationObserver(count):
-        work()
+    gc.freeze()  # so that a collection looks only at new objects
+    try:
+        with OperationObserver(count):
+            work()
+        gc.collect()
+    finally:
+        gc.unfreeze()
     return MemoryUse(peak, kept=sum(size for storage, size in alive.items() if not storage.expired()))
