@@ -182,6 +182,7 @@ def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed:
 
 @requirement("E2E-9")
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@judges_deployments
 def test_prefix_cache_serves_each_repeat(served: ServerUnderTest, seed: int) -> None:
     """The length is odd, since a hybrid may keep a state only at the end of a prompt that fills its last block."""
     assert_repeats_hit(served, repeated_length(served) | 1, seed)

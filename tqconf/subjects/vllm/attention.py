@@ -36,12 +36,12 @@ def _other_arguments(flags: tuple[str, ...]) -> dict[str, Any]:
     if not flags:
         return {}
     from tqconf.subjects.vllm.deployment import take_drafter
-    from tqconf.subjects.vllm.server_flags import layer_arguments
+    from tqconf.subjects.vllm.server_flags import engine_arguments, layer_arguments
 
     arguments = layer_arguments(flags)
     take_drafter(arguments)
-    left_out = "(?<!tensor_)parallel|mamba|capture|long_"
-    return {name: value for name, value in arguments.items() if not re.search(left_out, name)}
+    kept = {name: value for name, value in arguments.items() if not re.search("parallel|mamba|capture|long_", name)}
+    return kept | {"tensor_parallel_size": engine_arguments(flags).get("tensor_parallel_size", 1)}
 
 
 def _config(settings: EngineConfig) -> Any:
