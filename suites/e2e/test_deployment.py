@@ -1,4 +1,4 @@
-"""Traffic that only `tqconf check` sends, since its sizes follow from the server's flags."""
+"""Traffic that only `tqconf check` and `isolate` send, since its sizes follow from the server's flags."""
 
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.core.blame import blame_by_control
@@ -12,6 +12,7 @@ from tqconf.spec.needs import Need
 pytestmark = for_deployments
 MOST_CHUNK = 16384
 ANSWER_TOKENS = 4
+PROMPTS_AT_ONCE = 4
 
 
 def wrongly_answered(served: ServerUnderTest, tasks: list[Task], before: list[Task]) -> list[Task]:
@@ -27,7 +28,10 @@ def test_prompts_that_arrive_at_once(served: ServerUnderTest, seed: int) -> None
     """The first prompt of each burst keeps the engine busy, so that the others reach its scheduler together."""
     if not served.settings.batches:
         raise NotApplicable("the server takes one request at a time")
-    chunk = min(served.settings.chunk, MOST_CHUNK, served.context_length() - 16)
+    sharing = PROMPTS_AT_ONCE if served.connect().info().slots_may_share else 1  # such a server preempts no request
+    chunk = min(served.settings.chunk, MOST_CHUNK, served.context_length() // sharing - 16)
+    if not bursts(chunk, served.context_length()):
+        raise NotApplicable(f"a step of {chunk} tokens has no room for two prompts")
     for index, burst in enumerate(bursts(chunk, served.context_length())):
         lengths = [chunk, burst.filler, burst.short, burst.longer]
         tasks = [copy_task(length, ANSWER_TOKENS, (seed, index, place)) for place, length in enumerate(lengths)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -19,6 +18,7 @@ from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
+from .memory_checks import unplanned_memory
 from .shared_checks import LONG_CHUNK, assert_serves_largest_batch, assert_serves_longest_context, memory_of_long_chunks
 
 LAYER = Layer(query_heads=2, kv_heads=1)
@@ -137,19 +137,10 @@ def test_longest_context_fits_the_memory_that_is_left(drivers: Drivers) -> None:
     """Memory is measured on one and on two small layers, and scaled to all of Qwen3.6-27B at its longest context."""
     context, chunk, attention_layers = 262_144, 4096, 16
     model = attention_heads("qwen3.6-27b")
-    layer = replace(LAYER, dtype=torch.bfloat16)
-    config = EngineConfig(layer, max_context=context, max_chunk=256, cache_tokens=2048)
+    layer = Layer(head_size=model.head_dim, query_heads=model.query, kv_heads=model.kv, dtype=torch.bfloat16)
 
-    def uncounted_bytes(layers: int) -> float:
-        engine = drivers.engine(replace(config, layers=layers))
-        counted = engine.profiled_memory()
-        first, growth = memory_of_long_chunks(engine)
-        return (first + growth * context - counted) * model.kv * model.head_dim / layer.head_size
+    whole = unplanned_memory(drivers, layer, attention_layers, context)
 
-    one, two = uncounted_bytes(layers=1), uncounted_bytes(layers=2)
-
-    whole = one + (attention_layers - 1) * max(two - one, 0)
-    note("GiB for each further layer", round((two - one) / GIB, 3))
     # The three activations of the MLP, each 17,408 wide, were counted and are free while attention runs.
     left = SPARE_BYTES + 3 * 17_408 * 2 * chunk
     hint = f"a chunk at {context:,} tokens of Qwen3.6-27B runs out of memory"

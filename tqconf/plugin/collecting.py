@@ -93,6 +93,9 @@ class Collector:
             is_served = server_of(item) is not None
             return bool(run.has_deployment or run.judging) if is_served else bool(run.deployments)
         if run.judging:
+            server = server_of(item)
+            if server and not server.settings.cache and requirements()[requirement_of(item)].shows_quantization:
+                return False  # this variant has turned the quantized cache off
             times = run.judging == "with-speed" and item.get_closest_marker("ranks_variants")
             tells_of_the_build = run.judging == "with-known-faults" and run.deployments and _shows_a_known_fault(item)
             return bool(item.get_closest_marker("judges_deployments") or times or tells_of_the_build)

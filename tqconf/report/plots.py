@@ -37,7 +37,8 @@ def _errors(report: Report) -> Plot | None:
             ratio = math.inf if result.measured is None else result.measured / result.limit
             if 0 < ratio != 1 and (ratio > 1) == (result.outcome == "failed"):
                 judged.append((result, ratio))
-    columns = [id for id in requirements() if any(result.requirement == id for result, _ in judged)]
+    present = {str(result.requirement) for result, _ in judged}
+    columns = [*(id for id in requirements() if id in present), *sorted(present - requirements().keys())]
     x_ticks = {id: (index + 0.5) / len(columns) for index, id in enumerate(columns)}
     dots = []
     for index, (result, ratio) in enumerate(judged):

@@ -123,7 +123,7 @@ def about_the_gpu(recipe: Recipe, gpu: Gpu | None, names_a_target: bool, command
     found = "No GPU kernel ran: the server is meant for a GPU, and"
     if gpu is None:
         if asks or names_a_target or (asks is None and visible_gpus()):
-            yield OpenQuestion(f"{found} it was served on the CPU.", commands.on_a_gpu())
+            yield OpenQuestion(f"{found} it was served on the CPU.", commands.on_a_gpu(), about_the_subject=True)
     elif asks is False:
         if names_a_target:
             yield OpenQuestion(
@@ -131,7 +131,7 @@ def about_the_gpu(recipe: Recipe, gpu: Gpu | None, names_a_target: bool, command
             )
     elif not recipe.engine.finds_a_gpu(lambda: Launcher(gpu).command(recipe, reserve_port())):
         step = f"with a build for CUDA, {shlex.join(commands.same)}"
-        yield OpenQuestion(f"{found} this build finds none.", step)
+        yield OpenQuestion(f"{found} this build finds none.", step, about_the_subject=True)
 
 
 def faults_not_looked_for(
