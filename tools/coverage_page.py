@@ -32,7 +32,8 @@ def _sizes() -> str:
         [
             f"A context of {scale.CONTEXT:,} tokens",
             "Store, continuation, verify and decode",
-            f"The engine is started with it. A chunk crosses one block of {scale.HYBRID_BLOCK:,} tokens.",
+            "The last chunk is rehearsed for a rank of 1, 2 and 8: its host code asks for the workspace, and nothing "
+            f"is computed. A chunk crosses one block of {scale.HYBRID_BLOCK:,} tokens.",
         ],
         [f"A chunk of {scale.CHUNK:,} tokens", "Store, first chunk and continuation", "Left out"],
         [f"{scale.REQUESTS} requests", "All paths", "Store and decode, with one head"],
@@ -50,6 +51,8 @@ def coverage_page() -> str:
         "the run's target. A rank is `whole` without tensor parallelism, `split` with KV heads of its own, and "
         "`shared` with a copy of another rank's. The runner replays decode `graphs`, or has none and is `locked`.",
         _pairs(),
+        "The layers of a step run in one forward context. `test_layers_of_two_cache_groups_in_one_step` adds a third "
+        "layer, with other blocks and metadata of its own.",
         "Only one rank is run, so nothing that ranks send to each other is covered.",
         "## Sizes",
         _sizes(),

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.requirements.subjects import PAIRS, STOCK, mutant, outcomes_of
+from tests.requirements.subjects import MUTANTS, PAIRS, STOCK, build, mutant, outcomes_of
+from tools.planting import Edit
 
 EACH = pytest.mark.parametrize(
     "requirement", [pytest.param(id, id=f"{id}-gpu" if pair.needs_gpu else id) for id, pair in PAIRS.items()]
@@ -52,3 +53,26 @@ def test_deployment_on_several_gpus_passes_on_the_stock_build(ranks, tmp_path):
 )
 def test_deployment_fails_for_the_planted_faults_that_it_reaches(name, ranks, failures, tmp_path):
     assert failures_of_a_deployment(mutant(name), ranks, tmp_path) == failures
+
+
+NEVER_LOCKS = Edit("v1/worker/gpu/model_runner.py", "            lock_workspace()\n", "            pass\n")
+NEEDS_CONTENTS = Edit(  # it looks for what the store kernel wrote
+    "v1/attention/backends/turboquant_attn.py",
+    "        qdtype = query.dtype\n",
+    "        qdtype = query.dtype\n        assert query.nonzero().numel() and (kv_cache != 255).any()\n",
+)
+
+
+@pytest.mark.parametrize(
+    ("edits", "ending"),
+    [
+        ([NEVER_LOCKS], ("passed", None)),
+        ([NEVER_LOCKS, *MUTANTS["vllm-ranks/kv-heads-divided-twice"].edits], ("failed", "workspace-moved")),
+        ([NEEDS_CONTENTS], ("error", "not-judged")),
+    ],
+    ids=["no lock", "no lock and too small", "needs contents"],
+)
+def test_rehearsal_sees_a_workspace_move_and_blames_no_build_for_its_own_limits(edits, ending, tmp_path):
+    (result,) = build("vllm", *edits)(tmp_path, "-k", "workspace_for_the_longest and 2]")["results"]
+
+    assert (result["outcome"], result["symptom"]) == ending, result["message"]

@@ -47,7 +47,7 @@
     scratch-for-half-the-context:
       old: 'model_config.max_model_len - 1'
       new: 'model_config.max_model_len // 2'
-      suspect: longest_context
+      suspect: longest_context_after
     nothing-reserved:
       old: "        self._reserve_workspace()\n"
       new: ''

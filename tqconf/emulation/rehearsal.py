@@ -13,11 +13,12 @@ from tqconf.emulation import graph
 from tqconf.emulation.operations import OperationRunner, tensors_in
 
 LARGE_FLOATS = 2**16  # elements. Lengths and block tables are integers, which are always computed.
+_ALWAYS_RUN = {torch.Tag.inplace_view, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 def _compute_unless_large(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_large = any(x.is_floating_point() and x.numel() > LARGE_FLOATS for x in tensors_in(args, kwargs))
-    if not is_large or op.is_view or torch.Tag.inplace_view in op.tags:
+    if not is_large or op.is_view or not _ALWAYS_RUN.isdisjoint(op.tags):
         return op(*args, **kwargs)
     shapes, named_shapes = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))
     result = op(*shapes, **named_shapes | ({"device": "meta"} if "device" in kwargs else {}))
