@@ -63,7 +63,7 @@ test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/r
 test-servers: .venv/ready $(LLAMA)
 	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_llama_hybrid.py tests/long/test_real_model.py \
 	    tests/long/test_llama_families.py tests/long/test_dflash.py tests/long/test_blame.py tests/long/test_first_boot.py \
-	    tests/long/test_secrets.py $(ARGS)
+	    tests/long/test_secrets.py tests/long/test_prefix_hits.py $(ARGS)
 
 test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
 	.venv/bin/python -m pytest tests/long/test_workflows.py tests/long/test_stock_release.py -n $(JOBS) --dist=worksteal $(ARGS)

@@ -29,7 +29,7 @@ def _stops_on_purpose(subject: Any, request: PlanRequest) -> bool:
     """Start the engine once more in the subject's process, where the exception still has its traceback."""
     try:
         subject.dry_run(request, [], seed=0)
-    except (Violation, Refused) as failure:
+    except Violation as failure:
         return is_deliberate(failure.__cause__ or failure)
     return False
 
@@ -46,10 +46,6 @@ def plan_or_refusal(
     """
     try:
         return plan_cache(subject_process, request)
-    except Refused as refusal:
-        if subject_process.call(_stops_on_purpose, request):
-            raise
-        raise Violation("crash", str(refusal)) from None
     except Violation as violation:
         message = violation.message
         names_one = message.startswith(checks) and any(_names_the_setting(message, *setting) for setting in settings)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from tqconf.core.deliberate import is_deliberate
 from tqconf.core.errors import HarnessError, Refused, Violation, describe, innermost_frame, is_in_package
 from tqconf.core.paths import PACKAGE, SUITES
 from tqconf.core.watchdog import Death, inside_subject
@@ -88,7 +89,7 @@ def subject_code(*, configuring: bool = False) -> Iterator[None]:
     """Turn whatever a call into a subject raises into a Violation, Refused or HarnessError.
 
     An exception belongs to the code that raised it, so an adapter that misses a renamed function gives an error,
-    never a failure. While `configuring`, a subject may refuse with a ValueError or NotImplementedError.
+    never a failure. While `configuring`, a subject may refuse by raising a ValueError or NotImplementedError itself.
     """
     try:
         with inside_subject():
@@ -101,7 +102,7 @@ def subject_code(*, configuring: bool = False) -> Iterator[None]:
             raise cause from cause.__cause__
         if not _is_the_subjects(cause):
             raise HarnessError(f"cannot drive the subject: {describe(cause)}") from error
-        if configuring and isinstance(cause, (ValueError, NotImplementedError)):
+        if configuring and isinstance(cause, (ValueError, NotImplementedError)) and is_deliberate(error):
             raise Refused(describe(cause)) from error
         compiling = type(error).__module__.startswith("triton.compiler")
         raise Violation("compile-error" if compiling else "crash", describe(cause)) from error
