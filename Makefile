@@ -23,7 +23,7 @@ JOBS ?= 2
 TESTED_VLLM := 0.35.0
 NEWEST_VLLM := 0.36.0
 RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM) $(NEWEST_VLLM)
-QUICK_TESTS := tests/spec tests/report tests/core/test_redaction.py tests/servers/test_recipes.py tests/servers/launch_files/test_samples.py
+QUICK_TESTS := tests/spec tests/report tests/text/test_redaction.py tests/recipes/test_recipes.py tests/recipes/launch_files/test_samples.py
 WHEEL_PYTHONS := 3.10 3.11 3.12 3.13 3.14
 WHEEL_CPUS := x86_64 aarch64
 

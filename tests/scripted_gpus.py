@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import pynvml
 
-from tqconf.core import gpus
-from tqconf.core.environment import USER_ENVIRONMENT
+from tqconf.machine import gpus
+from tqconf.machine.environment import USER_ENVIRONMENT
 
 
 class ScriptedGpu(NamedTuple):

@@ -1,6 +1,6 @@
 """A GPU that another process uses, against a clock that only moves when something waits or works."""
 
-from tqconf.core import gpu_load
+from tqconf.machine import gpu_load
 
 NVML_LAG = 0.15
 

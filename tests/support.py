@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tqconf.servers.recipe_files import read_launch, recipe_to_start
+from tqconf.recipes.recipe_files import read_launch, recipe_to_start
 
 ROOT = Path(__file__).parents[1]
 

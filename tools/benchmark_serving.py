@@ -15,9 +15,9 @@ from statistics import median
 
 from reference_backend import SWITCH
 from tqconf.canaries.tasks import copy_task
-from tqconf.core.errors import HarnessError, Violation
-from tqconf.core.gpus import choose_gpus, lock_gpu
-from tqconf.e2e.ballast_workloads import DEPTHS, DecodingAtDepth
+from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.machine.gpus import choose_gpus, lock_gpu
+from tqconf.speed.ballast_workloads import DEPTHS, DecodingAtDepth
 from tqconf.e2e.built_in import BALLAST_CONTEXT, ballast_server, ballast_width
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest

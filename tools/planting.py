@@ -8,9 +8,9 @@ from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
 
-from tqconf.cli.builds import copy_package, locate
-from tqconf.cli.run import run_cases
-from tqconf.core.paths import ROOT
+from tqconf.builds.installing import copy_package, locate
+from tqconf.runner.runs import run_cases
+from tqconf.paths import ROOT
 
 PACKAGES = {"reference": "reference_kernels", "vllm": "vllm"}
 

@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 
 from tools.coverage_page import coverage_page
-from tqconf.core.paths import ROOT, SUITES
+from tqconf.paths import ROOT, SUITES
 from tqconf.report.markdown import table
 from tqconf.spec.catalog import faults, requirements
 

@@ -3,13 +3,13 @@
 from functools import cache
 from statistics import median
 
-from tqconf.core.errors import Inconclusive
-from tqconf.core.gpus import Gpu
-from tqconf.core.measurements import assert_at_least, note, note_series, note_speed
-from tqconf.e2e.intervals import Interval
+from tqconf.outcomes.errors import Inconclusive
+from tqconf.machine.gpus import Gpu
+from tqconf.outcomes.measurements import assert_at_least, note, note_series, note_speed
+from tqconf.speed.intervals import Interval
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.speed_verdict import Floor, time_until_decided
-from tqconf.e2e.timing import Timing, Workload
+from tqconf.speed.verdict import Floor, time_until_decided
+from tqconf.speed.timing import Timing, Workload
 from tqconf.plugin.state import Run
 from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND, SpeedFloor
 

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from reference_kernels.formats import PRESETS
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.measurements import assert_at_least, assert_at_most, assert_within, note
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_at_most, assert_within, note
 from tqconf.e2e import text_prompts
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary

@@ -7,11 +7,11 @@ import torch
 
 from tqconf.attention.device import copy_rate
 from tqconf.canaries import ballast
-from tqconf.core.measurements import note, note_series
-from tqconf.e2e.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, Continuation, DecodingAtDepth, WholePrompt
+from tqconf.outcomes.measurements import note, note_series
+from tqconf.speed.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, Continuation, DecodingAtDepth, WholePrompt
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.speed_verdict import Floor
-from tqconf.e2e.timing import Timing
+from tqconf.speed.verdict import Floor
+from tqconf.speed.timing import Timing
 from tqconf.plugin.markers import needs, requirement
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need

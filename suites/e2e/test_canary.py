@@ -8,8 +8,8 @@ import pytest
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
 from tqconf.canaries.vocabulary import POISON
-from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.measurements import assert_at_least, assert_within, note
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_within, note
 from tqconf.e2e.copying import (
     all_right,
     assert_copies,

@@ -1,8 +1,8 @@
 """Traffic that only `tqconf check` and `isolate` send, since its sizes follow from the server's flags."""
 
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import NotApplicable, Violation
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import NotApplicable, Violation
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import for_deployments, needs, requirement

@@ -1,8 +1,8 @@
 """Speculation that silently stops only shows as a slower server."""
 
 from tqconf.canaries.tasks import circle_task, copy_task
-from tqconf.core.errors import Inconclusive
-from tqconf.core.measurements import assert_at_least, note
+from tqconf.outcomes.errors import Inconclusive
+from tqconf.outcomes.measurements import assert_at_least, note
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement

@@ -8,8 +8,8 @@ import pytest
 
 from tqconf.canaries.link_tasks import held_latch_task
 from tqconf.canaries.tasks import Task, circle_task, copy_task, moving_tasks
-from tqconf.core.errors import Inconclusive, NotApplicable, Violation
-from tqconf.core.measurements import note
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
+from tqconf.outcomes.measurements import note
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement

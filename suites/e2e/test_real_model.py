@@ -2,8 +2,8 @@
 
 import pytest
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Inconclusive, Violation
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import LOOP_CHARACTERS, TooWeak, assert_continues, looping

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.measurements import assert_at_most, note_series
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import assert_at_most, note_series
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.steadiness import decay
-from tqconf.e2e.timing import Decoding, checked_run, decode_rate
+from tqconf.speed.steadiness import decay
+from tqconf.speed.timing import Decoding, checked_run, decode_rate
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import Need
 

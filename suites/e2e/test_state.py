@@ -7,7 +7,7 @@ import pytest
 
 from tqconf.canaries.link_tasks import chain_task, idle_task, recall_task, scattered_links
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.core.errors import Inconclusive
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.e2e.copying import (
     NEVER_TOGETHER,
     assert_copies,

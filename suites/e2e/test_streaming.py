@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Inconclusive, NotApplicable, Refused, Violation
-from tqconf.core.output import excerpt
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
+from tqconf.text.output import excerpt
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.e2e.text import blame_unless_too_weak, looping

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Inconclusive, Violation
-from tqconf.core.measurements import note
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import note
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.steadiness import unsteadiness
-from tqconf.e2e.timing import Decoding
+from tqconf.speed.steadiness import unsteadiness
+from tqconf.speed.timing import Decoding
 from tqconf.plugin.markers import needs, ranks_variants, requirement
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tqconf.attention.drivers import Drivers
-from tqconf.core.gpus import GIB
-from tqconf.core.measurements import note
+from tqconf.machine.gpus import GIB
+from tqconf.outcomes.measurements import note
 from tqconf.spec.attention import EngineConfig, Layer
 
 from .shared_checks import memory_of_long_chunks

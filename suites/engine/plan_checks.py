@@ -1,8 +1,8 @@
 """Is this the cache that the model and preset call for?"""
 
 from reference_kernels.formats import SlotFormat
-from tqconf.core.errors import Violation
-from tqconf.core.measurements import assert_at_least, assert_at_most, assert_within, note
+from tqconf.outcomes.errors import Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_at_most, assert_within, note
 from tqconf.spec.models import attention_heads, layer_types
 from tqconf.spec.planning import PLANNED_BYTES, PLANNED_CONTEXT, CachePlan, PlanRequest
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from operator import methodcaller
 from typing import Any
 
-from tqconf.core.deliberate import is_deliberate
-from tqconf.core.errors import Refused, Violation
+from tqconf.outcomes.deliberate import is_deliberate
+from tqconf.outcomes.errors import Refused, Violation
 from tqconf.spec.planning import CachePlan, PlanRequest
 from tqconf.subjects.process import SubjectProcess
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import HarnessError, Refused, Violation
-from tqconf.core.measurements import assert_at_least, note
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import HarnessError, Refused, Violation
+from tqconf.outcomes.measurements import assert_at_least, note
 from tqconf.spec.planning import PlanRequest
 from tqconf.spec.scheduling import PATIENCE, DryRequest, DryRun
 from tqconf.subjects.process import SubjectProcess

@@ -12,7 +12,7 @@ from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.attention.properties import gate_settings
-from tqconf.core.errors import Inconclusive, Violation
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.spec.attention import EngineConfig
 
 Call = tuple[str, tuple[object, ...]]  # a method of EngineDriver, and its arguments

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
-from tqconf.core.errors import Inconclusive, Violation
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.spec.attention import EngineConfig
 
 LONG_CHUNK = 129  # the shortest that vLLM serves from a dequantized copy of the context

@@ -4,7 +4,7 @@ from operator import methodcaller
 
 import pytest
 
-from tqconf.core.errors import Inconclusive
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import Need
 from tqconf.spec.planning import CachePlan, Drafter, PlanRequest

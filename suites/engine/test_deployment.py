@@ -9,7 +9,7 @@ from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.deployed import captured_requests, engine_of, real_engine, with_scratch_in_proportion
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
-from tqconf.core.errors import NotApplicable
+from tqconf.outcomes.errors import NotApplicable
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.attention import EngineConfig
 from tqconf.spec.deployment import Deployment, EffectiveSettings

@@ -5,9 +5,9 @@ from operator import methodcaller
 
 from tqconf.attention.deployed import real_layer
 from tqconf.attention.drivers import Drivers
-from tqconf.core.errors import Inconclusive, NotApplicable, Refused, Violation
-from tqconf.core.gpus import GIB
-from tqconf.core.measurements import assert_at_most, note
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
+from tqconf.machine.gpus import GIB
+from tqconf.outcomes.measurements import assert_at_most, note
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.deployment import Deployment, DoesNotStart, EffectiveSettings, MemorySettings
 from tqconf.spec.planning import CachePlan, PlanRequest

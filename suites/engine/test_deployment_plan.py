@@ -5,8 +5,8 @@ from operator import methodcaller
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.deployed import engine_of
 from tqconf.attention.drivers import Drivers
-from tqconf.core.errors import NotApplicable, Violation
-from tqconf.core.measurements import assert_at_least, assert_at_most, note
+from tqconf.outcomes.errors import NotApplicable, Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_at_most, note
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.deployment import Deployment
 from tqconf.spec.planning import CachePlan, PlanRequest

@@ -8,8 +8,8 @@ from tqconf.attention.cache import Placement
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
-from tqconf.core.gpus import GIB
-from tqconf.core.measurements import note
+from tqconf.machine.gpus import GIB
+from tqconf.outcomes.measurements import note
 from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need

@@ -7,8 +7,8 @@ from operator import methodcaller
 import pytest
 
 from reference_kernels.formats import PRESETS
-from tqconf.core.errors import HarnessError, Inconclusive, NotApplicable, Refused, UnknownModel, Violation
-from tqconf.core.measurements import assert_at_least, assert_at_most, note
+from tqconf.outcomes.errors import HarnessError, Inconclusive, NotApplicable, Refused, UnknownModel, Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_at_most, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.models import attention_heads, layer_types
 from tqconf.spec.needs import Need

@@ -4,8 +4,8 @@ import json
 from operator import methodcaller
 from pathlib import Path
 
-from tqconf.core.errors import Inconclusive
-from tqconf.core.measurements import assert_at_least, note
+from tqconf.outcomes.errors import Inconclusive
+from tqconf.outcomes.measurements import assert_at_least, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.models import model_config
 from tqconf.spec.needs import Need

@@ -8,7 +8,7 @@ import torch
 from tqconf.attention.checks.output import deviation
 from tqconf.attention.compiling import compile_kernels
 from tqconf.attention.drivers import Drivers
-from tqconf.core.measurements import assert_at_most, note
+from tqconf.outcomes.measurements import assert_at_most, note
 from tqconf.spec.architectures import architecture
 from tqconf.spec.attention import Layer
 from tqconf.subjects.process import SubjectProcess

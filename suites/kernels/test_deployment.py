@@ -6,7 +6,7 @@ import pytest
 
 from tqconf.attention.deployed import real_layer
 from tqconf.attention.drivers import Drivers
-from tqconf.core.errors import NotApplicable
+from tqconf.outcomes.errors import NotApplicable
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.plugin.state import Run
 from tqconf.spec.deployment import Deployment

@@ -11,7 +11,7 @@ import torch
 from reference_kernels.formats import PRESETS
 from tqconf.attention.checks.distortion import key_distortion
 from tqconf.attention.drivers import Drivers
-from tqconf.core.measurements import assert_within
+from tqconf.outcomes.measurements import assert_within
 from tqconf.plugin.markers import by_preset, needs, requirement
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need

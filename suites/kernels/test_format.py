@@ -16,7 +16,7 @@ from tqconf.attention.checks.output import unit_roundoff
 from tqconf.attention.checks.slots import LEVEL_TOLERANCE
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.properties import check_property
-from tqconf.core.measurements import assert_at_most, assert_within, note
+from tqconf.outcomes.measurements import assert_at_most, assert_within, note
 from tqconf.plugin.markers import by_preset, needs, requirement
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need

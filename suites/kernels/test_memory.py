@@ -5,7 +5,7 @@ import torch
 from tqconf.attention.cache import Placement
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.kernel_driver import KernelDriver
-from tqconf.core.gpus import GIB
+from tqconf.machine.gpus import GIB
 from tqconf.plugin.markers import by_preset, needs, requirement
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need

@@ -8,7 +8,7 @@ import torch
 from reference_kernels import oracle
 from tqconf.attention.checks.distortion import key_distortion, value_distortion
 from tqconf.attention.drivers import Drivers
-from tqconf.core.measurements import assert_at_most
+from tqconf.outcomes.measurements import assert_at_most
 from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
 from tqconf.spec.attention import Layer
 from tqconf.spec.models import attention_heads

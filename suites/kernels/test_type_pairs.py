@@ -18,8 +18,8 @@ from tqconf.attention.checks.rows import assert_fits_its_bits, assert_rows_store
 from tqconf.attention.checks.slots import HALF_TINIEST
 from tqconf.attention.device import calling_subject
 from tqconf.attention.drivers import Drivers
-from tqconf.core.errors import NotApplicable
-from tqconf.core.measurements import assert_at_most, note
+from tqconf.outcomes.errors import NotApplicable
+from tqconf.outcomes.measurements import assert_at_most, note
 from tqconf.plugin.markers import for_each, requirement
 from tqconf.spec.attention import Declined, Layer, PairKernels
 

@@ -12,7 +12,7 @@ from tqconf.attention.checks.output import deviation
 from tqconf.attention.checks.slots import VllmSlots
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.offset_inputs import OFFSET_HINT, OffsetInputs
-from tqconf.core.measurements import assert_at_most
+from tqconf.outcomes.measurements import assert_at_most
 from tqconf.plugin.markers import by_preset, needs, requirement, with_presets
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need

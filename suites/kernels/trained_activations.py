@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = (0, 14, 29)  # the first and last have the largest key bias

@@ -10,7 +10,7 @@ from tqconf.attention.checks.output import deviation, expect
 from tqconf.attention.checks.slots import assert_stored
 from tqconf.attention.inputs import Inputs
 from tqconf.attention.offset_inputs import OffsetInputs
-from tqconf.core.errors import Violation
+from tqconf.outcomes.errors import Violation
 from tqconf.spec.attention import Layer
 
 

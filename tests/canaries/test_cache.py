@@ -12,8 +12,8 @@ import pytest
 from tests.support import tqconf
 from tqconf.canaries import CANARIES, files
 from tqconf.canaries.files import GGUF, WEIGHTS, cached_canary
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.errors import HarnessError
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.outcomes.errors import HarnessError
 
 DENSE = CANARIES["dense"]
 

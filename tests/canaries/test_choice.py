@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import load_recipe
 from tqconf.canaries import CANARIES, Canary
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 from tqconf.servers.engines import llama, vllm
 
 HYBRID, DENSE, GEMMA = CANARIES["hybrid"], CANARIES["dense"], CANARIES["gemma4"]

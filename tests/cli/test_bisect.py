@@ -12,9 +12,11 @@ import pytest
 
 from tests.history import History, write
 from tqconf import cli
-from tqconf.cli import bisect, build_reports, builds
-from tqconf.cli.builds import state_of
-from tqconf.cli.commits import Checkout
+from tqconf.cli import bisect
+from tqconf.builds import reports as build_reports
+from tqconf.builds import installing as builds
+from tqconf.builds.installing import state_of
+from tqconf.builds.commits import Checkout
 from tqconf.report.files import write_report
 from tqconf.report.model import Report, Result, Scope
 from tqconf.spec.catalog import faults

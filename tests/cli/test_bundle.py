@@ -10,7 +10,8 @@ import yaml
 from tests import scripted_gpus
 from tests.report.samples import failure, report_of
 from tqconf.cli import bundle
-from tqconf.core.errors import BadInput, HarnessError
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
 from tqconf.report.files import read_report, write_report
 from tqconf.report.model import Result
 from tqconf.spec.floors import read_floors

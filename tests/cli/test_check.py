@@ -9,7 +9,7 @@ import pytest
 from tests import llama
 from tests.support import ROOT
 from tqconf.cli import main
-from tqconf.cli.judging import VariantResults
+from tqconf.deploy.judging import VariantResults
 from tqconf.report.files import read_report
 from tqconf.report.model import NOT_JUDGED, Report, Result, Scope
 

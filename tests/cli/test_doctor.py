@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from tests import scripted_gpus
-from tests.servers.test_recipes import GPU, load
+from tests.recipes.test_recipes import GPU, load
 from tqconf.cli.doctor import check_machine, check_recipe, check_torch
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from tests import scripted_gpus
 from tests.report.test_baseline import report
-from tqconf.cli import build_reports, matrix
-from tqconf.cli.builds import SUITE_PACKAGES, copy_package
+from tqconf.builds import reports as build_reports
+from tqconf.cli import matrix
+from tqconf.builds.installing import SUITE_PACKAGES, copy_package
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tqconf.cli import repro
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 from tqconf.scripts.assembly import assemble
 
 SLUG = "verify-graph-drops-context"

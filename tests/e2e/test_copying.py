@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tqconf.canaries.tasks import copy_task
-from tqconf.core.errors import Violation
+from tqconf.outcomes.errors import Violation
 from tqconf.e2e import copying
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.e2e.copying import assert_copies

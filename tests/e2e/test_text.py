@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tqconf.core.errors import Inconclusive, Violation
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.e2e.text import assert_continued
 from tqconf.e2e.text_prompts import Cloze
 from tqconf.servers.api import Reply

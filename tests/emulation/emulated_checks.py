@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tqconf.core.blame import subject_code
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.blame import subject_code
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 

@@ -9,7 +9,7 @@ from tests.history import History
 from tests.support import ROOT, tqconf, vllm_python
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
 from tools.cures import BACKEND
-from tqconf.cli.builds import locate
+from tqconf.builds.installing import locate
 from tqconf.spec.catalog import faults
 
 BUILT = ["_version.py", "*.so", "vllm-rs", "third_party", "__pycache__"]  # what the commits have to borrow

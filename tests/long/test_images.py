@@ -19,7 +19,7 @@ import yaml
 from tests import scripted_images
 from tests.installing import clone, commands_under, files_in, output, write_empty_wheel
 from tests.support import ROOT, faults
-from tqconf.core.gpus import LOCKS
+from tqconf.machine.gpus import LOCKS
 
 WORKFLOW = yaml.safe_load((ROOT / "examples" / "workflow.yml").read_text())
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())

@@ -10,7 +10,7 @@ import tomlkit
 
 from tests.installing import UV, clone, commands_under, files_in, output
 from tests.support import ROOT, Ran, faults
-from tqconf.cli.builds import TOOLS
+from tqconf.builds.installing import TOOLS
 
 WITHOUT_NETWORK = ["unshare", "--map-root-user", "--net"]
 

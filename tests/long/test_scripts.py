@@ -18,7 +18,7 @@ from tests.scripts.fixes import FIXES
 from tests.support import ROOT, vllm_python
 from tools.cures import CURES
 from tools.planting import EditedBuild
-from tqconf.core.gpus import GIB, visible_gpus
+from tqconf.machine.gpus import GIB, visible_gpus
 from tqconf.scripts.assembly import assemble, scripted_faults
 
 SLUGS = list(scripted_faults())

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import Ran, outcomes, vllm_python
 from tools.planting import EditedBuild
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 from tqconf.spec.target import Target
 
 BACKEND = "vllm/v1/attention/backends/turboquant_attn.py"

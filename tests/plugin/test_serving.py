@@ -13,7 +13,7 @@ from tests.plugin.test_ordering import case
 from tests.support import ROOT, Ran, load_recipe, outcomes
 from tqconf.plugin.serving import Serving
 from tqconf.plugin.state import Run
-from tqconf.servers.recipe_files import SHIPPED
+from tqconf.recipes.recipe_files import SHIPPED
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.target import Target
 

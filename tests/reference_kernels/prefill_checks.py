@@ -10,7 +10,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tqconf.core.gpus import choose_gpus
+from tqconf.machine.gpus import choose_gpus
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from tests.support import ROOT
-from tqconf.core.redaction import redact
+from tqconf.text.redaction import redact
 from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.scripts.parts.verdict import Observation, control, exit_code, judge, unless_refused
 from tqconf.spec.catalog import faults

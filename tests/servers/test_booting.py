@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from tests.servers.test_pool import CONTROL, SCRIPT, TESTED, room_for, survivors
-from tqconf.core import host_memory
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.machine import host_memory
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers import pool
 from tqconf.servers.booting import BootWatch, TimeLimits
 from tqconf.servers.pool import DoesNotBoot, ServerPool

@@ -13,9 +13,9 @@ import pytest
 
 from tests import scripted_gpus
 from tests.scripted_gpus import RTX_3090, uuid_of
-from tests.servers.test_recipes import load
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.gpus import all_gpus
+from tests.recipes.test_recipes import load
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.machine.gpus import all_gpus
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.process import ServerProcess
 

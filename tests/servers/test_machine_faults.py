@@ -9,7 +9,7 @@ from tests.canaries.test_cache import files_of_at_most
 from tests.servers.test_booting import HANG, boots, servers
 from tests.servers.test_pool import TESTED
 from tests.support import ROOT, tqconf
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers import booting, pool
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.pool import DoesNotBoot

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.e2e.built_in import canary_server
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe

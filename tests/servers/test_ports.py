@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import ROOT
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 from tqconf.servers import ports
 from tqconf.servers.ports import reserve_port
 

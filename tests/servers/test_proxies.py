@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.servers.test_pool import TESTED, servers
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 from tqconf.servers import remote
 from tqconf.servers.ports import reserve_port
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests import scripted_gpus
 from tests.support import load_recipe
-from tqconf.core import host_memory
-from tqconf.core.gpus import GIB, Gpu, all_gpus
+from tqconf.machine import host_memory
+from tqconf.machine.gpus import GIB, Gpu, all_gpus
 from tqconf.e2e.built_in import ballast_server, ballast_width, built_in_servers
 from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.servers.booting import TimeLimits

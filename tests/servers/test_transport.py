@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers import remote
 from tqconf.servers.transport import Rejected
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.servers.test_recipes import GPU, SAVES
-from tqconf.core.errors import BadInput
+from tests.recipes.test_recipes import GPU, SAVES
+from tqconf.text.bad_input import BadInput
 from tqconf.spec.floors import Floors, SpeedFloor, read_floors, record_floors
 
 OWN_FLOORS = """\

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from tqconf.servers.recipe_files import read_launch
+from tqconf.recipes.recipe_files import read_launch
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 

@@ -8,8 +8,8 @@ import pytest
 from tests import scripted_gpus
 from tests.support import ROOT, vllm_python
 from tqconf.cli import doctor
-from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import all_gpus
+from tqconf.outcomes.errors import HarnessError
+from tqconf.machine.gpus import all_gpus
 from tqconf.spec.target import Target
 from tqconf.subjects import first_calls as module
 from tqconf.subjects.first_calls import CALLING, WORKS, check_kernel_libraries, first_calls

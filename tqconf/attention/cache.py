@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tqconf.core.measurements import assert_at_most
+from tqconf.outcomes.measurements import assert_at_most
 from tqconf.spec.attention import Layer
 
 POISON = 0xFF  # NaN in every float field, so reading an unused slot spoils the output

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tqconf.core.blame import subject_code
+from tqconf.outcomes.blame import subject_code
 
 LARGE_BUFFER_FLOATS = 2**26  # more than any GPU's L2 cache holds
 QUEUED_WRITES = 32  # of such a buffer, which take 2 ms at 4 TB/s

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tqconf.core.errors import Violation, describe
+from tqconf.outcomes.errors import Violation, describe
 from tqconf.emulation.graph import SimulatedGraph
 
 _HOST_READ = re.compile("synchronizing CUDA operation|between CPU and CUDA tensors during|when stream is capturing")

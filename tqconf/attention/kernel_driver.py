@@ -17,9 +17,9 @@ from tqconf.attention.checks.rows import OwnRows
 from tqconf.attention.checks.slots import VllmSlots
 from tqconf.attention.device import calling_subject
 from tqconf.attention.inputs import Inputs
-from tqconf.core.blame import subject_code
-from tqconf.core.errors import HarnessError, Violation
-from tqconf.core.measurements import assert_at_most
+from tqconf.outcomes.blame import subject_code
+from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.outcomes.measurements import assert_at_most
 from tqconf.spec.attention import Layer, PlannedKernels, Subject
 
 E4B15_ONE = 15 << 3  # the byte for 1.0 when the exponent bias is 15

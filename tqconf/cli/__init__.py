@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from tqconf import __version__
-from tqconf.core.output import redact_terminal
+from tqconf.text.output import redact_terminal
 
 _TAKE_PYTEST_OPTIONS = ("check", "calibrate", "bundle", "repro", "matrix", "bisect")
 
@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     redact_terminal()
     if argv[:1] == ["run"]:  # every argument after it is pytest's
-        return int(import_module("tqconf.cli.run").run(argv[1:]))
+        return int(import_module("tqconf.runner.runs").run(argv[1:]))
     parser = _parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(argv[:split])
@@ -98,6 +98,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if is_stray or (options.pytest and options.command not in _TAKE_PYTEST_OPTIONS):
         parser.error(f"unrecognized arguments: {' '.join(unknown or options.pytest)}; see tqconf {options.command} -h")
 
-    from tqconf.cli.run import exit_code_of
+    from tqconf.cli.exit_codes import exit_code_of
 
     return exit_code_of(lambda: import_module(f"tqconf.cli.{options.command}").main(options))

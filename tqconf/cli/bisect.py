@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqconf.cli.build_reports import report_on
-from tqconf.cli.builds import Build, digest, locate, parse_builds
-from tqconf.cli.case_arguments import case_arguments
-from tqconf.cli.commits import Checkout, Commit
-from tqconf.cli.search import Outcomes, changes, search
-from tqconf.core.errors import BadInput, HarnessError
-from tqconf.core.output import redacted
-from tqconf.core.paths import CACHE
+from tqconf.builds.reports import report_on
+from tqconf.builds.installing import Build, digest, locate, parse_builds
+from tqconf.runner.case_arguments import case_arguments
+from tqconf.builds.commits import Checkout, Commit
+from tqconf.builds.search import Outcomes, changes, search
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
+from tqconf.paths import CACHE
 from tqconf.report import summary
 from tqconf.report.files import remove_report
 from tqconf.report.model import EXIT_CODES, Report

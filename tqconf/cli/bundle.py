@@ -8,9 +8,10 @@ from statistics import median
 
 from tqconf.cli.calibrate import floors_of
 from tqconf.cli.doctor import as_text, check_machine
-from tqconf.cli.run import run_cases
-from tqconf.core.errors import BadInput, HarnessError
-from tqconf.core.output import redacted
+from tqconf.runner.runs import run_cases
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
 from tqconf.report.model import EXIT_CODES, Report, Result
 from tqconf.spec.floors import record_floors
 

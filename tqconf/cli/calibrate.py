@@ -4,8 +4,8 @@ import datetime
 from argparse import Namespace
 from collections.abc import Iterable
 
-from tqconf.cli.run import run_cases
-from tqconf.core.errors import HarnessError
+from tqconf.runner.runs import run_cases
+from tqconf.outcomes.errors import HarnessError
 from tqconf.report.model import EXIT_CODES, Result
 from tqconf.spec.floors import SLOWER, SLOWER_WITH_BALLAST, TOKENS_PER_SECOND, SpeedFloor, read_floors, record_floors
 

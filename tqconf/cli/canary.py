@@ -19,7 +19,8 @@ from tqconf.canaries.files import (
     canary_in,
     write_canary,
 )
-from tqconf.core.errors import BadInput, HarnessError
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
 
 _WRONG_PATH = (errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ENAMETOOLONG, errno.EACCES)
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from tqconf.cli import check_screen
-from tqconf.cli.judging import VariantResults, run_with_progress
-from tqconf.cli.remedies import find_remedies
-from tqconf.core.errors import BadInput
+from tqconf.deploy.judging import VariantResults, run_with_progress
+from tqconf.deploy.remedies import find_remedies
+from tqconf.text.bad_input import BadInput
 from tqconf.report.files import remove_report, write_report
 from tqconf.report.model import EXIT_CODES, CheckedDeployment, Remedy, Report
-from tqconf.servers.deployment_inputs import DeploymentInputs
-from tqconf.servers.launch_files.changes import describe_change
-from tqconf.servers.open_questions import Commands, faults_not_looked_for
-from tqconf.servers.recipe_files import read_launch
+from tqconf.recipes.deployment_inputs import DeploymentInputs
+from tqconf.recipes.launch_files.changes import describe_change
+from tqconf.recipes.open_questions import Commands, faults_not_looked_for
+from tqconf.recipes.recipe_files import read_launch
 from tqconf.servers.server_spec import GIVEN
-from tqconf.servers.variants import Variant, applied
+from tqconf.recipes.variants import Variant, applied
 
 _NOT_FOR_A_CHECK = ("--tq-baseline", "--tq-deployment", "--tq-service", "--tq-change", "--tq-judge")
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 from tqconf.report import summary, tables
 from tqconf.report.baseline import Baseline
 from tqconf.report.files import read_report

@@ -7,9 +7,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 from tqconf.diagnosis import Diagnosis, Finding, diagnose
-from tqconf.diagnosis.course import FirstError
+from tqconf.diagnosis.timeline import FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import ENGINES
 from tqconf.spec.catalog import faults

@@ -13,13 +13,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from reference_kernels.formats import PRESETS
-from tqconf.core.errors import BadInput, HarnessError, describe
-from tqconf.core.gpus import GIB, Gpu, uuids_fastest_first, visible_gpus
+from tqconf.outcomes.errors import HarnessError, describe
+from tqconf.text.bad_input import BadInput
+from tqconf.machine.gpus import GIB, Gpu, uuids_fastest_first, visible_gpus
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines.base import Recipe, Remark
-from tqconf.servers.hami import NEEDED_BYTES, check_hami
-from tqconf.servers.launch_files.launch import Launch
-from tqconf.servers.recipe_files import read_launch
+from tqconf.recipes.hami import NEEDED_BYTES, check_hami
+from tqconf.recipes.launch_files.launch import Launch
+from tqconf.recipes.recipe_files import read_launch
 from tqconf.spec.catalog import faults
 from tqconf.subjects.first_calls import first_calls
 

@@ -3,15 +3,15 @@
 from argparse import Namespace
 from itertools import count
 
-from tqconf.cli.judging import VariantResults, judge
-from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import choose_gpus
-from tqconf.servers.deployed_model import find_model
-from tqconf.servers.deployment_inputs import on_canary_like
+from tqconf.deploy.judging import VariantResults, judge
+from tqconf.outcomes.errors import HarnessError
+from tqconf.machine.gpus import choose_gpus
+from tqconf.recipes.deployed_model import find_model
+from tqconf.recipes.deployment_inputs import on_canary_like
 from tqconf.servers.engines.base import Fallback
 from tqconf.servers.placement import device_for
-from tqconf.servers.recipe_files import read_launch
-from tqconf.servers.variants import FEATURES, Variant, fallbacks_of, in_words, search, smallest_failing
+from tqconf.recipes.recipe_files import read_launch
+from tqconf.recipes.variants import FEATURES, Variant, fallbacks_of, in_words, search, smallest_failing
 
 Speeds = dict[Variant, float | None]  # in tokens/s; None for a variant that is wrong
 

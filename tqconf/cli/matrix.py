@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from collections import defaultdict
 
-from tqconf.cli.build_reports import report_on
-from tqconf.cli.builds import parse_builds
-from tqconf.core.errors import HarnessError
-from tqconf.core.user_files import read_text
+from tqconf.builds.reports import report_on
+from tqconf.builds.installing import parse_builds
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.user_files import read_text
 from tqconf.report import summary
 from tqconf.report.files import remove_report
 from tqconf.report.markdown import table

@@ -7,10 +7,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tqconf.cli.case_arguments import case_arguments
-from tqconf.cli.run import run_cases
-from tqconf.core.errors import BadInput
-from tqconf.core.user_files import replace_file
+from tqconf.runner.case_arguments import case_arguments
+from tqconf.runner.runs import run_cases
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import replace_file
 from tqconf.report import summary, tables
 from tqconf.report.markdown import block
 from tqconf.report.model import EXIT_CODES, Report

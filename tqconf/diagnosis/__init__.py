@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
 
 from tqconf.diagnosis.advice import fitted, is_ruled_out
-from tqconf.diagnosis.course import Course, FirstError
+from tqconf.diagnosis.timeline import Course, FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import Cache, Engine, OriginReader
 from tqconf.diagnosis.progress import ProgressReader

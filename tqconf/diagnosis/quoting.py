@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from tqconf.core.redaction import hide, redact, secrets_in
-from tqconf.diagnosis.course import FirstError
+from tqconf.text.redaction import hide, redact, secrets_in
+from tqconf.diagnosis.timeline import FirstError
 from tqconf.diagnosis.reading import Piece
 
 SHOWN_CHARACTERS = 600

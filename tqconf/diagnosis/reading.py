@@ -9,8 +9,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import BinaryIO
 
-from tqconf.core.redaction import TERMINAL_CODE
-from tqconf.core.user_files import encoding_of
+from tqconf.text.redaction import TERMINAL_CODE
+from tqconf.text.user_files import encoding_of
 
 PIECE_BYTES, OVERLAP_BYTES = 2**22, 2**16  # the overlap holds any traceback whole
 BLOCK_BYTES, LONGEST_LINE = 2**11, 2**15

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tqconf.diagnosis.course import FirstError
+from tqconf.diagnosis.timeline import FirstError
 from tqconf.diagnosis.errors import TRACEBACK
 from tqconf.diagnosis.reading import Line, Piece, squeeze
 from tqconf.spec.catalog import Fault, faults

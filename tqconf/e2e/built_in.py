@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reference_kernels.formats import DEFAULT_PRESET, PRESETS
 from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
-from tqconf.core.gpus import Gpu
+from tqconf.machine.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS

@@ -11,7 +11,7 @@ import numpy as np
 
 from tqconf.canaries import Canary
 from tqconf.canaries.vocabulary import CODE, SIZE, codes, tokens_in
-from tqconf.core.errors import Inconclusive
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.servers.api import Reply
 
 TOP = 20  # the most that vLLM gives by default

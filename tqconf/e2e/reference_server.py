@@ -13,7 +13,7 @@ from reference_kernels.formats import SlotFormat
 from tqconf.canaries import Canary
 from tqconf.canaries.files import cached_canary
 from tqconf.canaries.vocabulary import names
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 from tqconf.servers.api import Prompt, Reply, ServerInfo
 from tqconf.servers.server_spec import ServerSource, ServerSpec
 

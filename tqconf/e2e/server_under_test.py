@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tqconf.canaries import Canary
-from tqconf.core.errors import HarnessError, Inconclusive, Refused, Violation
-from tqconf.core.measurements import note
+from tqconf.outcomes.errors import HarnessError, Inconclusive, Refused, Violation
+from tqconf.outcomes.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
 from tqconf.servers.engines.base import Fallback

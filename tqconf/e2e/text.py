@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import Inconclusive, NotApplicable, Violation
-from tqconf.core.measurements import note
-from tqconf.core.output import excerpt
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
+from tqconf.outcomes.measurements import note
+from tqconf.text.output import excerpt
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text_prompts import Cloze
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.oracle import Scoring
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.emulation.graph import launch
 
 _WITHOUT_EFFECT = ("fa_version", "num_splits", "deterministic", "scheduler_metadata")

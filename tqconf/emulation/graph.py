@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tqconf.core.errors import Violation, describe_place
+from tqconf.outcomes.errors import Violation, describe_place
 from tqconf.emulation.operations import OperationObserver, address, tensors_in
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.emulation import graph
 from tqconf.emulation.numerics import correct_numerics
 from tqconf.emulation.operations import tensors_in

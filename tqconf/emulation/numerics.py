@@ -15,7 +15,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 
 _TORCH_TYPES = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _NARROW = {*_TORCH_TYPES, "fp8e4b15"}

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tqconf.core.errors import BadInput, HarnessError
-from tqconf.core.output import redact_terminal
-from tqconf.core.paths import ROOT, SUITES
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redact_terminal
+from tqconf.paths import ROOT, SUITES
 from tqconf.plugin.collecting import Collector
 from tqconf.plugin.markers import INTERNAL_MARKERS
 from tqconf.plugin.options import RunOptions, add_options

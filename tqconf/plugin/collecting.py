@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from reference_kernels.formats import PRESETS
-from tqconf.core.paths import ROOT, SUITES
+from tqconf.paths import ROOT, SUITES
 from tqconf.plugin.markers import needs_of, presets_of, requirement_of, server_of
 from tqconf.plugin.options import named_paths
 from tqconf.plugin.ordering import groups_of, place_of

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.gpus import Gpu
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.machine.gpus import Gpu
 from tqconf.report.model import OpenQuestion, Report
-from tqconf.servers import open_questions
-from tqconf.servers.deployed_model import DeployedModel, find_model
-from tqconf.servers.deployment_inputs import DeploymentInputs, on_canary_like, variables_to_hide
+from tqconf.recipes import open_questions
+from tqconf.recipes.deployed_model import DeployedModel, find_model
+from tqconf.recipes.deployment_inputs import DeploymentInputs, on_canary_like, variables_to_hide
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.launch_files.launch import Launch
-from tqconf.servers.open_questions import Commands
-from tqconf.servers.recipe_files import read_launch, recipe_to_start
+from tqconf.recipes.launch_files.launch import Launch
+from tqconf.recipes.open_questions import Commands
+from tqconf.recipes.recipe_files import read_launch, recipe_to_start
 
 
 def _commands(config: pytest.Config, file: str, arch: int | None) -> Commands:

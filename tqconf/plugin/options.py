@@ -9,9 +9,10 @@ from typing import get_args
 
 import pytest
 
-from tqconf.core.errors import BadInput, HarnessError
-from tqconf.core.gpus import GIB, Gpu, choose_gpus, gpus_with_room
-from tqconf.core.paths import ROOT
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
+from tqconf.machine.gpus import GIB, Gpu, choose_gpus, gpus_with_room
+from tqconf.paths import ROOT
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.plugin.launch_file import LaunchFile
 from tqconf.plugin.ordering import fit_side_by_side
@@ -22,11 +23,11 @@ from tqconf.report.expectations import load_baseline
 from tqconf.report.files import report_file
 from tqconf.servers import remote
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.hami import memory_limits
+from tqconf.recipes.hami import memory_limits
 from tqconf.servers.placement import device_for
 from tqconf.servers.pool import DEFAULT_SECONDS
 from tqconf.servers.server_spec import GIVEN, ServerSpec
-from tqconf.servers.variants import UNCHANGED, applied, variant_named
+from tqconf.recipes.variants import UNCHANGED, applied, variant_named
 from tqconf.spec.architectures import DEFAULT_ARCH, architecture
 from tqconf.spec.floors import UNKNOWN_GPU, Floors, read_floors
 from tqconf.spec.needs import Need

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import pytest
 
-from tqconf.core import host_memory
-from tqconf.core.gpus import BYTES_PER_PROCESS, LARGE_STEP_BYTES, Gpu
+from tqconf.machine import host_memory
+from tqconf.machine.gpus import BYTES_PER_PROCESS, LARGE_STEP_BYTES, Gpu
 from tqconf.plugin.markers import needs_of, server_of
 from tqconf.plugin.state import Run
 from tqconf.servers.room import CORES_PER_SERVER, HOST_BYTES_PER_PROCESS, host_bytes_of

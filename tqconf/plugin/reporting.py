@@ -10,8 +10,9 @@ from typing import NoReturn
 
 import pytest
 
-from tqconf.core.errors import BadInput, HarnessError
-from tqconf.core.output import redacted
+from tqconf.outcomes.errors import HarnessError
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
 from tqconf.plugin.options import RunOptions, path_option
 from tqconf.plugin.scope import add_target, empty_report
 from tqconf.plugin.state import Run
@@ -19,7 +20,7 @@ from tqconf.report import screen, summary
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, OpenQuestion, Quantization, Result
-from tqconf.servers.variants import UNCHANGED
+from tqconf.recipes.variants import UNCHANGED
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import Need
 

@@ -2,7 +2,7 @@
 
 import ast
 
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 from tqconf.spec.architectures import TARGETS
 
 MARKERS = {

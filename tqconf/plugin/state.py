@@ -5,7 +5,7 @@ from typing import Literal
 
 import pytest
 
-from tqconf.core.gpus import Gpu
+from tqconf.machine.gpus import Gpu
 from tqconf.report.baseline import Baseline
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.deployment import Deployment

@@ -12,11 +12,11 @@ from typing import Any
 
 import pytest
 
-from tqconf.core import watchdog
-from tqconf.core.blame import blame_for_death
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.measurements import Notes
-from tqconf.core.user_files import replace_file
+from tqconf.outcomes import watchdog
+from tqconf.outcomes.blame import blame_for_death
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.outcomes.measurements import Notes
+from tqconf.text.user_files import replace_file
 from tqconf.diagnosis.machine import machine_fault_in_message
 from tqconf.plugin.markers import server_of
 from tqconf.plugin.recording import attach, result_of

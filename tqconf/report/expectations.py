@@ -7,8 +7,8 @@ from typing import Any
 import pydantic
 import tomlkit
 
-from tqconf.core.errors import BadInput
-from tqconf.core.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 from tqconf.report.baseline import Baseline, ExpectedFailure
 from tqconf.report.files import MOST_REPORT_MIB, parse_report, report_file
 from tqconf.report.identity import identity_by_reasons

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import jinja2
 
-from tqconf.core.errors import BadInput
-from tqconf.core.output import redacted
-from tqconf.core.user_files import SCHEMA, parse_json, read_text, replace_file, validate
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
+from tqconf.text.user_files import SCHEMA, parse_json, read_text, replace_file, validate
 from tqconf.report import causes, markdown, summary, tables
 from tqconf.report.model import Report
 from tqconf.report.plots import plots

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqconf.core.errors import HarnessError, Inconclusive
+from tqconf.outcomes.errors import HarnessError, Inconclusive
 from tqconf.servers.api import Counters, Prompt, Reply, ServerInfo
 from tqconf.servers.engines.base import ServingEngine
 from tqconf.servers.transport import Transport

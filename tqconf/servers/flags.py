@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<field>\.[\w.-]+\+?)?(?:=(?P<value>.*))?", re.DOTALL)
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}

@@ -3,11 +3,11 @@
 import shutil
 from dataclasses import dataclass, replace
 
-from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import GIB, Gpu, showing_only
+from tqconf.outcomes.errors import HarnessError
+from tqconf.machine.gpus import GIB, Gpu, showing_only
 from tqconf.servers.containers import in_container, starts_container
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.launch_files.launch import remember_secrets
+from tqconf.servers.recipe_secrets import remember_secrets
 from tqconf.servers.placement import gpus_of
 from tqconf.servers.ports import HOST
 from tqconf.servers.process import Command

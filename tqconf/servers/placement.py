@@ -1,7 +1,7 @@
 """Decide which GPUs a recipe's server gets."""
 
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.gpus import VISIBLE, Gpu, all_gpus, named_gpus, visible_gpus
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.machine.gpus import VISIBLE, Gpu, all_gpus, named_gpus, visible_gpus
 from tqconf.servers.containers import ContainerRun, starts_container
 from tqconf.servers.engines.base import Recipe
 

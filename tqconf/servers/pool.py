@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import ServerInfo
 from tqconf.servers.booting import BootWatch, TimeLimits
 from tqconf.servers.client import Client

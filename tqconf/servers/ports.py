@@ -9,7 +9,7 @@ import random
 import socket
 from contextlib import ExitStack
 
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 
 HOST = "127.0.0.1"
 PORTS = range(20_000, 30_000)  # below those that Linux hands out by itself, as it does to vLLM's engine

@@ -16,11 +16,11 @@ from typing import IO
 
 import psutil
 
-from tqconf.core import host_memory
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import memory_by_process
-from tqconf.core.output import redacted
+from tqconf.machine import host_memory
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.outcomes.errors import HarnessError
+from tqconf.machine.gpus import memory_by_process
+from tqconf.text.output import redacted
 from tqconf.diagnosis import diagnose
 from tqconf.diagnosis.machine import machine_fault_in_log
 from tqconf.servers import guard

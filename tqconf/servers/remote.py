@@ -8,8 +8,9 @@ import httpx
 
 from tqconf.canaries.tasks import hop_task
 from tqconf.canaries.vocabulary import MARK, canary_named_in
-from tqconf.core.errors import BadInput, HarnessError, Violation
-from tqconf.core.redaction import remember
+from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.text.bad_input import BadInput
+from tqconf.text.redaction import remember
 from tqconf.servers.api import Settings
 from tqconf.servers.client import Client
 from tqconf.servers.engines import all_engines

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from tqconf.core import host_memory
-from tqconf.core.gpus import BYTES_PER_PROCESS, GIB, Gpu
+from tqconf.machine import host_memory
+from tqconf.machine.gpus import BYTES_PER_PROCESS, GIB, Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launcher import SPARE_BYTES
 from tqconf.servers.placement import gpus_of

@@ -11,9 +11,9 @@ from typing import Any
 
 import httpx
 
-from tqconf.core.blame import blame_by_control
-from tqconf.core.errors import HarnessError, Inconclusive, Violation
-from tqconf.core.output import excerpt
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import HarnessError, Inconclusive, Violation
+from tqconf.text.output import excerpt
 from tqconf.servers.deadline import Deadline
 
 Explain = Callable[[], tuple[str, str | None]]  # why the server may have failed, and the known fault if it is one

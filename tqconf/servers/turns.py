@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from threading import Semaphore, Thread
 
-from tqconf.core.measurements import Notes, resume_notes, take_notes
+from tqconf.outcomes.measurements import Notes, resume_notes, take_notes
 from tqconf.servers.client import Client
 from tqconf.servers.pool import ServerPool
 from tqconf.servers.server_spec import ServerSpec

@@ -11,7 +11,7 @@ from torch import Tensor
 from reference_kernels.codecs import Codec
 from reference_kernels.formats import DEFAULT_PRESET, SlotFormat
 from reference_kernels.oracle import Scoring
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 
 
 @dataclass(frozen=True)

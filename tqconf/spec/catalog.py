@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 import yaml
 
-from tqconf.core.paths import FIXTURES
+from tqconf.paths import FIXTURES
 
 T = TypeVar("T")
 ANY_ENGINE = "any"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tqconf.core.errors import Inconclusive
+from tqconf.outcomes.errors import Inconclusive
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from tqconf.core.errors import BadInput
-from tqconf.core.gpus import GIB, Gpu
+from tqconf.text.bad_input import BadInput
+from tqconf.machine.gpus import GIB, Gpu
 from tqconf.spec.catalog import ANY_ENGINE
 from tqconf.spec.needs import MinContext, Need
 

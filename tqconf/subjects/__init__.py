@@ -6,8 +6,8 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tqconf.core.errors import HarnessError, describe
-from tqconf.core.watchdog import deadline
+from tqconf.outcomes.errors import HarnessError, describe
+from tqconf.outcomes.watchdog import deadline
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target
 

@@ -12,9 +12,9 @@ import tempfile
 from dataclasses import dataclass
 from typing import Literal
 
-from tqconf.core.errors import HarnessError
-from tqconf.core.gpus import Gpu, choose_gpus, lock_gpu
-from tqconf.core.output import redacted
+from tqconf.outcomes.errors import HarnessError
+from tqconf.machine.gpus import Gpu, choose_gpus, lock_gpu
+from tqconf.text.output import redacted
 from tqconf.diagnosis import diagnose
 from tqconf.diagnosis.machine import machine_fault_in_log
 from tqconf.spec.target import Target

@@ -7,12 +7,12 @@ from tests.faulty_proxy import forget_drafts_on_a_cache_hit, proxy
 from tests.support import Ran, load_recipe
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer, respelled
 from tqconf.servers.flags import Flags
 from tqconf.servers.launcher import Launcher
-from tqconf.servers.recipe_files import SHIPPED
+from tqconf.recipes.recipe_files import SHIPPED
 from tqconf.spec.floors import Floors
 
 OLD_HELP = """\

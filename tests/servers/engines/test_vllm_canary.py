@@ -6,7 +6,7 @@ import pytest
 
 from tests.listing import planned_report
 from tests.scripted_gpus import H100
-from tests.servers.test_recipes import GPU, load
+from tests.recipes.test_recipes import GPU, load
 from tqconf.e2e.built_in import canary_server
 from tqconf.servers.engines import vllm
 from tqconf.servers.launcher import Launcher

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from reference_kernels.codecs import LLOYD_MAX_DISTORTION
 from reference_kernels.formats import SlotFormat
-from tqconf.core.measurements import assert_within
+from tqconf.outcomes.measurements import assert_within
 
 # Rounding to 3 mantissa bits, with log-uniform mantissas: (1/8)^2 / 12, times the mean of 1/m^2 over [1, 2).
 FP8_DISTORTION = (1 / 8) ** 2 / 12 * 3 / (8 * math.log(2))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.codecs import RowFormat
-from tqconf.core.measurements import assert_at_most
+from tqconf.outcomes.measurements import assert_at_most
 from tqconf.spec.attention import Layer
 
 # Levels may be off by this share of a key's size, root mean square: a table of four digits is 3e-5 off,

@@ -9,8 +9,8 @@ from reference_kernels.formats import FP16_MAX
 from tqconf.attention.checks.distortion import assert_distortion
 from tqconf.attention.checks.output import Expectation, expect
 from tqconf.attention.checks.slots import HALF_TINIEST, HALF_ULP
-from tqconf.core.errors import Violation
-from tqconf.core.measurements import assert_at_most, assert_within
+from tqconf.outcomes.errors import Violation
+from tqconf.outcomes.measurements import assert_at_most, assert_within
 from tqconf.spec.attention import Layer, RowType
 
 # A code within rounding of a threshold may go either way at next to no cost. Thresholds that are all a hundredth of a

@@ -11,7 +11,7 @@ from reference_kernels.codebook import key_levels
 from reference_kernels.formats import SlotFormat
 from tqconf.attention.checks.distortion import assert_distortion, key_distortion, value_distortion
 from tqconf.attention.checks.output import Expectation, expect, unit_roundoff
-from tqconf.core.measurements import assert_at_most, assert_within
+from tqconf.outcomes.measurements import assert_at_most, assert_within
 from tqconf.spec.attention import Layer
 
 # In standard deviations. Lloyd's iteration converges slowly, and a level this far off adds 0.04% to the distortion.

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 
 from tqconf.attention.device import copy_rate, matmul_rate
-from tqconf.core.gpu_load import require_idle, undisturbed
-from tqconf.core.gpus import Gpu
-from tqconf.core.measurements import assert_at_least, note, note_speed
+from tqconf.machine.gpu_load import require_idle, undisturbed
+from tqconf.machine.gpus import Gpu
+from tqconf.outcomes.measurements import assert_at_least, note, note_speed
 from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND, Floors, kernels_name
 
 RATES = {"copy": copy_rate, "matmul": matmul_rate}

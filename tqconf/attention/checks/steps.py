@@ -9,7 +9,7 @@ from tqconf.attention.checks.samples import expect_sample, is_large, sampled_tok
 from tqconf.attention.checks.slots import assert_stored
 from tqconf.attention.engine_driver import EngineDriver, Step, StepRow
 from tqconf.attention.offset_inputs import OFFSET_HINT
-from tqconf.core.measurements import assert_at_most
+from tqconf.outcomes.measurements import assert_at_most
 
 STORED_TOKENS = 4096  # that are checked at once, which bounds the memory
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 
 from tqconf.canaries import Canary
 from tqconf.canaries.files import canary_meant_by
-from tqconf.core.errors import BadInput
-from tqconf.core.gpus import GIB, Gpu
+from tqconf.text.bad_input import BadInput
+from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.flags import Flags
 from tqconf.servers.process import Command

@@ -22,8 +22,8 @@ from tqconf.canaries.files import (
     cached_canary,
     canary_meant_by,
 )
-from tqconf.core.environment import USER_ENVIRONMENT
-from tqconf.core.gpus import Gpu
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.machine.gpus import Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, gpus_for_numbers

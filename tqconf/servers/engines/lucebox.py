@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tqconf.core.gpus import Gpu
+from tqconf.machine.gpus import Gpu
 from tqconf.servers.api import Counters, Settings
 from tqconf.servers.engines.base import Recipe, ServingEngine, gpus_for_numbers
 from tqconf.servers.engines.llama import KEYS, UNQUANTIZED, VALUES, LlamaServerApi

@@ -17,7 +17,7 @@ from prometheus_client.samples import Sample
 
 from tqconf.canaries import ballast
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
-from tqconf.core.gpus import GIB, Gpu
+from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.engines.base import Fallback, Recipe, Remark, ServingEngine
 from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_canary, with_canary_memory

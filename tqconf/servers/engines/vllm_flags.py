@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from tqconf.core.errors import BadInput
-from tqconf.core.user_files import parse_json
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import parse_json
 from tqconf.servers.engines.base import Recipe
 
 CACHE, SPECULATION, COMPILATION = "--kv-cache-dtype", "--speculative-config", "--compilation-config"

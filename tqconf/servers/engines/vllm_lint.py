@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from reference_kernels.formats import PRESETS, SlotFormat
-from tqconf.core.gpus import GIB, Gpu
+from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.engines.base import Recipe, Remark
 from tqconf.servers.engines.vllm_flags import CACHE, graph_mode
 from tqconf.spec.architectures import architecture

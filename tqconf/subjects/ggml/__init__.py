@@ -6,7 +6,7 @@ be made of. `kernels` is the subject.
 
 from pathlib import Path
 
-from tqconf.core.errors import BadInput
+from tqconf.text.bad_input import BadInput
 
 BASE = "libggml-base.so"
 

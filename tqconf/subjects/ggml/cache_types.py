@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tqconf.core.errors import Violation
+from tqconf.outcomes.errors import Violation
 from tqconf.subjects.ggml.library import Type
 
 PROGRAMS = ("llama-server", "llama-cli")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tqconf.core.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.subjects.ggml import BASE
 
 CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # kinds of device

@@ -16,7 +16,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker import workspace
 
-from tqconf.core.errors import Refused
+from tqconf.outcomes.errors import Refused
 from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
 from tqconf.spec.models import small_model
 from tqconf.subjects.vllm.config import engine_config, runner_module

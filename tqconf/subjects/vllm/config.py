@@ -20,7 +20,7 @@ from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.usage.usage_lib import UsageContext
 
-from tqconf.core.errors import UnknownModel
+from tqconf.outcomes.errors import UnknownModel
 from tqconf.subjects.vllm.drafters import drafter_model
 
 # vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated GPU.

@@ -21,7 +21,7 @@ from vllm.v1.worker import workspace
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu_worker import Worker
 
-from tqconf.core.blame import subject_code
+from tqconf.outcomes.blame import subject_code
 from tqconf.spec.planning import PLANNED_BYTES
 from tqconf.subjects.vllm.config import runner_module
 

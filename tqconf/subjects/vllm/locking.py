@@ -7,7 +7,7 @@ from unittest.mock import MagicMock, patch
 
 from vllm.v1.worker import workspace
 
-from tqconf.core.errors import Inconclusive, describe
+from tqconf.outcomes.errors import Inconclusive, describe
 
 
 def _can_lock(value: Any) -> bool:

@@ -14,8 +14,8 @@ from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from tqconf.core.blame import blame_by_control, subject_code
-from tqconf.core.errors import HarnessError, Refused, Violation
+from tqconf.outcomes.blame import blame_by_control, subject_code
+from tqconf.outcomes.errors import HarnessError, Refused, Violation
 from tqconf.spec.deployment import Deployment
 from tqconf.spec.models import model_config
 from tqconf.spec.planning import PLANNED_CONTEXT, CachePlan, LayerPlan, PlanRequest

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tqconf.core.errors import HarnessError
+from tqconf.outcomes.errors import HarnessError
 from tqconf.emulation.flash_attention import flash_attn_varlen_func
 
 _OTHER_PROPERTIES = {"multi_processor_count": 82, "is_integrated": False}  # an RTX 3090's

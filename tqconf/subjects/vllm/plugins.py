@@ -9,8 +9,8 @@ from importlib import metadata
 from typing import Any
 from unittest import mock
 
-from tqconf.core.errors import HarnessError, describe
-from tqconf.core.redaction import redact
+from tqconf.outcomes.errors import HarnessError, describe
+from tqconf.text.redaction import redact
 from tqconf.subjects.vllm import genesis
 
 BACKEND = "tqconf_backend"  # the suite's own plugin

@@ -1,0 +1,1 @@
+"""Installing, patching and searching builds: the logic of `matrix` and `bisect`."""

@@ -1,0 +1,1 @@
+"""How a case ends: the exceptions, who is to blame for one, and what was measured."""

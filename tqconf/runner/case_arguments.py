@@ -1,0 +1,23 @@
+"""Turn a fault's name, or a case's id, into the arguments of `tqconf run`."""
+
+import difflib
+
+from tqconf.text.bad_input import BadInput
+from tqconf.machine.gpus import visible_gpus
+from tqconf.spec.catalog import faults
+
+
+def case_arguments(what: str, given: list[str]) -> list[str]:
+    """Return the arguments that run a case, or a fault's case on vLLM. A GPU that is absent is emulated."""
+    if "::" in what:
+        return [what if what.startswith("suites/") else f"suites/{what}", *given]
+    if (fault := faults().get(what.lower())) is None:
+        close = difflib.get_close_matches(what.lower(), faults(), 1)
+        raise BadInput(f"{what!r} is no fault's name and no case id" + (f"; did you mean {close[0]}?" if close else ""))
+    if fault.case is None:
+        raise BadInput(f"no case reproduces {fault.slug}: only a log shows it")
+    defaults = ["--tq-subject=vllm"]
+    if fault.target:
+        has_gpu = any(f"sm{gpu.arch}" == fault.target for gpu in visible_gpus())
+        defaults += ["-m", fault.target, *([] if has_gpu else ["--tq-device=cpu"])]
+    return [f"suites/{fault.case}", *defaults, *given]

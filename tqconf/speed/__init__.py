@@ -1,0 +1,1 @@
+"""Timing a server, and deciding whether it is fast enough."""
