@@ -1,6 +1,6 @@
 """Repairs of vLLM's TurboQuant backend, as green controls for the cases that it fails."""
 
-from tools.cures import BACKEND
+from tools.patches import BACKEND
 from tools.planting import Edit
 
 # Each token of a short batch becomes a decode row, with its request and length found on the device.

@@ -28,8 +28,8 @@ from reference_kernels.store import store
 from tqconf.attention.checks.output import deviation, expect
 from tqconf.attention.checks.slots import assert_stored
 from tqconf.attention.device import LARGE_BUFFER_FLOATS, copy_rate
-from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.machine.gpus import choose_gpus
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.spec.attention import Layer
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject

@@ -15,17 +15,17 @@ from statistics import median
 
 from reference_backend import SWITCH
 from tqconf.canaries.tasks import copy_task
-from tqconf.outcomes.errors import HarnessError, Violation
-from tqconf.machine.gpus import choose_gpus, lock_gpu
-from tqconf.speed.ballast_workloads import DEPTHS, DecodingAtDepth
 from tqconf.e2e.built_in import BALLAST_CONTEXT, ballast_server, ballast_width
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.machine.gpus import choose_gpus, lock_gpu
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.launcher import Launcher
+from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.pool import DEFAULT_SECONDS, ServerPool
-from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSpec
+from tqconf.speed.ballast_workloads import DEPTHS, DecodingAtDepth
 
 
 def server_specs(width: int) -> list[ServerSpec]:
@@ -73,7 +73,7 @@ def benchmark(logs: Path, runs: int) -> None:
         raise HarnessError("serving with vLLM needs a GPU")
     specs = server_specs(ballast_width(gpus[0]))
     say = partial(print, file=sys.stderr)
-    pool = ServerPool(Launcher(gpus[0]), Room.now(gpus[0]), specs, logs, TimeLimits(DEFAULT_SECONDS), say)
+    pool = ServerPool(Launcher(gpus[0]), MemoryBudget.now(gpus[0]), specs, logs, TimeLimits(DEFAULT_SECONDS), say)
     with closing(pool), lock_gpu(gpus[0], exclusive=True):
         print_figures(gpus[0].name, [ServerUnderTest(pool, spec) for spec in specs], runs)
 

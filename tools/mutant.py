@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from tools.cures import CURES
 from tools.mechanical import changes
+from tools.patches import PATCHES
 from tools.planting import Edit, EditedBuild
 
 TOOLS = Path(__file__).parent
@@ -27,12 +27,12 @@ class Mutant:
     no_effect: str = ""  # why a mechanical mutant changes no result
     arch: str = "sm120"
     gpu: bool = False  # only a GPU can show it
-    cured: bool = False  # it is planted in vLLM with the edits of cures.py
+    patched: bool = False  # it is planted in vLLM with the edits of patches.py
     shows: str = ""  # when a user would meet it
 
     @property
     def unchanged(self) -> EditedBuild:
-        return EditedBuild(self.subject, CURES if self.cured else ())
+        return EditedBuild(self.subject, PATCHES if self.patched else ())
 
     @property
     def build(self) -> EditedBuild:

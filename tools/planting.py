@@ -9,8 +9,8 @@ from subprocess import DEVNULL
 from typing import Any
 
 from tqconf.builds.installing import copy_package, locate
-from tqconf.runner.runs import run_cases
 from tqconf.paths import ROOT
+from tqconf.runner.runs import run_cases
 
 PACKAGES = {"reference": "reference_kernels", "vllm": "vllm"}
 

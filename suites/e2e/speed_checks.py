@@ -3,15 +3,15 @@
 from functools import cache
 from statistics import median
 
-from tqconf.outcomes.errors import Inconclusive
-from tqconf.machine.gpus import Gpu
-from tqconf.outcomes.measurements import assert_at_least, note, note_series, note_speed
-from tqconf.speed.intervals import Interval
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.speed.verdict import Floor, time_until_decided
-from tqconf.speed.timing import Timing, Workload
+from tqconf.machine.gpus import Gpu
+from tqconf.outcomes.errors import Inconclusive
+from tqconf.outcomes.measurements import assert_at_least, note, note_series, note_speed
 from tqconf.plugin.state import Run
 from tqconf.spec.floors import SLOWER, TOKENS_PER_SECOND, SpeedFloor
+from tqconf.speed.intervals import Interval
+from tqconf.speed.timing import Timing, Workload
+from tqconf.speed.verdict import Floor, time_until_decided
 
 
 @cache
@@ -30,14 +30,14 @@ def _beside_a_fair_control(timing: Timing, floor: Floor) -> Timing:
 
     A build that gives up full CUDA graphs in order to be right is slower, and that is a cost and no failure.
     """
-    if not timing.control.rates or not (fallback := timing.served.own_fallback()):
+    if not timing.control.rates or not (workaround := timing.served.own_workaround()):
         return timing
     share = median(timing.shares())
-    cost = f"the server chose {fallback.name}, and has {share:.2f} of a control's speed without that"
+    cost = f"the server chose {workaround.name}, and has {share:.2f} of a control's speed without that"
     note("fallback", cost)
     if floor.interval(timing).low >= floor.least:
         return timing
-    fair = timed(timing.served.with_control_changed(fallback), timing.workload, timing.seed, timing.gpu)
+    fair = timed(timing.served.with_control_changed(workaround), timing.workload, timing.seed, timing.gpu)
     note("fallback", f"{cost}; a control with that setting {'decides' if fair.control.rates else 'does not boot'}")
     return fair
 

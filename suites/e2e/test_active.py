@@ -6,12 +6,12 @@ from statistics import fmean
 
 from reference_kernels.formats import PRESETS
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.outcomes.errors import Inconclusive, Violation
-from tqconf.outcomes.measurements import assert_at_least, assert_at_most, assert_within, note
 from tqconf.e2e import text_prompts
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary
 from tqconf.e2e.server_under_test import NoControl, ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_at_most, assert_within, note
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
 from tqconf.spec.needs import Need

@@ -7,20 +7,20 @@ import torch
 
 from tqconf.attention.device import copy_rate
 from tqconf.canaries import ballast
-from tqconf.outcomes.measurements import note, note_series
-from tqconf.speed.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, Continuation, DecodingAtDepth, WholePrompt
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.speed.verdict import Floor
-from tqconf.speed.timing import Timing
-from tqconf.plugin.markers import needs, requirement
+from tqconf.outcomes.measurements import note, note_series
+from tqconf.plugin.markers import needs, requirement, sets_floors
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target
+from tqconf.speed.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, Continuation, DecodingAtDepth, WholePrompt
+from tqconf.speed.timing import Timing
+from tqconf.speed.verdict import Floor
 from tqconf.subjects import load_subject
 
 from .speed_checks import assert_fast_enough, share_of_the_control
 
-pytestmark = [pytest.mark.slow, pytest.mark.throughput, needs(Need.HTTP_SERVER, Need.BALLAST)]
+pytestmark = [pytest.mark.slow, pytest.mark.throughput, sets_floors, needs(Need.HTTP_SERVER, Need.BALLAST)]
 
 
 @cache

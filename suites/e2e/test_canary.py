@@ -8,8 +8,6 @@ import pytest
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
 from tqconf.canaries.vocabulary import POISON
-from tqconf.outcomes.errors import Inconclusive, Violation
-from tqconf.outcomes.measurements import assert_at_least, assert_within, note
 from tqconf.e2e.copying import (
     all_right,
     assert_copies,
@@ -19,6 +17,8 @@ from tqconf.e2e.copying import (
 )
 from tqconf.e2e.prefix_hits import assert_repeats_hit
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import assert_at_least, assert_within, note
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.transport import ControlFailed
 from tqconf.spec.needs import MinContext, Need

@@ -1,9 +1,9 @@
 """For a server that has only chat. It gives no log-probabilities, so a wrong answer counts only against a control."""
 
-from tqconf.outcomes.errors import Inconclusive
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import TooWeak, assert_repeats
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import Need
 

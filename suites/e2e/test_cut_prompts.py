@@ -4,11 +4,11 @@ from functools import partial
 
 from tqconf.canaries.link_tasks import recall_task, scattered_links
 from tqconf.canaries.tasks import copy_task
+from tqconf.e2e.copying import assert_copies, require_batches, right_tokens
+from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
 from tqconf.outcomes.measurements import assert_at_least
-from tqconf.e2e.copying import assert_copies, require_batches, right_tokens
-from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import MinContext, Need
 

@@ -1,10 +1,10 @@
 """Traffic that only `tqconf check` and `isolate` send, since its sizes follow from the server's flags."""
 
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.outcomes.blame import blame_by_control
-from tqconf.outcomes.errors import NotApplicable, Violation
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import NotApplicable, Violation
 from tqconf.plugin.markers import for_deployments, needs, requirement
 from tqconf.spec.deployment import bursts
 from tqconf.spec.needs import Need

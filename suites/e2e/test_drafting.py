@@ -1,10 +1,10 @@
 """Speculation that silently stops only shows as a slower server."""
 
 from tqconf.canaries.tasks import circle_task, copy_task
-from tqconf.outcomes.errors import Inconclusive
-from tqconf.outcomes.measurements import assert_at_least, note
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive
+from tqconf.outcomes.measurements import assert_at_least, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.api import Counters
 from tqconf.spec.needs import Need

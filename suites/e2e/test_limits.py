@@ -1,9 +1,9 @@
 """What any server owes its clients, whichever model it has."""
 
 from tqconf.canaries.vocabulary import FILLERS
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import Violation
 from tqconf.outcomes.measurements import assert_at_least
-from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.transport import Rejected
 from tqconf.spec.needs import Need

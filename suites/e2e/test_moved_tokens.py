@@ -8,10 +8,10 @@ import pytest
 
 from tqconf.canaries.link_tasks import held_latch_task
 from tqconf.canaries.tasks import Task, circle_task, copy_task, moving_tasks
-from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
-from tqconf.outcomes.measurements import note
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
+from tqconf.outcomes.measurements import note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.api import Reply, Server
 from tqconf.servers.client import Client

@@ -1,10 +1,10 @@
 """A prompt of one token beside verify steps."""
 
 from tqconf.canaries.link_tasks import chain_task, idle_task
-from tqconf.outcomes.blame import NOT_TURBOQUANT
-from tqconf.outcomes.errors import Violation
 from tqconf.e2e.copying import assert_copies, assert_copies_together
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.blame import NOT_TURBOQUANT
+from tqconf.outcomes.errors import Violation
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.spec.needs import MinContext, Need
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tqconf.outcomes.blame import blame_by_control
-from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import LOOP_CHARACTERS, TooWeak, assert_continues, looping
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import MinContext, Need
 

@@ -7,11 +7,11 @@ from tqconf.canaries import dice
 from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.tasks import hop_task, longest_prompt
 from tqconf.canaries.vocabulary import DICE
+from tqconf.e2e.copying import assert_copies, one_by_one
+from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import assert_at_most, assert_within
-from tqconf.e2e.copying import assert_copies, one_by_one
-from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.spec.needs import Need
 

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import assert_at_most, note_series
-from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.speed.steadiness import decay
-from tqconf.speed.timing import Decoding, checked_run, decode_rate
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import Need
+from tqconf.speed.steadiness import decay
+from tqconf.speed.timing import Decoding, checked_run, decode_rate
 
 ROUNDS, TURNS = 40, 4
 MOST_GROWTH_MIB = 200  # over the second half, once kernels are compiled and pools are full

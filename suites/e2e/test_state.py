@@ -7,7 +7,6 @@ import pytest
 
 from tqconf.canaries.link_tasks import chain_task, idle_task, recall_task, scattered_links
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.outcomes.errors import Inconclusive
 from tqconf.e2e.copying import (
     NEVER_TOGETHER,
     assert_copies,
@@ -19,6 +18,7 @@ from tqconf.e2e.copying import (
     shared_a_batch,
 )
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.servers.api import Reply, Server
 from tqconf.spec.needs import MinContext, Need

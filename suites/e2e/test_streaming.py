@@ -6,16 +6,16 @@ from typing import Any
 
 import pytest
 
-from tqconf.outcomes.blame import blame_by_control
-from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
-from tqconf.text.output import excerpt
 from tqconf.e2e import text_prompts
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.e2e.text import blame_unless_too_weak, looping
+from tqconf.outcomes.blame import blame_by_control
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
 from tqconf.plugin.markers import needs, requirement
 from tqconf.servers.client import Client, Message
 from tqconf.servers.transport import Rejected
 from tqconf.spec.needs import Need
+from tqconf.text.output import excerpt
 
 pytestmark = needs(Need.REAL_MODEL)
 

@@ -2,19 +2,19 @@
 
 import pytest
 
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import note
-from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.speed.steadiness import unsteadiness
-from tqconf.speed.timing import Decoding
-from tqconf.plugin.markers import needs, ranks_variants, requirement
+from tqconf.plugin.markers import needs, ranks_variants, requirement, sets_floors
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need
+from tqconf.speed.steadiness import unsteadiness
+from tqconf.speed.timing import Decoding
 
 from .speed_checks import assert_fast_enough, share_of_the_control, timed
 
-pytestmark = [pytest.mark.throughput, needs(Need.HTTP_SERVER, Need.TIMING)]
+pytestmark = [pytest.mark.throughput, sets_floors, needs(Need.HTTP_SERVER, Need.TIMING)]
 HEAVY = [("deep", 1), ("shallow", 2), ("shallow", 4)]
 
 

@@ -9,9 +9,9 @@ from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.links import CLEAR_LATCHES, Spelled
 from tqconf.canaries.tasks import Task
 from tqconf.canaries.vocabulary import FILLERS
-from tqconf.outcomes.errors import Inconclusive, NotApplicable
 from tqconf.e2e.copying import assert_copies, assert_copies_with_prefix_hits
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive, NotApplicable
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.needs import MinContext, Need
 

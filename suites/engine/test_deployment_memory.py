@@ -5,8 +5,8 @@ from operator import methodcaller
 
 from tqconf.attention.deployed import real_layer
 from tqconf.attention.drivers import Drivers
-from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
 from tqconf.machine.gpus import GIB
+from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
 from tqconf.outcomes.measurements import assert_at_most, note
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.deployment import Deployment, DoesNotStart, EffectiveSettings, MemorySettings

@@ -109,23 +109,23 @@ def test_model_with_sliding_and_global_layers(subject_process: SubjectProcess, p
 
 def assert_planned_or_refused(subject_process: SubjectProcess, requests: dict[str, PlanRequest]) -> None:
     """Check each request that the build takes with an unquantized cache. The report says which it refuses."""
-    obstacles: list[Exception] = []
+    reasons: list[Exception] = []
     for name, request in requests.items():
         try:
             plan_cache(subject_process, request.control)
         except HarnessError as reason:
             note(f"not tried: {name}", reason)
-            obstacles.append(NotApplicable(str(reason)) if isinstance(reason, UnknownModel) else reason)
+            reasons.append(NotApplicable(str(reason)) if isinstance(reason, UnknownModel) else reason)
             continue
         try:
             assert_plan(plan_or_refusal(subject_process, request, request.settings), request)
         except Refused as refusal:
             note(f"refused: {name}", refusal)
-            obstacles.insert(0, refusal)
+            reasons.insert(0, refusal)
         except Violation as violation:
             raise replace(violation, message=f"{name}: {violation.message}") from None
-    if len(obstacles) == len(requests):
-        raise obstacles[0]
+    if len(reasons) == len(requests):
+        raise reasons[0]
 
 
 def with_settings(settings: Iterable[tuple[str, object]]) -> dict[str, PlanRequest]:

@@ -7,7 +7,7 @@ from reference_kernels.formats import PRESETS
 from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
-from tqconf.plugin.markers import needs, requirement
+from tqconf.plugin.markers import needs, requirement, sets_floors
 from tqconf.plugin.state import Run
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
@@ -18,6 +18,7 @@ CONTEXT, CHUNK, VERIFIED = 32_768, 8192, 4
 @requirement("ENG-24")
 @needs(Need.GPU)
 @pytest.mark.throughput
+@sets_floors
 @pytest.mark.parametrize("preset", PRESETS)
 def test_prefill_and_verify_speed(drivers: Drivers, run: Run, case_id: str, preset: str) -> None:
     """Both run without a graph, and count only if they are right."""

@@ -10,8 +10,8 @@ import torch
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
-from tqconf.outcomes.errors import NotApplicable
 from tqconf.machine.gpus import GIB
+from tqconf.outcomes.errors import NotApplicable
 from tqconf.outcomes.measurements import assert_at_most, note
 from tqconf.plugin.markers import needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer

@@ -9,7 +9,7 @@ from reference_kernels.formats import PRESETS
 from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
 from tqconf.attention.device import best_seconds
 from tqconf.attention.drivers import Drivers
-from tqconf.plugin.markers import by_preset, needs, requirement
+from tqconf.plugin.markers import by_preset, needs, requirement, sets_floors
 from tqconf.plugin.state import Run
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need
@@ -20,6 +20,7 @@ REQUESTS, LENGTH = 8, 4096
 @requirement("KER-16")
 @needs(Need.VLLM_SLOTS, Need.GPU)
 @pytest.mark.throughput
+@sets_floors
 @by_preset("preset", PRESETS)
 def test_bandwidth(drivers: Drivers, run: Run, case_id: str, preset: str) -> None:
     """At Qwen3.6-27B's shape. Results are checked before they are timed."""

@@ -14,8 +14,8 @@ from tqconf.canaries.files import WEIGHTS, canary_in, write_canary
 from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.sparse_file import save_sparse
 from tqconf.canaries.tasks import copy_task
-from tqconf.text.bad_input import BadInput
 from tqconf.machine.gpus import GIB
+from tqconf.text.bad_input import BadInput
 
 WIDEST = replace(Canary.like("qwen3.6-27b"), width=ballast.WIDTHS[0])
 

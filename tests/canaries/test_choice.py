@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import load_recipe
 from tqconf.canaries import CANARIES, Canary
-from tqconf.text.bad_input import BadInput
 from tqconf.servers.engines import llama, vllm
+from tqconf.text.bad_input import BadInput
 
 HYBRID, DENSE, GEMMA = CANARIES["hybrid"], CANARIES["dense"], CANARIES["gemma4"]
 

@@ -12,11 +12,11 @@ import pytest
 
 from tests.history import History, write
 from tqconf import cli
-from tqconf.cli import bisect
-from tqconf.builds import reports as build_reports
 from tqconf.builds import installing as builds
-from tqconf.builds.installing import state_of
+from tqconf.builds import reports as build_reports
 from tqconf.builds.commits import Checkout
+from tqconf.builds.installing import state_of
+from tqconf.cli import bisect
 from tqconf.report.files import write_report
 from tqconf.report.model import Report, Result, Scope
 from tqconf.spec.catalog import faults
@@ -168,7 +168,7 @@ def test_commit_borrows_what_a_build_makes_and_no_other_module(history, tmp_path
     ],
 )
 def test_only_evidence_decides_a_build(found, of_fault, of_case):
-    assert (bisect._judgement(found, SLUG).fails, bisect._judgement(found, None).fails) == (of_fault, of_case)
+    assert (bisect.judgement_of(found, SLUG).fails, bisect.judgement_of(found, None).fails) == (of_fault, of_case)
 
 
 @pytest.mark.parametrize(

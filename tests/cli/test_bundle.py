@@ -11,10 +11,10 @@ from tests import scripted_gpus
 from tests.report.samples import failure, report_of
 from tqconf.cli import bundle
 from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
 from tqconf.report.files import read_report, write_report
 from tqconf.report.model import Result
 from tqconf.spec.floors import read_floors
+from tqconf.text.bad_input import BadInput
 
 CARD = scripted_gpus.RTX_3090.name
 

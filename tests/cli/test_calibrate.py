@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tests.cli.test_bundle import CARD, timed
-from tqconf.cli.calibrate import floors_of
 from tqconf.report.model import Result
 from tqconf.spec.floors import Floors, read_floors, record_floors
+from tqconf.speed.calibration import floors_of
 
 
 def test_only_the_canary_with_ballast_gets_a_floor_that_a_loss_of_a_tenth_misses():

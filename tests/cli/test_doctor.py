@@ -7,7 +7,8 @@ import pytest
 
 from tests import scripted_gpus
 from tests.recipes.test_recipes import GPU, load
-from tqconf.cli.doctor import check_machine, check_recipe, check_torch
+from tqconf.deploy.machine_checks import check_machine, check_torch
+from tqconf.deploy.recipe_checks import check_recipe
 
 
 @pytest.mark.parametrize(

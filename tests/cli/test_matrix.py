@@ -8,8 +8,8 @@ import pytest
 from tests import scripted_gpus
 from tests.report.test_baseline import report
 from tqconf.builds import reports as build_reports
-from tqconf.cli import matrix
 from tqconf.builds.installing import SUITE_PACKAGES, copy_package
+from tqconf.cli import matrix
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from tqconf.cli import repro
-from tqconf.text.bad_input import BadInput
 from tqconf.scripts.assembly import assemble
+from tqconf.text.bad_input import BadInput
 
 SLUG = "verify-graph-drops-context"
 

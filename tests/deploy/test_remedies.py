@@ -10,9 +10,9 @@ import pytest
 from tests.support import ROOT
 from tqconf.deploy import remedies
 from tqconf.deploy.judging import VariantResults
-from tqconf.report.model import Result
 from tqconf.recipes.deployment_inputs import DeploymentInputs
 from tqconf.recipes.recipe_files import read_launch
+from tqconf.report.model import Result
 
 INPUTS = DeploymentInputs.of(read_launch(str(ROOT / "tests" / "launch" / "mtp-defaults.sh")))
 FAILED = Result("suites/engine/test_deployment.py::test_step[deployment=given]", "ENG-4", "failed")
@@ -29,7 +29,7 @@ def test_case_that_never_ran_is_not_taken_for_mended(monkeypatch):
     monkeypatch.setattr(remedies, "judge", judge)
 
     assert remedies.find_remedies(INPUTS, VERDICT, []) == {}
-    assert [fallback.name for variant in verified for fallback in variant] == ["TQCONF_BACKEND=1"]
+    assert [workaround.name for variant in verified for workaround in variant] == ["TQCONF_BACKEND=1"]
 
 
 def test_interrupt_ends_the_search_and_the_run_beside_it(monkeypatch):

@@ -89,7 +89,7 @@ def test_being_asked_to_stop_is_no_failure(ending):
 
 
 @pytest.mark.parametrize(
-    ("text", "doubt"),
+    ("text", "why_inconclusive"),
     [
         (before(HEALTHY, "startup complete"), "before the server is up"),
         (HEALTHY + before(HEALTHY, "startup complete"), "before the server is up"),
@@ -103,9 +103,9 @@ def test_being_asked_to_stop_is_no_failure(ending):
     ],
     ids=range(9),
 )
-def test_death_without_a_word_is_not_clean(text, doubt):
+def test_death_without_a_word_is_not_clean(text, why_inconclusive):
     assert (of(text).status, of(text).failure) == ("unknown", None)
-    assert doubt in shown(text)
+    assert why_inconclusive in shown(text)
 
 
 def test_error_is_forgiven_only_if_that_start_succeeds():

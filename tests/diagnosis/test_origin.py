@@ -9,7 +9,7 @@ from tests.diagnosis.test_diagnose import HEALTHY, LOGS, named, of
 def test_forks_own_lines_are_a_servers_log():
     found = of("slot create_check: id  0 | task 7 | created context checkpoint 2 of 32")
 
-    assert (found.engine.name, found.doubt) == ("llamacpp", "the log ends in the middle of a request")
+    assert (found.engine.name, found.why_inconclusive) == ("llamacpp", "the log ends in the middle of a request")
 
 
 def test_turboquants_case_is_offered_only_for_its_own_failure():

@@ -132,7 +132,7 @@ def test_well_server_is_clean(text):
 def test_engine_that_falls_silent_is_not_cleared_by_another():
     answer = '(APIServer pid=1) INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK\n'
 
-    assert "no progress" in of(MTP + report(0, 40, engine=1) + BUSY + answer).doubt
+    assert "no progress" in of(MTP + report(0, 40, engine=1) + BUSY + answer).why_inconclusive
 
 
 def test_command_says_how_long_and_how_many():

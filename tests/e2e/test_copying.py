@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 
 from tqconf.canaries.tasks import copy_task
-from tqconf.outcomes.errors import Violation
 from tqconf.e2e import copying
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Violation
 from tqconf.servers.api import Reply
 
 TASK = copy_task(50, 8, seed=0)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.e2e.text import assert_continued
 from tqconf.e2e.text_prompts import Cloze
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.api import Reply
 
 CLOZE = Cloze("He has two rusty anchors. He has", " two rusty anchors")

@@ -8,7 +8,7 @@ import pytest
 from tests.history import History
 from tests.support import ROOT, tqconf, vllm_python
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
-from tools.cures import BACKEND
+from tools.patches import BACKEND
 from tqconf.builds.installing import locate
 from tqconf.spec.catalog import faults
 
@@ -43,10 +43,10 @@ def test_planted_commit_is_found_among_thirty_of_which_two_do_not_import(tmp_pat
     package = locate(python, "vllm")
     history = History(tmp_path / "vllm")
     shutil.copytree(package, history.folder / "vllm", ignore=shutil.ignore_patterns(*BUILT))
-    stock, cured = (package / BACKEND).read_text(), VERIFY_FROM_DEVICE_LENGTHS.applied_to(package)
+    stock, patched = (package / BACKEND).read_text(), VERIFY_FROM_DEVICE_LENGTHS.applied_to(package)
     backend, top = f"vllm/{BACKEND}", "vllm/__init__.py"
     changes = {
-        0: {".gitignore": "\n".join(BUILT), backend: cured},
+        0: {".gitignore": "\n".join(BUILT), backend: patched},
         14: {top: "def broken(\n"},  # these two are where halving comes by
         15: {top: (package / "__init__.py").read_text()},
         18: {backend: stock},

@@ -11,10 +11,10 @@ from tests import llama
 from tests.e2e.test_llama_canary import SMALL, gguf, url  # noqa: F401
 from tests.faulty_proxy import losing_the_hit, proxy
 from tests.support import Ran, outcomes
-from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.e2e.built_in import canary_server
 from tqconf.e2e.prefix_hits import assert_repeats_hit
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.remote import RemoteServers, probe
 
 

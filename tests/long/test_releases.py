@@ -9,7 +9,7 @@ import pytest
 from tests.long.test_scripts import NOT_EMULATED
 from tests.support import ROOT, faults, outcomes, vllm_python
 from tests.vllm_edits import WORKSPACE_RESERVED
-from tools.cures import NO_VERIFY_GRAPHS
+from tools.patches import NO_VERIFY_GRAPHS
 from tools.planting import EditedBuild
 from tqconf.scripts.assembly import assemble, scripted_faults
 

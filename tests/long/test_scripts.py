@@ -1,4 +1,4 @@
-"""Run the scripts of `repro --script` on vLLM 0.35.0: as it is, with its silent faults cured, and with all fixed.
+"""Run the scripts of `repro --script` on vLLM 0.35.0: as it is, with its silent faults patched, and with all fixed.
 
 On a GPU they run side by side, where none of this project can be imported. Add -rP to see what each one printed.
 """
@@ -16,7 +16,7 @@ import pytest
 
 from tests.scripts.fixes import FIXES
 from tests.support import ROOT, vllm_python
-from tools.cures import CURES
+from tools.patches import PATCHES
 from tools.planting import EditedBuild
 from tqconf.machine.gpus import GIB, visible_gpus
 from tqconf.scripts.assembly import assemble, scripted_faults
@@ -30,8 +30,8 @@ SILENT = {
 }
 # One measures the GPU's memory at 262,144 tokens, and the other boots an engine.
 NOT_EMULATED = {"long-prefill-out-of-memory", "one-token-prompt-keeps-placeholders"}
-EDITS = {"stock": (), "cured": CURES, "fixed": FIXES}
-ABSENT = {"stock": set(), "cured": SILENT, "fixed": set(SLUGS)}
+EDITS = {"stock": (), "patched": PATCHES, "fixed": FIXES}
+ABSENT = {"stock": set(), "patched": SILENT, "fixed": set(SLUGS)}
 OUR_PACKAGES = ["reference_backend", "reference_kernels", "suites", "tools", "tqconf"]
 BYTES_PER_SCRIPT = 4 * GIB  # of the GPU and of the host; only two scripts come near it
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support import Ran, outcomes, tqconf, vllm_python
 from tests.support import faults as faults_in
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
-from tools.cures import BACKEND, NO_VERIFY_GRAPHS
+from tools.patches import BACKEND, NO_VERIFY_GRAPHS
 from tools.planting import Edit, EditedBuild
 from tqconf.spec.catalog import faults
 

@@ -11,8 +11,8 @@ from tests.shared_gpu import NVML_LAG, SharedGpu
 from tqconf.attention.checks import speed
 from tqconf.attention.checks.speed import TimedPath, assert_paths_fast_enough
 from tqconf.machine import gpu_load
-from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.machine.gpus import visible_gpus
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import take_notes
 from tqconf.spec.floors import Floors
 

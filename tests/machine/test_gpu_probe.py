@@ -6,9 +6,9 @@ import pytest
 
 from tests import scripted_gpus
 from tqconf.machine import gpu_load
-from tqconf.outcomes.errors import Inconclusive
 from tqconf.machine.gpu_probe import share_lost
 from tqconf.machine.gpus import visible_gpus
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.outcomes.measurements import take_notes
 
 SCRIPTED_TORCH = """

@@ -10,8 +10,8 @@ import pytest
 
 from tests import scripted_gpus
 from tests.scripted_gpus import GB10, RTX_3090, RTX_5090, uuid_of
-from tqconf.outcomes.errors import HarnessError
 from tqconf.machine.gpus import choose_gpus, gpus_with_room, lock_gpu, memory_by_process, visible_gpus
+from tqconf.outcomes.errors import HarnessError
 
 MACHINE = [RTX_3090, RTX_5090._replace(free_mib=1024), GB10, RTX_3090._replace(free_mib=5000)]
 

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from tqconf.outcomes.errors import HarnessError
 from tqconf.machine.worker import WorkerProcess
+from tqconf.outcomes.errors import HarnessError
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import load_recipe
+from tqconf.e2e.built_in import built_in_servers
 from tqconf.machine import host_memory
 from tqconf.machine.gpus import GIB, Gpu
-from tqconf.e2e.built_in import built_in_servers
 from tqconf.plugin.ordering import fit_side_by_side, groups_of, other_processes
 from tqconf.plugin.state import Collected
 from tqconf.servers.server_spec import ServerSpec

@@ -11,11 +11,11 @@ import pytest
 
 from tqconf.canaries import CANARIES, Canary
 from tqconf.canaries.files import GGUF, cached_canary
-from tqconf.text.bad_input import BadInput
 from tqconf.recipes import deployed_model
 from tqconf.recipes.deployed_model import find_model
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.spec.models import model_config, model_named_in, text_config
+from tqconf.text.bad_input import BadInput
 
 CONFIG = model_config("qwen3-8b") | {"num_key_value_heads": 2, "auto_map": {"a": "b"}}
 

@@ -10,13 +10,12 @@ import pytest
 from tests import llama
 from tests.support import ROOT
 from tqconf.machine.gpus import GIB, Gpu
-from tqconf.report.model import OpenQuestion, Report, Result, Scope
-from tqconf.recipes import deployed_model
-from tqconf.recipes import open_questions
+from tqconf.recipes import deployed_model, open_questions
 from tqconf.recipes.deployment_inputs import DeploymentInputs, on_canary_like, variables_to_hide
-from tqconf.servers.engines import vllm
 from tqconf.recipes.open_questions import Commands
 from tqconf.recipes.recipe_files import read_launch
+from tqconf.report.model import OpenQuestion, Report, Result, Scope
+from tqconf.servers.engines import vllm
 
 SERVE = "Qwen/Qwen3-8B --kv-cache-dtype turboquant_4bit_nc"
 RELEASE = "vllm/vllm-openai:v0.35.0"

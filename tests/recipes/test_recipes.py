@@ -7,13 +7,13 @@ import pytest
 
 from tests.support import load_recipe
 from tqconf.canaries import Canary
-from tqconf.text.bad_input import BadInput
 from tqconf.machine.gpus import GIB, Gpu
+from tqconf.recipes.recipe_files import SHIPPED
+from tqconf.recipes.variants import applied, search, smallest_failing, workarounds_of
 from tqconf.servers.api import Settings
 from tqconf.servers.engines.vllm_flags import graph_mode
 from tqconf.servers.launcher import Launcher
-from tqconf.recipes.recipe_files import SHIPPED
-from tqconf.recipes.variants import applied, fallbacks_of, search, smallest_failing
+from tqconf.text.bad_input import BadInput
 
 GPU = Gpu(1, "GPU-b", "NVIDIA GeForce RTX 5090 Laptop GPU", 120, "580.65", 24 * GIB, 24 * GIB, unified=False)
 PASTED = """\
@@ -116,20 +116,20 @@ def test_what_a_recipe_cannot_reach():
 
 def test_search_finds_two_faults_that_hide_each_other():
     recipe = load_recipe("sm120-qwen3.6-27b-4bit_nc-mtp", on_canary=True)
-    fallbacks = fallbacks_of(recipe)
+    workarounds = workarounds_of(recipe)
 
     def is_right(variant):
         r = applied(recipe, variant)
         safe = not graph_mode(r).startswith("FULL") and "--no-async-scheduling" in r.flags
         return safe or not (r.settings.cache and r.settings.speculation)
 
-    *_, right = search(fallbacks, lambda variants: {variant: is_right(variant) for variant in variants})
+    *_, right = search(workarounds, lambda variants: {variant: is_right(variant) for variant in variants})
 
-    assert [[fallback.setting for fallback in variant] for variant in right if right[variant]] == [
+    assert [[workaround.setting for workaround in variant] for variant in right if right[variant]] == [
         ["TurboQuant"],
         ["speculation"],
         ["graphs", "async scheduling"],
     ]
-    assert smallest_failing(fallbacks, right) == [
+    assert smallest_failing(workarounds, right) == [
         ["TurboQuant", "speculation", s] for s in ("graphs", "async scheduling")
     ]

@@ -1,10 +1,10 @@
 """A fix of vLLM 0.35.0 for every fault that has a script, so that each script is also seen to exit with 0.
 
-Unlike the cured build, this one keeps its full CUDA graphs, so the script for those has a right replay to judge.
+Unlike the patched build, this one keeps its full CUDA graphs, so the script for those has a right replay to judge.
 """
 
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
-from tools.cures import BACKEND, LENGTHS_FROM_THE_DEVICE, NO_PADDING_OF_FIRST_TOKENS, SHORTCUT_ONLY_FOR_ONE
+from tools.patches import BACKEND, LENGTHS_FROM_THE_DEVICE, NO_PADDING_OF_FIRST_TOKENS, SHORTCUT_ONLY_FOR_ONE
 from tools.planting import Edit
 
 STORE = "v1/attention/ops/triton_turboquant_store.py"

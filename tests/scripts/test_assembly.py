@@ -10,10 +10,10 @@ from collections import Counter
 import pytest
 
 from tests.support import ROOT
-from tqconf.text.redaction import redact
 from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.scripts.parts.verdict import Observation, control, exit_code, judge, unless_refused
 from tqconf.spec.catalog import faults
+from tqconf.text.redaction import redact
 
 SCRIPTS = {slug: assemble(slug) for slug in scripted_faults()}
 each_script = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)

@@ -4,8 +4,8 @@ The build's own parser reads the server's real command, and its planner gets the
 A line is printed for each server, with its name and how many of its longest requests fit, or why it does not start.
 """
 
-from tqconf.outcomes.errors import describe
 from tqconf.e2e.built_in import built_in_servers
+from tqconf.outcomes.errors import describe
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests import scripted_gpus
-from tests.scripted_gpus import RTX_3090, uuid_of
 from tests.recipes.test_recipes import load
+from tests.scripted_gpus import RTX_3090, uuid_of
 from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.machine.gpus import all_gpus
 from tqconf.servers.launcher import Launcher

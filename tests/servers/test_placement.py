@@ -3,8 +3,8 @@
 import pytest
 
 from tests import scripted_gpus
-from tests.scripted_gpus import RTX_3090, RTX_5090, uuid_of
 from tests.recipes.test_recipes import load
+from tests.scripted_gpus import RTX_3090, RTX_5090, uuid_of
 from tqconf.machine.gpus import choose_gpus, visible_gpus
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.placement import device_for

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.e2e.built_in import canary_server
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM

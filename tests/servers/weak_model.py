@@ -1,7 +1,7 @@
 """A stand-in for `vllm serve` with a real model that can only count, so that every other case asks the control.
 
 With --slow-when-quantized, the server with a quantized cache also sets off each alarm for speed.
-With --gives-up-graphs=MODE, it says that it has, and is slower for it, like the cured vLLM under speculation.
+With --gives-up-graphs=MODE, it says that it has, and is slower for it, like the patched vLLM under speculation.
 With --needs-full-graphs, it does not boot when it is told to do without them.
 """
 

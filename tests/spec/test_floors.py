@@ -1,8 +1,8 @@
 import pytest
 
 from tests.recipes.test_recipes import GPU, SAVES
-from tqconf.text.bad_input import BadInput
 from tqconf.spec.floors import Floors, SpeedFloor, read_floors, record_floors
+from tqconf.text.bad_input import BadInput
 
 OWN_FLOORS = """\
 # the runner in the corner

@@ -8,8 +8,16 @@ from tests.canaries.test_canaries import logits
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
-from tqconf.outcomes.errors import Inconclusive
+from tqconf.e2e.built_in import ballast_server, ballast_width
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.machine.gpus import GIB, Gpu
+from tqconf.outcomes.errors import Inconclusive
+from tqconf.servers.api import Counters, Reply, ServerInfo
+from tqconf.servers.client import Client
+from tqconf.servers.engines.llama import LlamaServer
+from tqconf.servers.engines.vllm import VLLM
+from tqconf.servers.memory_budget import MemoryBudget
+from tqconf.servers.transport import Transport
 from tqconf.speed.ballast_workloads import (
     CONTINUATION_TOKENS,
     DEPTHS,
@@ -19,14 +27,6 @@ from tqconf.speed.ballast_workloads import (
     rate_while_all_decode,
     tasks_after,
 )
-from tqconf.e2e.built_in import ballast_server, ballast_width
-from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.servers.api import Counters, Reply, ServerInfo
-from tqconf.servers.client import Client
-from tqconf.servers.engines.llama import LlamaServer
-from tqconf.servers.engines.vllm import VLLM
-from tqconf.servers.room import Room
-from tqconf.servers.transport import Transport
 
 
 def test_tasks_share_their_context_and_the_canary_answers_them():
@@ -128,7 +128,7 @@ def test_ballast_is_as_large_as_the_gpu_allows(gib, width):
     server = ballast_server(ballast_width(gpu), "mtp")
 
     assert server.canary.width == width
-    room = Room(gpu, gpu.free_bytes, 64 * GIB)
+    room = MemoryBudget(gpu, gpu.free_bytes, 64 * GIB)
     assert min(room.capacity(server.recipe), room.capacity(server.control.recipe)) >= 1
 
 

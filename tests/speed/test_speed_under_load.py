@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.shared_gpu import NVML_LAG, SharedGpu
-from tqconf.outcomes.errors import Inconclusive
 from tqconf.machine.gpu_load import POLL_SECONDS
-from tqconf.speed.verdict import Floor, time_until_decided
-from tqconf.speed.timing import TimedRun, Timing
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.spec.floors import SLOWER_WITH_BALLAST
+from tqconf.speed.timing import TimedRun, Timing
+from tqconf.speed.verdict import Floor, time_until_decided
 
 CALIBRATED = Floor("tokens/s", SLOWER_WITH_BALLAST * 100, Timing.speeds)
 

@@ -8,8 +8,8 @@ import pytest
 
 from tqconf.outcomes.errors import Inconclusive
 from tqconf.speed.intervals import MISS, Interval
-from tqconf.speed.verdict import Floor, time_until_decided
 from tqconf.speed.timing import RUNS, Decoding, TimedRun, Timing
+from tqconf.speed.verdict import Floor, time_until_decided
 
 FLOOR = Floor("tokens/s", 100, Timing.speeds)
 

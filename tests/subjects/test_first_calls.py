@@ -7,9 +7,9 @@ import pytest
 
 from tests import scripted_gpus
 from tests.support import ROOT, vllm_python
-from tqconf.cli import doctor
-from tqconf.outcomes.errors import HarnessError
+from tqconf.deploy import machine_checks
 from tqconf.machine.gpus import all_gpus
+from tqconf.outcomes.errors import HarnessError
 from tqconf.spec.target import Target
 from tqconf.subjects import first_calls as module
 from tqconf.subjects.first_calls import CALLING, WORKS, check_kernel_libraries, first_calls
@@ -106,6 +106,6 @@ def test_any_other_end_is_left_to_the_cases(failing, lines, seconds, outcome):
 )
 def test_doctor_makes_the_calls_unless_a_server_may_need_the_memory(failing, monkeypatch, free_mib, level, words):
     failing(f"raise RuntimeError({PTX!r})", scripted_gpus.RTX_5090._replace(free_mib=free_mib))
-    monkeypatch.setattr(doctor, "check_torch", lambda *given: [])
+    monkeypatch.setattr(machine_checks, "check_torch", lambda *given: [])
 
-    assert [found for found, text in doctor.check_machine()[1] if words in text] == [level]
+    assert [found for found, text in machine_checks.check_machine()[1] if words in text] == [level]

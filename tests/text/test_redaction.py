@@ -9,11 +9,11 @@ import sys
 import pytest
 
 from tests.support import ROOT, Ran, load_recipe, tqconf
+from tqconf.recipes.launch_files.changes import describe_change
+from tqconf.recipes.recipe_files import read_launch
 from tqconf.text import redaction
 from tqconf.text.bad_input import BadInput
 from tqconf.text.redaction import redact, redact_settings, remember
-from tqconf.recipes.launch_files.changes import describe_change
-from tqconf.recipes.recipe_files import read_launch
 
 LAUNCH = """\
 docker run --rm -e GGML_PWD=PLANT -e VLLM_NEW=PLANT \

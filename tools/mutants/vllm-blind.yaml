@@ -2,7 +2,7 @@
 
 - subject: vllm
   layer: engine
-  cured: true
+  patched: true
   changes:
     dequant-block-offset-in-32-bits:
       shows: "A chunk of over 128 tokens continues a prompt whose blocks lie more than 2 GiB into the layer's cache."
@@ -99,7 +99,7 @@
 
 - subject: vllm
   layer: e2e and not throughput
-  cured: true
+  patched: true
   gpu: true
   changes:
     conv-window-ignores-accepted-in-mixed-batch:

@@ -25,7 +25,7 @@
 
 - subject: vllm
   layer: e2e and not throughput
-  cured: true
+  patched: true
   gpu: true
   file: v1/worker/gpu/model_states/mamba_hybrid.py
   changes:

@@ -2,7 +2,7 @@
 
 - subject: vllm
   layer: e2e and not throughput
-  cured: true
+  patched: true
   gpu: true
   file: model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py
   changes:

@@ -7,9 +7,9 @@ import torch
 from tqconf.attention.batch_runner import BatchRunner, Work
 from tqconf.attention.cache import PagedCache, Placement
 from tqconf.attention.kernel_driver import KernelDriver
+from tqconf.emulation.compiler import Resources, compiling
 from tqconf.outcomes.blame import subject_code
 from tqconf.outcomes.errors import NotApplicable, Violation
-from tqconf.emulation.compiler import Resources, compiling
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 
 CPU = torch.device("cpu")

@@ -7,10 +7,10 @@ import torch
 from tqconf.attention.cache import Placement
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.attention.kernel_driver import KernelDriver
+from tqconf.emulation.operations import memory_use
+from tqconf.machine.gpus import GIB, LARGE_STEP_BYTES
 from tqconf.outcomes.blame import subject_code
 from tqconf.outcomes.errors import HarnessError
-from tqconf.machine.gpus import GIB, LARGE_STEP_BYTES
-from tqconf.emulation.operations import memory_use
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 from tqconf.spec.deployment import Deployment, EffectiveSettings
 from tqconf.spec.target import Target

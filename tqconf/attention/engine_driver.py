@@ -16,11 +16,11 @@ from tqconf.attention.cache import PagedCache, Placement
 from tqconf.attention.inputs import LARGE, Inputs
 from tqconf.attention.kernel_driver import KernelDriver
 from tqconf.attention.offset_inputs import OffsetInputs
+from tqconf.emulation.operations import MemoryUse, memory_use
+from tqconf.emulation.rehearsal import skipping_arithmetic
 from tqconf.outcomes.blame import subject_code
 from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
 from tqconf.outcomes.measurements import note
-from tqconf.emulation.operations import MemoryUse, memory_use
-from tqconf.emulation.rehearsal import skipping_arithmetic
 from tqconf.spec.attention import EngineConfig, Layer, Subject
 
 

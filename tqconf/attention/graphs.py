@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tqconf.outcomes.errors import Violation, describe
 from tqconf.emulation.graph import SimulatedGraph
+from tqconf.outcomes.errors import Violation, describe
 
 _HOST_READ = re.compile("synchronizing CUDA operation|between CPU and CUDA tensors during|when stream is capturing")
 

@@ -9,11 +9,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
 from tqconf.machine.gpus import visible_gpus
-from tqconf.text.output import redacted
+from tqconf.outcomes.errors import HarnessError
 from tqconf.paths import CACHE, PACKAGE, ROOT
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
 
 SUITE_PACKAGES = [PACKAGE, PACKAGE.with_name("reference_kernels"), PACKAGE.with_name("reference_backend")]
 NIGHTLY_INDEX = "https://wheels.vllm.ai"

@@ -5,6 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from tqconf.builds.commits import Commit
 from tqconf.builds.installing import (
     SUITE_PACKAGES,
     Build,
@@ -16,12 +17,11 @@ from tqconf.builds.installing import (
     state_of,
     state_of_environment,
 )
-from tqconf.builds.commits import Commit
-from tqconf.runner.runs import run_cases
 from tqconf.machine.gpus import visible_gpus
 from tqconf.paths import FIXTURES, SUITES
 from tqconf.report.files import read_report
 from tqconf.report.model import Report
+from tqconf.runner.runs import run_cases
 
 # Any other variable may be one that a plugin reads.
 _OF_THE_SESSION = re.compile(r"_|OLDPWD|SHLVL|COLUMNS|LINES|TERM\w*|(SSH|TMUX|XDG_SESSION|GITHUB|RUNNER|ACTIONS)\w*")

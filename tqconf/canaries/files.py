@@ -18,8 +18,8 @@ from tqconf.canaries.checksums import is_intact, write_checksums
 from tqconf.canaries.hybrid_layers import Weights
 from tqconf.canaries.sparse_file import save_sparse
 from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
 from tqconf.paths import CACHE
+from tqconf.text.bad_input import BadInput
 
 WEIGHTS = "model.safetensors"
 DRAFTER_FOLDER = "drafter"  # within a canary's folder: the hybrid's DFlash drafter, or Gemma 4's assistant

@@ -3,11 +3,11 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from tqconf.text.bad_input import BadInput
 from tqconf.report import summary, tables
 from tqconf.report.baseline import Baseline
 from tqconf.report.files import read_report
 from tqconf.report.model import EXIT_CODES, Comparison, Report
+from tqconf.text.bad_input import BadInput
 
 
 def _answer(new: Report, found: Comparison, same_gpu: bool) -> str:

@@ -7,27 +7,16 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from tqconf.text.bad_input import BadInput
 from tqconf.diagnosis import Diagnosis, Finding, diagnose
-from tqconf.diagnosis.timeline import FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import ENGINES
+from tqconf.diagnosis.silent_faults import silent_faults
+from tqconf.diagnosis.timeline import FirstError
 from tqconf.spec.catalog import faults
+from tqconf.text.bad_input import BadInput
 
 SHOWN_LINES = 40
 LINES_AFTER = 3  # many an error gives its reason on the next lines
-
-
-def _silent_faults(found: Diagnosis) -> list[str] | None:
-    """Return the faults that leave no line and that a clean log's settings reach, or None if it does not show those."""
-    silent = [fault for fault in faults().values() if fault.blames_turboquant and not (fault.log or fault.first_error)]
-    silent = [fault for fault in silent if found.engine and fault.can_be_in(found.engine.name)]
-    if found.status != "clean" or not silent or found.cache.turboquant is False:
-        return []
-    if found.conditions is None:
-        return None
-    met = {name for name, is_met in found.conditions.items() if is_met}
-    return [f.slug for f in silent if found.cache.turboquant and f.only_with and met.issuperset(f.only_with)]
 
 
 def _fields(finding: Finding) -> dict[str, Any]:
@@ -54,8 +43,8 @@ def _to_dict(found: Diagnosis) -> dict[str, Any]:
         "first_error": _error_fields(found.failure),
         "death": _error_fields(found.death),
         "earlier_error": _error_fields(found.earlier),
-        "doubt": found.doubt,
-        "silent_faults": _silent_faults(found),
+        "doubt": found.why_inconclusive,
+        "silent_faults": silent_faults(found),
     }
 
 
@@ -80,7 +69,7 @@ def _origin(found: Diagnosis) -> str:
 
 def _beyond_the_log(found: Diagnosis, log: str) -> Iterator[str]:
     """Point to `tqconf check` where a server with this clean log may still answer wrongly."""
-    silent = _silent_faults(found)
+    silent = silent_faults(found)
     if silent:
         names = [f"{slug} on {target}" if (target := faults()[slug].target) else slug for slug in silent]
         yield (
@@ -105,9 +94,9 @@ def _paragraphs(found: Diagnosis, log: str = "-") -> Iterator[str]:
             yield "That says only that something else has failed. Look in the whole log, and in those of the workers."
     elif found.of_kind("echo") or found.unproven:
         yield "The cause is unknown."
-    elif found.doubt:
+    elif found.why_inconclusive:
         yield (
-            f"The cause is unknown. No line reports a failure, but {found.doubt}.\n"
+            f"The cause is unknown. No line reports a failure, but {found.why_inconclusive}.\n"
             "Unless the server is still at work, it hangs or it died without a word. "
             "Its exit code tells which way: 137 is a kill, and 139 a segmentation fault."
         )

@@ -4,15 +4,15 @@ import sys
 from argparse import Namespace
 from collections import defaultdict
 
-from tqconf.builds.reports import report_on
 from tqconf.builds.installing import parse_builds
+from tqconf.builds.reports import report_on
 from tqconf.outcomes.errors import HarnessError
-from tqconf.text.user_files import read_text
 from tqconf.report import summary
 from tqconf.report.files import remove_report
 from tqconf.report.markdown import table
 from tqconf.report.model import EXIT_CODES, Report
 from tqconf.spec.catalog import faults
+from tqconf.text.user_files import read_text
 
 
 def _table(reports: dict[str, Report | None]) -> str:

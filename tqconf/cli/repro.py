@@ -7,15 +7,15 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tqconf.runner.case_arguments import case_arguments
-from tqconf.runner.runs import run_cases
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import replace_file
 from tqconf.report import summary, tables
 from tqconf.report.markdown import block
 from tqconf.report.model import EXIT_CODES, Report
+from tqconf.runner.case_arguments import case_arguments
+from tqconf.runner.runs import run_cases
 from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.spec.catalog import faults
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import replace_file
 
 # Python looks in a script's own folder first, so a script with one of these names would import itself.
 _IMPORTED_NAMES = {*sys.stdlib_module_names, "numpy", "pytest", "torch", "transformers", "triton", "vllm"}

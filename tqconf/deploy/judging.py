@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tqconf.recipes.variants import Variant, name_of
+from tqconf.report.model import NOT_JUDGED, Report, Result
 from tqconf.runner.progress import VERBOSE, progress
 from tqconf.runner.runs import run_cases
-from tqconf.report.model import NOT_JUDGED, Report, Result
-from tqconf.recipes.variants import Variant, name_of
+
+JUDGING_CASES = ["--tq-marked=judges_deployments", "--tq-marked=for_deployments"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def run_with_progress(title: str, arguments: Sequence[str], folder: Path | None 
 def judge(
     title: str, arguments: Sequence[str], variants: Sequence[Variant], folder: Path | None = None
 ) -> dict[Variant, VariantResults]:
-    """Run the cases that the arguments name on each variant, all in one run."""
+    """Run the judging cases, or those of them that the arguments name, on each variant, all in one run."""
     changes = [f"--tq-change={name_of(variant)}" for variant in variants]
-    report = run_with_progress(title, [*arguments, *changes], folder)
+    report = run_with_progress(title, [*arguments, *JUDGING_CASES, *changes], folder)
     return {variant: VariantResults.of(report, name_of(variant)) for variant in variants}

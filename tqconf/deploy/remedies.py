@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from tqconf.deploy.judging import VariantResults, judge
-from tqconf.runner.runs import stop_runs
-from tqconf.report.model import layer_of
 from tqconf.recipes.deployment_inputs import DeploymentInputs
-from tqconf.servers.engines.base import Fallback, Recipe
-from tqconf.recipes.variants import FEATURES, Variant, applied, fallbacks_of, search
+from tqconf.recipes.variants import FEATURES, Variant, applied, search, workarounds_of
 from tqconf.recipes.which_build import has_our_plugin
+from tqconf.report.model import layer_of
+from tqconf.runner.runs import stop_runs
+from tqconf.servers.engines.base import Recipe, Workaround
 
 MOST_ROUNDS = 3
 Remedies = dict[Variant, VariantResults]
@@ -21,12 +21,14 @@ def _mended_cases(judgement: VariantResults) -> set[str]:
     return {result.function for result in judgement.results} - unmended
 
 
-def _left_failing(fallbacks: list[Fallback], failing: set[str], arguments: list[str]) -> dict[Fallback, set[str]]:
+def _left_failing(workarounds: list[Workaround], failing: set[str], arguments: list[str]) -> dict[Workaround, set[str]]:
     """Run only the cases that failed, with each fallback alone, and return those that it does not mend."""
     if not failing:
-        return {fallback: set() for fallback in fallbacks}
-    singles = judge("trying each setting", [*arguments, *sorted(failing)], [(fallback,) for fallback in fallbacks])
-    return {fallback: failing - _mended_cases(judgement) for (fallback,), judgement in singles.items()}
+        return {workaround: set() for workaround in workarounds}
+    singles = judge(
+        "trying each setting", [*arguments, *sorted(failing)], [(workaround,) for workaround in workarounds]
+    )
+    return {workaround: failing - _mended_cases(judgement) for (workaround,), judgement in singles.items()}
 
 
 def _verify(variants: list[Variant], verdict: VariantResults, arguments: list[str], *, other_kernels: bool) -> Remedies:
@@ -37,23 +39,25 @@ def _verify(variants: list[Variant], verdict: VariantResults, arguments: list[st
     return {variant: judgement for variant, judgement in judgements.items() if judgement.mends(failing)}
 
 
-def _search_flags(recipe: Recipe, fallbacks: list[Fallback], verdict: VariantResults, arguments: list[str]) -> Remedies:
+def _search_flags(
+    recipe: Recipe, workarounds: list[Workaround], verdict: VariantResults, arguments: list[str]
+) -> Remedies:
     failing = {result.function for result in verdict.failures if not result.is_served}
-    left = _left_failing(fallbacks, failing, arguments)
+    left = _left_failing(workarounds, failing, arguments)
     replacements = recipe.engine.replacements(recipe)
     found: Remedies = {}
 
     def may_help(variant: Variant) -> bool:
-        return not failing.intersection(*(left[fallback] for fallback in variant))
+        return not failing.intersection(*(left[workaround] for workaround in variant))
 
     def verify(variants: list[Variant]) -> dict[Variant, bool]:
         other_kernels = any(layer_of(case) == "kernels" for case in failing) or any(
-            fallback in replacements for variant in variants for fallback in variant
+            workaround in replacements for variant in variants for workaround in variant
         )
         found.update(_verify(variants, verdict, arguments, other_kernels=other_kernels))
         return {variant: variant in found for variant in variants}
 
-    for _ in islice(search(fallbacks, verify, may_help), MOST_ROUNDS):
+    for _ in islice(search(workarounds, verify, may_help), MOST_ROUNDS):
         if found:
             break
     return found
@@ -65,10 +69,12 @@ def find_remedies(inputs: DeploymentInputs, verdict: VariantResults, arguments: 
     A change of variables takes a process of its own, which runs beside the search unless both have to serve.
     """
     recipe = inputs.recipe
-    offered = [fallback for fallback in fallbacks_of(recipe) if fallback.setting != FEATURES[0]]
-    offered += [fallback for fallback in recipe.engine.replacements(recipe) if fallback.apply(recipe) != recipe]
-    of_flags = [fallback for fallback in offered if fallback.apply(recipe).environment == recipe.environment]
-    of_variables = [(fallback,) for fallback in offered if fallback not in of_flags and has_our_plugin(inputs.launch)]
+    offered = [workaround for workaround in workarounds_of(recipe) if workaround.setting != FEATURES[0]]
+    offered += [workaround for workaround in recipe.engine.replacements(recipe) if workaround.apply(recipe) != recipe]
+    of_flags = [workaround for workaround in offered if workaround.apply(recipe).environment == recipe.environment]
+    of_variables = [
+        (workaround,) for workaround in offered if workaround not in of_flags and has_our_plugin(inputs.launch)
+    ]
 
     def verify_variables() -> Remedies:
         verified = [_verify([variant], verdict, arguments, other_kernels=True) for variant in of_variables]

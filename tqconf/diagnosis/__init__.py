@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
 
 from tqconf.diagnosis.advice import fitted, is_ruled_out
-from tqconf.diagnosis.timeline import Course, FirstError
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import Cache, Engine, OriginReader
 from tqconf.diagnosis.progress import ProgressReader
@@ -12,6 +11,7 @@ from tqconf.diagnosis.quoting import Quoter
 from tqconf.diagnosis.reading import pieces
 from tqconf.diagnosis.settings import SettingsReader
 from tqconf.diagnosis.signatures import Finding, SignatureReader, faults_of_error, most_specific, with_spelling_checked
+from tqconf.diagnosis.timeline import FirstError, LogTimeline
 
 __all__ = ["Diagnosis", "Finding", "diagnose"]
 
@@ -25,7 +25,7 @@ class Diagnosis:
     failure: FirstError | None
     death: FirstError | None  # the first abort, signal or kill
     earlier: FirstError | None  # how a start failed that came before the one with the cause, or with `failure`
-    doubt: str | None  # why the log does not show a server that came up and stayed up
+    why_inconclusive: str | None  # why the log does not show a server that came up and stayed up
     conditions: dict[str, bool] | None  # of the latest start, if the log has all of its arguments
 
     def of_kind(self, kind: str) -> list[Finding]:
@@ -41,32 +41,32 @@ class Diagnosis:
     def status(self) -> Literal["known", "unknown", "clean"]:
         if self.cause:
             return "known"
-        return "unknown" if self.failure or self.doubt or self.unproven or self.of_kind("echo") else "clean"
+        return "unknown" if self.failure or self.why_inconclusive or self.unproven or self.of_kind("echo") else "clean"
 
     @property
     def is_servers_log(self) -> bool:
         """Any program prints "error", so that is no sign of one. A traceback or an exception may be pasted from one."""
-        if self.engine or self.findings or self.unproven or not self.doubt:
+        if self.engine or self.findings or self.unproven or not self.why_inconclusive:
             return True
         error = self.failure
         return error is not None and (error.kind < Kind.MESSAGE or "Error: " in error.lines[-1][1:])
 
 
 def diagnose(log: BinaryIO) -> Diagnosis:
-    origin, settings, course, signatures = OriginReader(), SettingsReader(), Course(), SignatureReader()
+    origin, settings, timeline, signatures = OriginReader(), SettingsReader(), LogTimeline(), SignatureReader()
     progress, quoter = ProgressReader(settings), Quoter()
     for piece in pieces(log):
-        for reader in (origin, settings, course, signatures, progress, quoter):
+        for reader in (origin, settings, timeline, signatures, progress, quoter):
             reader.read(piece)
 
-    failure = course.failure
-    doubt = course.doubt or (
+    failure = timeline.failure
+    why_inconclusive = timeline.why_inconclusive or (
         "the engine's last report shows work that makes no progress" if progress.is_stalled else None
     )
     engine = origin.engine(failed=failure is not None)
 
     def can_be(finding: Finding) -> bool:
-        if finding.fault.kind == "echo" and finding.level == "WARNING" and not (failure or doubt):
+        if finding.fault.kind == "echo" and finding.level == "WARNING" and not (failure or why_inconclusive):
             return False  # the server got over it
         if engine and not finding.fault.can_be_in(engine.name):
             return False
@@ -75,7 +75,7 @@ def diagnose(log: BinaryIO) -> Diagnosis:
         return not finding.fault.blames_turboquant or cache_at(finding.position).turboquant is not False
 
     def cache_at(position: int | None) -> Cache:
-        cache = origin.cache(course.run_around(position))
+        cache = origin.cache(timeline.run_around(position))
         is_default = cache.turboquant is None and settings.at(position).values.get("kv_cache_dtype") == "auto"
         return Cache("auto", turboquant=False) if is_default else cache
 
@@ -104,8 +104,8 @@ def diagnose(log: BinaryIO) -> Diagnosis:
         findings=[*map(as_shown, findings)],
         unproven=[*map(as_shown, unproven)],
         failure=quoter.error(failure),
-        death=quoter.error(course.death),
-        earlier=quoter.error(course.failure_before(shown.position)) if shown else None,
-        doubt=doubt,
+        death=quoter.error(timeline.death),
+        earlier=quoter.error(timeline.failure_before(shown.position)) if shown else None,
+        why_inconclusive=why_inconclusive,
         conditions=conditions_at(None) if settings.at(None).are_complete else None,
     )

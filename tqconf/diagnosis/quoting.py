@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from tqconf.text.redaction import hide, redact, secrets_in
-from tqconf.diagnosis.timeline import FirstError
 from tqconf.diagnosis.reading import Piece
+from tqconf.diagnosis.timeline import FirstError
+from tqconf.text.redaction import hide, redact, secrets_in
 
 SHOWN_CHARACTERS = 600
 SHORTEST_SECRET = 4

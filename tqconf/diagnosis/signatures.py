@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tqconf.diagnosis.timeline import FirstError
 from tqconf.diagnosis.errors import TRACEBACK
 from tqconf.diagnosis.reading import Line, Piece, squeeze
+from tqconf.diagnosis.timeline import FirstError
 from tqconf.spec.catalog import Fault, faults
 
 _TRACEBACK = squeeze(TRACEBACK.encode())

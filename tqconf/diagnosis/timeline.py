@@ -75,7 +75,7 @@ def _changes(piece: Piece) -> Iterator[tuple[int, Phase]]:
                 yield at, phase
 
 
-class Course:
+class LogTimeline:
     """The errors of a start that ends with the server up are taken as recovered from."""
 
     def __init__(self) -> None:
@@ -161,7 +161,7 @@ class Course:
         return next((error for _, error in sorted(self._errors.items()) if error.position < start), None)
 
     @property
-    def doubt(self) -> str | None:
+    def why_inconclusive(self) -> str | None:
         """Why the log does not show a server that came up and stayed up, even if it has no error."""
         if self._lost_at:
             return f"at line {self._lost_at} the server starts again, and it had not shut down"

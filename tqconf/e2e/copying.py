@@ -10,11 +10,11 @@ from typing import Any
 
 from tqconf.canaries.tasks import Task
 from tqconf.canaries.vocabulary import POISON
+from tqconf.e2e.lost_state import what_was_lost, without_spelling
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.blame import NOT_TURBOQUANT, blame_by_control
 from tqconf.outcomes.errors import HarnessError, Inconclusive, NotApplicable, Violation
 from tqconf.outcomes.measurements import assert_at_least, note
-from tqconf.e2e.lost_state import what_was_lost, without_spelling
-from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.servers.api import Counters, Reply, Server
 from tqconf.servers.client import Client
 from tqconf.servers.server_spec import ServerSpec

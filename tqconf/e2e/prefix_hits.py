@@ -3,11 +3,11 @@
 import os
 
 from tqconf.canaries.tasks import copy_task, short_task
+from tqconf.e2e.copying import require_prefix_cache
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
 from tqconf.outcomes.measurements import assert_at_least, note
-from tqconf.e2e.copying import require_prefix_cache
-from tqconf.e2e.server_under_test import ServerUnderTest
 
 PROMPTS = 5  # that have to fall short alike
 ANSWER_TOKENS = 8

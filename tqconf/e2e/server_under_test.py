@@ -9,7 +9,7 @@ from tqconf.outcomes.errors import HarnessError, Inconclusive, Refused, Violatio
 from tqconf.outcomes.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
-from tqconf.servers.engines.base import Fallback
+from tqconf.servers.engines.base import Workaround
 from tqconf.servers.pool import DoesNotBoot
 from tqconf.servers.server_spec import CONTROL, ServerSource, ServerSpec
 
@@ -103,15 +103,15 @@ class ServerUnderTest:
             raise NoControl("the unquantized control does not boot, so there is nothing to compare with")
         return control
 
-    def own_fallback(self) -> Fallback | None:
+    def own_workaround(self) -> Workaround | None:
         """Return the setting that the server turned down by itself, where its control did not. Both have booted."""
-        own = self.source.fallback_taken(self.spec)
-        return own if self.spec.control and own != self.source.fallback_taken(self.spec.control) else None
+        own = self.source.workaround_taken(self.spec)
+        return own if self.spec.control and own != self.source.workaround_taken(self.spec.control) else None
 
-    def with_control_changed(self, fallback: Fallback) -> "ServerUnderTest":
+    def with_control_changed(self, workaround: Workaround) -> "ServerUnderTest":
         assert self.spec.control
-        recipe = fallback.apply(self.spec.control.recipe)
-        control = ServerSpec.of(replace(recipe, name=f"{recipe.name}-{fallback.key}"), CONTROL)
+        recipe = workaround.apply(self.spec.control.recipe)
+        control = ServerSpec.of(replace(recipe, name=f"{recipe.name}-{workaround.key}"), CONTROL)
         return replace(self, spec=replace(self.spec, control=control))
 
     def ask_control(self, passes: Callable[["ServerUnderTest"], bool | None]) -> bool | None:

@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.text_prompts import Cloze
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import Inconclusive, NotApplicable, Violation
 from tqconf.outcomes.measurements import note
 from tqconf.text.output import excerpt
-from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.e2e.text_prompts import Cloze
 
 # Quantizing moves a logit by tenths of a nat, so it overturns close calls. A lead of 2.2 nats is none.
 SURE = math.log(0.9)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from reference_kernels import oracle
 from reference_kernels.oracle import Scoring
-from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.emulation.graph import launch
+from tqconf.outcomes.errors import HarnessError, Violation
 
 _WITHOUT_EFFECT = ("fa_version", "num_splits", "deterministic", "scheduler_metadata")
 

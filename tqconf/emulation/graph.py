@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tqconf.outcomes.errors import Violation, describe_place
 from tqconf.emulation.operations import OperationObserver, address, tensors_in
+from tqconf.outcomes.errors import Violation, describe_place
 
 aten = torch.ops.aten
 _READS_WITHOUT_DISPATCH = ("tolist", "numpy", "cpu")  # on a CPU tensor, so no observer sees them

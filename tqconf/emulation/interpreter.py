@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
-from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.emulation import graph
 from tqconf.emulation.numerics import correct_numerics
 from tqconf.emulation.operations import tensors_in
 from tqconf.emulation.speedups import install_speedups
+from tqconf.outcomes.errors import HarnessError, Violation
 
 _execute = GridExecutor.__call__
 _patch_language = interpreter._patch_lang

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from statistics import median
 from time import monotonic, sleep
 
-from tqconf.outcomes.errors import Inconclusive
 from tqconf.machine.gpus import Gpu
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.outcomes.measurements import note
 from tqconf.paths import PACKAGE
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from tqconf.outcomes.deliberate import is_deliberate
 from tqconf.outcomes.errors import HarnessError, Refused, Violation, describe, innermost_frame, is_in_package
-from tqconf.paths import PACKAGE, SUITES
 from tqconf.outcomes.watchdog import Death, inside_subject
+from tqconf.paths import PACKAGE, SUITES
 
 NOT_TURBOQUANT = "wrong-without-turboquant"  # the symptom of a failure that the control has too
 

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 
 from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
-from tqconf.text.output import redact_terminal
 from tqconf.paths import ROOT, SUITES
 from tqconf.plugin.collecting import Collector
 from tqconf.plugin.markers import INTERNAL_MARKERS
@@ -23,6 +21,8 @@ from tqconf.plugin.stale import remove_earlier_report
 from tqconf.plugin.state import RUN, Run
 from tqconf.plugin.supervising import Supervised, Supervisor
 from tqconf.report.model import BAD_USAGE, EXIT_CODES
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redact_terminal
 
 REPORTING = pytest.StashKey[bool]()  # set once the report folder holds this run's report
 _NOT_RUNNING = re.compile(r"(?<!\S)(--(co|collect-?only|fixtures|funcargs|markers|cache-show|help|version)|-[hV])\b")

@@ -88,17 +88,16 @@ class Collector:
 
     def _exists(self, item: pytest.Item) -> bool:
         """Tell whether this kind of run has the case at all. One that it does not have is not listed as left out."""
-        run = self._run
-        if item.get_closest_marker("for_deployments"):
-            is_served = server_of(item) is not None
-            return bool(run.has_deployment or run.judging) if is_served else bool(run.deployments)
-        if run.judging:
-            server = server_of(item)
+        run, server = self._run, server_of(item)
+        if run.only_marked:
             if server and not server.settings.cache and requirements()[requirement_of(item)].shows_quantization:
                 return False  # this variant has turned the quantized cache off
-            times = run.judging == "with-speed" and item.get_closest_marker("ranks_variants")
-            tells_of_the_build = run.judging == "with-known-faults" and run.deployments and _shows_a_known_fault(item)
-            return bool(item.get_closest_marker("judges_deployments") or times or tells_of_the_build)
+            if run.deployments and _shows_a_known_fault(item):
+                item.add_marker("shows_a_known_fault")
+            if not any(map(item.get_closest_marker, run.only_marked)):
+                return False
+        if item.get_closest_marker("for_deployments"):
+            return bool(run.has_deployment or run.only_marked) if server else bool(run.deployments)
         each = item.get_closest_marker("for_each")
         return each is None or bool(self._listed_by_subject(*each.args))
 

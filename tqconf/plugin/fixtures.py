@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.machine.gpus import lock_gpu
 from tqconf.outcomes.watchdog import deadline
-from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import presets_of, server_of
 from tqconf.plugin.options import path_option
 from tqconf.plugin.ordering import is_timed

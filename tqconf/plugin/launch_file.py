@@ -9,14 +9,14 @@ import pytest
 
 from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.machine.gpus import Gpu
-from tqconf.report.model import OpenQuestion, Report
 from tqconf.recipes import open_questions
 from tqconf.recipes.deployed_model import DeployedModel, find_model
 from tqconf.recipes.deployment_inputs import DeploymentInputs, on_canary_like, variables_to_hide
-from tqconf.servers.engines.base import Recipe
 from tqconf.recipes.launch_files.launch import Launch
 from tqconf.recipes.open_questions import Commands
 from tqconf.recipes.recipe_files import read_launch, recipe_to_start
+from tqconf.report.model import OpenQuestion, Report
+from tqconf.servers.engines.base import Recipe
 
 
 def _commands(config: pytest.Config, file: str, arch: int | None) -> Commands:
@@ -50,8 +50,8 @@ class LaunchFile:
             USER_ENVIRONMENT.pop(name, None)
         if option.tq_deployment:
             inputs = DeploymentInputs.of(launch, model_config)
-            obstacles = list(open_questions.why_it_cannot_be_checked(inputs, commands))
-            return cls(launch, inputs.recipe, inputs.model, inputs, commands, obstacles)
+            reasons = list(open_questions.why_it_cannot_be_checked(inputs, commands))
+            return cls(launch, inputs.recipe, inputs.model, inputs, commands, reasons)
         recipe, model = recipe_to_start(launch), None
         if option.tq_canary or launch.recipe.canary:
             model = find_model(launch, model_config)

@@ -19,7 +19,10 @@ INTERNAL_MARKERS = {
     "judges_deployments": "a served case that `tqconf check` and `isolate` run too",
     "for_deployments": "a case that only `tqconf check` and `isolate` run",
     "ranks_variants": "the speed case by which `tqconf isolate` ranks the variants that are right",
+    "shows_a_known_fault": "the smallest case of a known fault, by which `tqconf check` tells what else a build has",
+    "sets_floors": "a speed case that `tqconf calibrate` runs",
 }
+sets_floors = pytest.mark.sets_floors
 judges_deployments = pytest.mark.judges_deployments
 for_deployments = pytest.mark.for_deployments
 ranks_variants = pytest.mark.ranks_variants

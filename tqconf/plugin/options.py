@@ -5,35 +5,34 @@ from argparse import SUPPRESS
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
-from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
-from tqconf.machine.gpus import GIB, Gpu, choose_gpus, gpus_with_room
-from tqconf.paths import ROOT
 from tqconf.e2e.built_in import built_in_servers
+from tqconf.machine.gpus import GIB, Gpu, choose_gpus, gpus_with_room
+from tqconf.outcomes.errors import HarnessError
+from tqconf.paths import ROOT
 from tqconf.plugin.launch_file import LaunchFile
 from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.plugin.selection import parse_selection
-from tqconf.plugin.state import Judging, Run
+from tqconf.plugin.state import Run
+from tqconf.recipes.hami import memory_limits
+from tqconf.recipes.variants import UNCHANGED, applied, variant_named
 from tqconf.report.baseline import Baseline
 from tqconf.report.expectations import load_baseline
 from tqconf.report.files import report_file
 from tqconf.servers import remote
 from tqconf.servers.engines.base import Recipe
-from tqconf.recipes.hami import memory_limits
 from tqconf.servers.placement import device_for
 from tqconf.servers.pool import DEFAULT_SECONDS
 from tqconf.servers.server_spec import GIVEN, ServerSpec
-from tqconf.recipes.variants import UNCHANGED, applied, variant_named
 from tqconf.spec.architectures import DEFAULT_ARCH, architecture
 from tqconf.spec.floors import UNKNOWN_GPU, Floors, read_floors
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target, kind_of
 from tqconf.subjects.first_calls import check_kernel_libraries
 from tqconf.subjects.ggml import is_cpu_build
+from tqconf.text.bad_input import BadInput
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -46,7 +45,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-recipe", metavar="FILE_OR_NAME", help="launch and test this server")
     add("--tq-deployment", metavar="FILE", help="add the cases of `tqconf check` for this file's server")
     add("--tq-change", action="append", default=[], help=SUPPRESS)  # a variant to test in the file's place
-    add("--tq-judge", choices=get_args(Judging), help=SUPPRESS)
+    add("--tq-marked", action="append", default=[], help=SUPPRESS)  # how a command chooses its cases, beside -m
     add("--tq-model-config", metavar="FILE", help="the config.json of the file's model, if it cannot be found")
     add("--tq-gpu-memory", type=float, metavar="GIB", help="the deployment's GPU has this much, and not the target's")
     add("--tq-service", metavar="NAME", help="which server of the recipe's file, if it has several")
@@ -218,7 +217,7 @@ class RunOptions:
             variants = self._variants.items()
             run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
         run.has_deployment = bool(self._option.tq_deployment)
-        run.judging = self._option.tq_judge
+        run.only_marked = tuple(self._option.tq_marked)
         if self._option.tq_change:
             run.wrong_servers = set()
         if target.gpu:

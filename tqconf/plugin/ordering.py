@@ -15,7 +15,7 @@ from tqconf.machine import host_memory
 from tqconf.machine.gpus import BYTES_PER_PROCESS, LARGE_STEP_BYTES, Gpu
 from tqconf.plugin.markers import needs_of, server_of
 from tqconf.plugin.state import Run
-from tqconf.servers.room import CORES_PER_SERVER, HOST_BYTES_PER_PROCESS, host_bytes_of
+from tqconf.servers.memory_budget import CORES_PER_SERVER, HOST_BYTES_PER_PROCESS, host_bytes_of
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import pytest
 
+from tqconf.diagnosis.machine import machine_fault_in_message
+from tqconf.e2e.logits import NoLogprobs
 from tqconf.outcomes.blame import NOT_TURBOQUANT
 from tqconf.outcomes.errors import HarnessError, Inconclusive, NotApplicable, Refused, Violation, describe
 from tqconf.outcomes.measurements import Notes, take_notes
-from tqconf.diagnosis.machine import machine_fault_in_message
-from tqconf.e2e.logits import NoLogprobs
 from tqconf.plugin.markers import server_of, variant_of
 from tqconf.plugin.state import Run
 from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result

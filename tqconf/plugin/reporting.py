@@ -11,18 +11,18 @@ from typing import NoReturn
 import pytest
 
 from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
-from tqconf.text.output import redacted
 from tqconf.plugin.options import RunOptions, path_option
 from tqconf.plugin.scope import add_target, empty_report
 from tqconf.plugin.state import Run
+from tqconf.recipes.variants import UNCHANGED
 from tqconf.report import screen, summary
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, OpenQuestion, Quantization, Result
-from tqconf.recipes.variants import UNCHANGED
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import Need
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
 
 UNFINISHED = "The run did not finish."
 
@@ -132,7 +132,9 @@ class Reporter:
             found = f"{len(spared)} cases did not run, since long prompts and batches can crash a faulty server."
             command = shlex.join(["tqconf", "run", *report.scope.rerun_options, "--tq-may-crash"])
             questions.append(OpenQuestion(found, f"when a crash would do no harm: {command}"))
-        if option.tq_judge and (report.scope.deselected or (report.scope.paths and not option.tq_change)):
+        if "judges_deployments" in option.tq_marked and (
+            report.scope.deselected or (report.scope.paths and not option.tq_change)
+        ):
             found = "The options leave out some of the cases."
             questions.append(OpenQuestion(found, shlex.join(file.commands.same) if file else "drop those options"))
         return questions

@@ -9,14 +9,14 @@ import pytest
 
 from tqconf import __version__
 from tqconf.machine.environment import tuning_variables
-from tqconf.text.redaction import redact_settings
 from tqconf.plugin.options import RunOptions, named_paths
 from tqconf.plugin.state import Run
+from tqconf.recipes.launch_files.recipe_yaml import DEFAULT_LAUNCH
 from tqconf.report.identity import identity_of
 from tqconf.report.model import Report, Scope
 from tqconf.servers.engines.base import Recipe
-from tqconf.recipes.launch_files.recipe_yaml import DEFAULT_LAUNCH
 from tqconf.spec.needs import Need
+from tqconf.text.redaction import redact_settings
 
 _REPEATED = (
     "seed",

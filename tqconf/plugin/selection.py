@@ -2,8 +2,8 @@
 
 import ast
 
-from tqconf.text.bad_input import BadInput
 from tqconf.spec.architectures import TARGETS
+from tqconf.text.bad_input import BadInput
 
 MARKERS = {
     **{name: f"everything that gates sm_{arch}" for name, arch in TARGETS.items()},

@@ -16,7 +16,7 @@ from tqconf.plugin.ordering import is_timed, other_processes, servers_wanted
 from tqconf.plugin.state import Run
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.launcher import Launcher
-from tqconf.servers.room import Room
+from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.turns import PausableCase, TurnTakingPool
 
 
@@ -33,7 +33,7 @@ class Serving:
         wanted = servers_wanted(self._items)
         self.pool = TurnTakingPool(
             Launcher(gpu),
-            Room.now(gpu, other_processes(run, processes), {spec.recipe for spec in wanted}),
+            MemoryBudget.now(gpu, other_processes(run, processes), {spec.recipe for spec in wanted}),
             wanted,
             logs,
             TimeLimits(config.option.tq_timeout, config.option.tq_boot_timeout),

@@ -1,7 +1,6 @@
 """What the parts of the plugin share within one process."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import pytest
 
@@ -11,10 +10,6 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.deployment import Deployment
 from tqconf.spec.floors import UNKNOWN_GPU, Floors
 from tqconf.spec.target import Target
-
-# A run for `check` or `isolate` has only the cases with the marker `judges_deployments`. It may add the smallest case
-# of each known fault, which tells what else the build has, or the case that ranks variants by their speed.
-Judging = Literal["only", "with-known-faults", "with-speed"]
 
 
 @dataclass
@@ -42,7 +37,7 @@ class Run:
     side_by_side: bool = False  # whether all servers and the largest cases fit the GPU at once, with processes for them
     deployments: list[Deployment] = field(default_factory=list)
     has_deployment: bool = False  # also true for an engine that only requests reach, which has no `deployments`
-    judging: Judging | None = None
+    only_marked: tuple[str, ...] = ()  # a command's run has only the cases with one of these markers
     wrong_servers: set[str] | None = None  # with --tq-change, where one failure settles what a server is worth
     collected: Collected = field(default_factory=Collected)
     subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded

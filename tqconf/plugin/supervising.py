@@ -12,16 +12,16 @@ from typing import Any
 
 import pytest
 
+from tqconf.diagnosis.machine import machine_fault_in_message
+from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.outcomes import watchdog
 from tqconf.outcomes.blame import blame_for_death
-from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.outcomes.measurements import Notes
-from tqconf.text.user_files import replace_file
-from tqconf.diagnosis.machine import machine_fault_in_message
 from tqconf.plugin.markers import server_of
 from tqconf.plugin.recording import attach, result_of
 from tqconf.plugin.state import Collected, Run
 from tqconf.report.model import EXIT_CODES
+from tqconf.text.user_files import replace_file
 
 LOAD_FACTOR = 3  # times --tq-timeout, for importing a subject
 LEAST_LOAD_SECONDS = 120  # however short that is

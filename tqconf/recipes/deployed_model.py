@@ -12,12 +12,12 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, t
 from tqconf.canaries import Canary, Kind
 from tqconf.canaries.files import canary_meant_by
 from tqconf.outcomes.errors import describe
-from tqconf.text.bad_input import BadInput
 from tqconf.paths import CACHE
-from tqconf.text.user_files import parse_json, read_text
 from tqconf.recipes.launch_files.config_file import locate
 from tqconf.recipes.launch_files.launch import Launch
 from tqconf.spec.models import model_config, model_named_in, published_config, text_config
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import parse_json, read_text
 
 HUB_SECONDS = 10
 _KINDS: dict[str, Kind] = {r"qwen3_?(5|next).*": "hybrid", r"gemma4.*": "gemma4", r"nemotron_h.*": "nemotron-h"}

@@ -6,13 +6,13 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tqconf.text.tuning import is_tuning
-from tqconf.text.redaction import is_secret
 from tqconf.recipes.deployed_model import DeployedModel, find_model
-from tqconf.servers.engines.base import Recipe
 from tqconf.recipes.launch_files.launch import Launch
 from tqconf.recipes.which_build import has_our_plugin, is_inside_its_image
+from tqconf.servers.engines.base import Recipe
 from tqconf.spec.deployment import Deployment
+from tqconf.text.redaction import is_secret
+from tqconf.text.tuning import is_tuning
 
 BACKEND = "TQCONF_BACKEND"
 # These say where to listen, log or keep files, or which GPU to take. which_build.py judges the last line.

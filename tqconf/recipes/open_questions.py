@@ -8,15 +8,15 @@ from importlib.util import find_spec
 
 from reference_kernels.formats import PRESETS
 from tqconf.machine.gpus import Gpu, visible_gpus
-from tqconf.report.model import OpenQuestion, Result
 from tqconf.recipes.deployed_model import DeployedModel
 from tqconf.recipes.deployment_inputs import DeploymentInputs
-from tqconf.servers.engines.base import Recipe
 from tqconf.recipes.hami import check_hami
 from tqconf.recipes.launch_files.launch import Launch
+from tqconf.recipes.which_build import command_in_image, questions_about_the_build
+from tqconf.report.model import OpenQuestion, Result
+from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.ports import reserve_port
-from tqconf.recipes.which_build import command_in_image, questions_about_the_build
 from tqconf.spec.catalog import Fault, faults
 
 

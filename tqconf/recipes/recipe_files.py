@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from tqconf.text.bad_input import BadInput
 from tqconf.paths import FIXTURES
-from tqconf.text.redaction import redact
-from tqconf.text.user_files import MIB, MOST_MIB, decoded, one_line
-from tqconf.servers.engines.base import Recipe
+from tqconf.recipes.launch_files.context import LaunchFileContext, refusal
 from tqconf.recipes.launch_files.formats import choose, servers_in_file
 from tqconf.recipes.launch_files.launch import Launch, launch_of
-from tqconf.recipes.launch_files.reading import Reading, refusal
 from tqconf.recipes.launch_files.server_log import is_log, read_log
+from tqconf.servers.engines.base import Recipe
+from tqconf.text.bad_input import BadInput
+from tqconf.text.redaction import redact
+from tqconf.text.user_files import MIB, MOST_MIB, decoded, one_line
 
 SHIPPED = FIXTURES / "recipes"
 
@@ -30,15 +30,17 @@ def _read(path: Path, service: str | None, option: str) -> Launch:
         with path.open("rb") as file:
             head = file.read(MOST_MIB * MIB + 1)
             if is_log(head):
-                return launch_of(Reading(path, {}), "log", choose(read_log(head, file), service, option), service)
+                return launch_of(
+                    LaunchFileContext(path, {}), "log", choose(read_log(head, file), service, option), service
+                )
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    reading = Reading(path, {path: decoded(head, path)})
+    file_context = LaunchFileContext(path, {path: decoded(head, path)})
     try:
-        kind, servers = servers_in_file(reading)
+        kind, servers = servers_in_file(file_context)
     except RecursionError:
         raise BadInput("it is nested too deeply to be read") from None
-    return launch_of(reading, kind, choose(servers, service, option), service)
+    return launch_of(file_context, kind, choose(servers, service, option), service)
 
 
 def _about(path: Path, error: BadInput) -> BadInput:
@@ -60,7 +62,7 @@ def read_launch(name: str, service: str | None = None, *, option: str = "--servi
 
 def recipe_to_start(launch: Launch, *, on_canary: bool = False) -> Recipe:
     """Return a file's server for the suite to start. Raise BadInput if the suite cannot start it as the file does."""
-    if launch.obstacle:
-        raise _about(launch.path, refusal(launch.obstacle, "the suite needs that to start the server"))
+    if launch.why_cannot_start:
+        raise _about(launch.path, refusal(launch.why_cannot_start, "the suite needs that to start the server"))
     recipe = launch.recipe
     return recipe.engine.on_canary(recipe) if on_canary or recipe.canary else recipe

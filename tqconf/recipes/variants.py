@@ -3,37 +3,39 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
+from tqconf.servers.engines.base import Recipe, Workaround
 from tqconf.text.bad_input import BadInput
-from tqconf.servers.engines.base import Fallback, Recipe
 
 FEATURES = ("TurboQuant", "speculation")  # what people came for; the other settings only cost speed
 UNCHANGED = "unchanged"
-Variant = tuple[Fallback, ...]
+Variant = tuple[Workaround, ...]
 
 
-def fallbacks_of(recipe: Recipe) -> list[Fallback]:
+def workarounds_of(recipe: Recipe) -> list[Workaround]:
     """Return the settings that can be turned down."""
     engine = recipe.engine
-    fallbacks = []
+    workarounds = []
     if recipe.settings.cache:
-        fallbacks.append(Fallback("TurboQuant", "an unquantized cache", "most of the cache's room", engine.control))
+        workarounds.append(Workaround("TurboQuant", "an unquantized cache", "most of the cache's room", engine.control))
     if recipe.settings.speculation:
         speed = "the speed of accepted drafts"
-        fallbacks.append(Fallback("speculation", "no speculation", speed, engine.without_speculation))
-    return fallbacks + engine.fallbacks(recipe)
+        workarounds.append(Workaround("speculation", "no speculation", speed, engine.without_speculation))
+    return workarounds + engine.workarounds(recipe)
 
 
 def name_of(variant: Variant) -> str:
     """Return a variant's name in case ids."""
-    return "+".join(fallback.key for fallback in variant) or UNCHANGED
+    return "+".join(workaround.key for workaround in variant) or UNCHANGED
 
 
 def in_words(variant: Variant) -> str:
-    return " with ".join(fallback.name for fallback in variant) or "the recipe as it is"
+    return " with ".join(workaround.name for workaround in variant) or "the recipe as it is"
 
 
 def variant_named(recipe: Recipe, name: str) -> Variant:
-    offered = {fallback.key: fallback for fallback in [*fallbacks_of(recipe), *recipe.engine.replacements(recipe)]}
+    offered = {
+        workaround.key: workaround for workaround in [*workarounds_of(recipe), *recipe.engine.replacements(recipe)]
+    }
     keys = [] if name == UNCHANGED else name.split("+")
     if unknown := [key for key in keys if key not in offered]:
         raise BadInput(f"{recipe.name} has no change named {unknown[0]}: it has {', '.join(offered)}")
@@ -41,51 +43,53 @@ def variant_named(recipe: Recipe, name: str) -> Variant:
 
 
 def applied(recipe: Recipe, variant: Variant) -> Recipe:
-    for fallback in variant:
-        recipe = fallback.apply(recipe)
+    for workaround in variant:
+        recipe = workaround.apply(recipe)
     return recipe
 
 
 def worth_trying(
-    fallbacks: Sequence[Fallback], right: Mapping[Variant, bool], may_help: Callable[[Variant], bool]
+    workarounds: Sequence[Workaround], right: Mapping[Variant, bool], may_help: Callable[[Variant], bool]
 ) -> list[Variant]:
     """Return the smallest untried variants that may help, but none that gives up all that a right one does."""
 
-    def given_up(variant: Variant) -> set[Fallback]:
-        settings = {fallback.setting for fallback in variant}
-        return {*variant, *(lesser for lesser in fallbacks if lesser.leaves and lesser.setting in settings)}
+    def given_up(variant: Variant) -> set[Workaround]:
+        settings = {workaround.setting for workaround in variant}
+        return {*variant, *(lesser for lesser in workarounds if lesser.leaves and lesser.setting in settings)}
 
     untried = [
         variant
-        for size in range(1, len(fallbacks) + 1)
-        for variant in combinations(fallbacks, size)
-        if len({fallback.setting for fallback in variant}) == size and variant not in right and may_help(variant)
+        for size in range(1, len(workarounds) + 1)
+        for variant in combinations(workarounds, size)
+        if len({workaround.setting for workaround in variant}) == size and variant not in right and may_help(variant)
     ]
     lesser = [given_up(variant) for variant in (*untried, *(tried for tried in right if right[tried]))]
     return [variant for variant in untried if not any(other < given_up(variant) for other in lesser)]
 
 
 def search(
-    fallbacks: Sequence[Fallback],
+    workarounds: Sequence[Workaround],
     judge: Callable[[list[Variant]], Mapping[Variant, bool]],
     may_help: Callable[[Variant], bool] = lambda variant: True,
 ) -> Iterator[dict[Variant, bool]]:
     """Judge the smallest variants, then larger ones in place of the wrong ones. Yield all results after each round."""
     right: dict[Variant, bool] = {}
-    while variants := worth_trying(fallbacks, right, may_help):
+    while variants := worth_trying(workarounds, right, may_help):
         right |= judge(variants)
         yield right
 
 
-def smallest_failing(fallbacks: list[Fallback], right: Mapping[Variant, bool]) -> list[list[str]]:
+def smallest_failing(workarounds: list[Workaround], right: Mapping[Variant, bool]) -> list[list[str]]:
     """Return the settings that are still on in each of the most turned-down variants that fail."""
 
     def remaining(variant: Variant) -> list[str]:
-        settings = {fallback.setting: fallback.setting for fallback in fallbacks}
-        return list(filter(None, (settings | {fallback.setting: fallback.leaves for fallback in variant}).values()))
+        settings = {workaround.setting: workaround.setting for workaround in workarounds}
+        return list(
+            filter(None, (settings | {workaround.setting: workaround.leaves for workaround in variant}).values())
+        )
 
     def with_parts(settings: list[str]) -> set[str | None]:
-        return {*settings, *(f.leaves for f in fallbacks if f.leaves and f.setting in settings)}
+        return {*settings, *(f.leaves for f in workarounds if f.leaves and f.setting in settings)}
 
     failing = [remaining(variant) for variant in right if not right[variant]]
     return [one for one in failing if not any(with_parts(other) < with_parts(one) for other in failing)]

@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tqconf.recipes.launch_files.launch import Launch
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines.base import Recipe
-from tqconf.recipes.launch_files.launch import Launch
 
 # What tools/run-in-image.sh is told, or finds out.
 IMAGE, PATCH, SUITE_WAS_ADDED = "TQCONF_IMAGE", "TQCONF_PATCH", "TQCONF_SUITE_WAS_ADDED"

@@ -7,12 +7,12 @@ from typing import Any
 import pydantic
 import tomlkit
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 from tqconf.report.baseline import Baseline, ExpectedFailure
 from tqconf.report.files import MOST_REPORT_MIB, parse_report, report_file
 from tqconf.report.identity import identity_by_reasons
 from tqconf.report.model import Report
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 
 _NEW_FILE = f"""\
 # What is known to go wrong. Every other case must pass. `tqconf baseline REPORT` updates this, and keeps comments.

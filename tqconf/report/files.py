@@ -6,12 +6,12 @@ from pathlib import Path
 
 import jinja2
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.output import redacted
-from tqconf.text.user_files import SCHEMA, parse_json, read_text, replace_file, validate
 from tqconf.report import causes, markdown, summary, tables
 from tqconf.report.model import Report
 from tqconf.report.plots import plots
+from tqconf.text.bad_input import BadInput
+from tqconf.text.output import redacted
+from tqconf.text.user_files import SCHEMA, parse_json, read_text, replace_file, validate
 
 MOST_REPORT_MIB = 32
 

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from tqconf.text.redaction import HIDDEN, is_secret, redact, redact_settings
 from tqconf.report.model import Report
+from tqconf.text.redaction import HIDDEN, is_secret, redact, redact_settings
 
 # An expectations file of the first release does not say what it was made for, but these reasons give it away.
 _SUBJECT_BY_REASON = {

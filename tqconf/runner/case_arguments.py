@@ -2,9 +2,9 @@
 
 import difflib
 
-from tqconf.text.bad_input import BadInput
 from tqconf.machine.gpus import visible_gpus
 from tqconf.spec.catalog import faults
+from tqconf.text.bad_input import BadInput
 
 
 def case_arguments(what: str, given: list[str]) -> list[str]:

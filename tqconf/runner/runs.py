@@ -1,22 +1,21 @@
 """Run pytest on the installed cases, whatever the current folder holds."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import pytest
 
 from tqconf.outcomes.errors import HarnessError
-from tqconf.text.bad_input import BadInput
 from tqconf.paths import CACHE, ROOT
 from tqconf.plugin.stale import remove_earlier_report
 from tqconf.report.files import read_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report
+from tqconf.text.bad_input import BadInput
 
 _runs: list["subprocess.Popen[bytes]"] = []
 
@@ -71,5 +70,3 @@ def run_cases(
         if not report.exists():
             raise HarnessError(f"`tqconf run` ended with status {process.returncode}, and wrote no report")
         return read_report(report)
-
-

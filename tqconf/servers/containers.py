@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from tqconf.outcomes.errors import HarnessError
 from tqconf.machine.gpus import Gpu, showing_only
+from tqconf.outcomes.errors import HarnessError
 from tqconf.servers.process import Command
 
 _ENGINES = ("docker", "podman")

@@ -3,14 +3,14 @@
 import shutil
 from dataclasses import dataclass, replace
 
-from tqconf.outcomes.errors import HarnessError
 from tqconf.machine.gpus import GIB, Gpu, showing_only
+from tqconf.outcomes.errors import HarnessError
 from tqconf.servers.containers import in_container, starts_container
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.recipe_secrets import remember_secrets
 from tqconf.servers.placement import gpus_of
 from tqconf.servers.ports import HOST
 from tqconf.servers.process import Command
+from tqconf.servers.recipe_secrets import remember_secrets
 
 SPARE_BYTES = 4 * GIB  # with less than this available, a machine with unified memory is about to freeze
 

@@ -11,12 +11,12 @@ from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import ServerInfo
 from tqconf.servers.booting import BootWatch, TimeLimits
 from tqconf.servers.client import Client
-from tqconf.servers.engines.base import Fallback, Recipe
+from tqconf.servers.engines.base import Recipe, Workaround
 from tqconf.servers.launcher import Launcher
+from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.placement import gpus_of
 from tqconf.servers.ports import HOST, reserve_port
 from tqconf.servers.process import ServerProcess
-from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSource, ServerSpec
 from tqconf.servers.transport import Transport
 
@@ -45,7 +45,7 @@ class ServerPool(ServerSource):
     def __init__(
         self,
         launcher: Launcher,
-        room: Room,
+        budget: MemoryBudget,
         wanted: Sequence[ServerSpec],
         logs: Path,
         limits: TimeLimits,
@@ -59,21 +59,21 @@ class ServerPool(ServerSource):
         """
         self._among_others = among_others
         self._launcher = launcher
-        self._room = room
+        self._budget = budget
         self._logs = logs
         self._limits = limits
         self._say = say
         self._started: dict[Recipe, _Started] = {}  # the least recently used first
         self._clients: dict[Recipe, Client] = {}  # of each server that has been ready, even if it was stopped since
-        self._fallbacks_taken: dict[Recipe, Fallback | None] = {}
+        self._workarounds_taken: dict[Recipe, Workaround | None] = {}
         self._failures: dict[Recipe, Violation | DoesNotBoot] = {}
         self._retried: set[Recipe] = set()
         self._blamed: dict[ServerSpec, Exception] = {}  # what a case gets in place of that server
         self._boots = 0
         recipes = list(dict.fromkeys(spec.recipe for spec in wanted))
-        self._share = cache(room.share)  # so that the plan stays as it is when a model's file arrives
+        self._share = cache(budget.share)  # so that the plan stays as it is when a model's file arrives
         self._upcoming = [recipe for recipe in recipes if self._share(recipe) <= 1]
-        self.capacity = min(map(room.capacity, self._upcoming), default=1)  # for the largest of them
+        self.capacity = min(map(budget.capacity, self._upcoming), default=1)  # for the largest of them
         self._say_what_fits(recipes)
 
     def begin_with(self, spec: ServerSpec) -> None:
@@ -115,8 +115,8 @@ class ServerPool(ServerSource):
     def describe(self, spec: ServerSpec) -> dict[str, str]:
         return self._clients[spec.recipe].describe() if spec.recipe in self._clients else {}
 
-    def fallback_taken(self, spec: ServerSpec) -> Fallback | None:
-        return self._fallbacks_taken.get(spec.recipe)
+    def workaround_taken(self, spec: ServerSpec) -> Workaround | None:
+        return self._workarounds_taken.get(spec.recipe)
 
     def memory(self, spec: ServerSpec) -> int | None:
         return self._started[spec.recipe].process.memory()
@@ -133,31 +133,31 @@ class ServerPool(ServerSource):
         return len(shares) == 1 or sum(shares) <= 1
 
     def _say_what_fits(self, recipes: Sequence[Recipe]) -> None:
-        room = self._room
+        budget = self._budget
         for recipe in recipes:
-            if not room.capacity(recipe):
-                self._say(f"no room for a server: {room.describe(recipe)}")
-            elif room.gpu and not recipe.canary:  # whether it fits is for the engine to say
-                for _, remark in recipe.engine.lint_on(recipe, gpus_of(recipe, room.gpu)):
+            if not budget.capacity(recipe):
+                self._say(f"no room for a server: {budget.describe(recipe)}")
+            elif budget.gpu and not recipe.canary:  # whether it fits is for the engine to say
+                for _, remark in recipe.engine.lint_on(recipe, gpus_of(recipe, budget.gpu)):
                     self._say(f"warning about {recipe.name}: {remark}")
         if not self._fit(self._upcoming) and not self._among_others:
-            largest = min(self._upcoming, key=room.capacity)
-            why = room.describe(largest) if largest.canary else "a real model runs alone"
+            largest = min(self._upcoming, key=budget.capacity)
+            why = budget.describe(largest) if largest.canary else "a real model runs alone"
             self._say(f"room for {self.capacity} of {len(self._upcoming)} servers at once, so they take turns: {why}")
 
     def _boot(self, spec: ServerSpec) -> None:
         """Bring the server up, or settle for the rest of the run whose fault it is that it does not boot."""
         recipe = spec.recipe
-        if spec in self._blamed or self._is_up(recipe):
+        if spec in self._blamed or self._try_boot(recipe):
             return
         is_ours = isinstance(self._failures[recipe], DoesNotBoot)
         control = None if is_ours or spec.control is None else spec.control.recipe
-        control_boots = control is not None and (control in self._clients or self._is_up(control))
+        control_boots = control is not None and (control in self._clients or self._try_boot(control))
         if isinstance(self._failures[recipe], _OutOfTime) and control_boots and recipe not in self._retried:
             self._retried.add(recipe)
             self._say(f"starting server {recipe.name} once more, now that its control has filled the caches")
             del self._failures[recipe]
-            if self._is_up(recipe):
+            if self._try_boot(recipe):
                 return
         self._blamed[spec] = self._blame(spec, control_boots=control_boots)
 
@@ -179,13 +179,13 @@ class ServerPool(ServerSource):
             return failure if control_boots else DoesNotBoot(f"{failure}; its control cannot tell why, since {stopped}")
         return blame_by_control(failure, control_passes=control_boots, if_shared=DoesNotBoot)
 
-    def _is_up(self, recipe: Recipe) -> bool:
+    def _try_boot(self, recipe: Recipe) -> bool:
         """Boot the server if it is not up, and tell whether that worked. A boot that failed is not tried again."""
         server = self._started.get(recipe)
         if server and server.ready and server.client.transport.broken:
             self._stop_failed(recipe)  # it has failed a case by crashing or hanging
-        if not self._room.capacity(recipe):
-            self._failures[recipe] = DoesNotBoot(f"there is no room for the server: {self._room.describe(recipe)}")
+        if not self._budget.capacity(recipe):
+            self._failures[recipe] = DoesNotBoot(f"there is no room for the server: {self._budget.describe(recipe)}")
         if recipe not in self._started and recipe not in self._failures:
             self._start_with_later_ones(recipe)
         if not self._among_others:
@@ -237,7 +237,7 @@ class ServerPool(ServerSource):
             return
         server.ready = True
         self._clients[recipe] = server.client
-        self._fallbacks_taken[recipe] = recipe.engine.fallback_taken(process.log.read_text("utf-8", "replace"))
+        self._workarounds_taken[recipe] = recipe.engine.workaround_taken(process.log.read_text("utf-8", "replace"))
         self._say(f"{recipe.name} is ready after {process.age:.0f} s")
 
     def _give_up(self, recipe: Recipe, overdue: str | None) -> None:

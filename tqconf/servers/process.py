@@ -16,15 +16,15 @@ from typing import IO
 
 import psutil
 
-from tqconf.machine import host_memory
-from tqconf.machine.environment import USER_ENVIRONMENT
-from tqconf.outcomes.errors import HarnessError
-from tqconf.machine.gpus import memory_by_process
-from tqconf.text.output import redacted
 from tqconf.diagnosis import diagnose
 from tqconf.diagnosis.machine import machine_fault_in_log
+from tqconf.machine import host_memory
+from tqconf.machine.environment import USER_ENVIRONMENT
+from tqconf.machine.gpus import memory_by_process
+from tqconf.outcomes.errors import HarnessError
 from tqconf.servers import guard
 from tqconf.spec.catalog import ANY_ENGINE
+from tqconf.text.output import redacted
 
 _LOG_PREFIX = re.compile(r"^.*?\[[\w./]+:\d+\] ")
 _LISTENS = re.compile(r"(?:(?:listening|running|server(?: \d+)?) on http://|ready to accept requests ).*?:(\d+)")

@@ -19,5 +19,3 @@ def remember_secrets(recipe: Recipe) -> None:
     for name, *values in recipe.flags.items:
         for value in values:
             remember({name: value})
-
-

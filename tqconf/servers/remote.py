@@ -9,8 +9,6 @@ import httpx
 from tqconf.canaries.tasks import hop_task
 from tqconf.canaries.vocabulary import MARK, canary_named_in
 from tqconf.outcomes.errors import HarnessError, Violation
-from tqconf.text.bad_input import BadInput
-from tqconf.text.redaction import remember
 from tqconf.servers.api import Settings
 from tqconf.servers.client import Client
 from tqconf.servers.engines import all_engines
@@ -18,6 +16,8 @@ from tqconf.servers.engines.base import ServingEngine
 from tqconf.servers.server_spec import CONTROL, GIVEN, ServerSource, ServerSpec
 from tqconf.servers.transport import Transport
 from tqconf.spec.needs import Need
+from tqconf.text.bad_input import BadInput
+from tqconf.text.redaction import remember
 
 ASSUMED_DRAFTS = 3
 

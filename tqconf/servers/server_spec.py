@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tqconf.canaries import Canary
 from tqconf.servers.api import Server, ServerInfo, Settings
-from tqconf.servers.engines.base import Fallback, Recipe, ServingEngine
+from tqconf.servers.engines.base import Recipe, ServingEngine, Workaround
 from tqconf.spec.needs import Need
 
 GIVEN = "given"  # a user's server, in case ids: the same for every recipe, so that reports compare
@@ -92,7 +92,7 @@ class ServerSource(ABC):
         """Return what the server says of its build, if it has been asked."""
         return {}
 
-    def fallback_taken(self, spec: ServerSpec) -> Fallback | None:
+    def workaround_taken(self, spec: ServerSpec) -> Workaround | None:
         """Return the setting that the server turned down by itself when it booted, if that can be seen."""
         return None
 

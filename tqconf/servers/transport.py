@@ -13,8 +13,8 @@ import httpx
 
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import HarnessError, Inconclusive, Violation
-from tqconf.text.output import excerpt
 from tqconf.servers.deadline import Deadline
+from tqconf.text.output import excerpt
 
 Explain = Callable[[], tuple[str, str | None]]  # why the server may have failed, and the known fault if it is one
 MOST_ANSWER_MIB = 64  # the longest answer that a case asks for has about 2

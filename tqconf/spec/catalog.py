@@ -28,7 +28,7 @@ class Requirement:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class FailurePattern:
     """One way in which a case shows a fault. A field that is left out matches anything."""
 
     symptom: str
@@ -49,7 +49,7 @@ class Fault:
     workaround: str
     users_see: str = ""
     link: str = ""
-    seen_as: tuple[Sighting, ...] = ()
+    seen_as: tuple[FailurePattern, ...] = ()
     log: tuple[tuple[str, ...], ...] = ()
     log_frame: str | None = None
     log_after: str | None = None
@@ -98,8 +98,6 @@ def faults() -> dict[str, Fault]:
 def known_fault(requirement: str, symptom: str, message: str, engine: str) -> str | None:
     """Return the slug of the first fault of this engine that fails a case in this way."""
     for fault in faults().values():
-        if fault.can_be_in(engine) and any(
-            sighting.matches(requirement, symptom, message) for sighting in fault.seen_as
-        ):
+        if fault.can_be_in(engine) and any(pattern.matches(requirement, symptom, message) for pattern in fault.seen_as):
             return fault.slug
     return None

@@ -12,8 +12,8 @@ import tomlkit
 from reference_kernels.formats import PRESETS
 from tqconf.outcomes.errors import HarnessError
 from tqconf.paths import FIXTURES
-from tqconf.text.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 from tqconf.spec.architectures import TARGETS, architecture
+from tqconf.text.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
 
 # Below this share of an earlier speed, a server counts as slower. A GPU that warms up loses about 4%, and a loss of
 # a fifth has to be seen through noise.

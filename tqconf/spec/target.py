@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from tqconf.text.bad_input import BadInput
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.spec.catalog import ANY_ENGINE
 from tqconf.spec.needs import MinContext, Need
+from tqconf.text.bad_input import BadInput
 
 
 @dataclass(frozen=True)

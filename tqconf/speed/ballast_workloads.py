@@ -9,11 +9,11 @@ from functools import partial
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.canaries.vocabulary import FILLERS, WORDS, tokens_in
-from tqconf.outcomes.errors import Inconclusive
 from tqconf.e2e.copying import NEVER_TOGETHER, assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.speed.timing import TimedRun, tasks_together
+from tqconf.outcomes.errors import Inconclusive
 from tqconf.servers.api import Reply
+from tqconf.speed.timing import TimedRun, tasks_together
 
 DEPTHS = {"shallow": 0, "32K": 32_768, "100K": 100_000}
 RUNS = 10  # the fewest that bound a median

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.outcomes.errors import Inconclusive, Violation
-from tqconf.machine.gpu_load import require_idle, require_idle_after_own_work, require_no_light_load, undisturbed
-from tqconf.machine.gpus import Gpu
-from tqconf.outcomes.measurements import assert_at_least
-from tqconf.text.output import excerpt
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import TooWeak, assert_continued, looping, says
 from tqconf.e2e.text_prompts import Cloze, counting, counting_in_chat
+from tqconf.machine.gpu_load import require_idle, require_idle_after_own_work, require_no_light_load, undisturbed
+from tqconf.machine.gpus import Gpu
+from tqconf.outcomes.errors import Inconclusive, Violation
+from tqconf.outcomes.measurements import assert_at_least
 from tqconf.servers.api import Prompt, Reply, Server
 from tqconf.spec.needs import Need
+from tqconf.text.output import excerpt
 
 WARM_UPS, RUNS = 2, 20
 RUNS_BETWEEN_PROBES = 5

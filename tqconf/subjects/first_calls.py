@@ -12,12 +12,12 @@ import tempfile
 from dataclasses import dataclass
 from typing import Literal
 
-from tqconf.outcomes.errors import HarnessError
-from tqconf.machine.gpus import Gpu, choose_gpus, lock_gpu
-from tqconf.text.output import redacted
 from tqconf.diagnosis import diagnose
 from tqconf.diagnosis.machine import machine_fault_in_log
+from tqconf.machine.gpus import Gpu, choose_gpus, lock_gpu
+from tqconf.outcomes.errors import HarnessError
 from tqconf.spec.target import Target
+from tqconf.text.output import redacted
 
 PROGRAM = "tqconf.subjects.vllm.tiny_calls"
 CALLING, WORKS, ABSENT = "tqconf calls ", "tqconf: it works", "tqconf: the build lacks it"  # what that program prints

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from tqconf.machine.worker import WorkerDied, WorkerProcess
 from tqconf.outcomes.blame import blame_for_death, subject_code
 from tqconf.outcomes.watchdog import inside_subject
-from tqconf.machine.worker import WorkerDied, WorkerProcess
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 

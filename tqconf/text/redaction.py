@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from tqconf.text.tuning import is_tuning
 from tqconf.text.harmless import is_harmless, is_made_of, is_ordinary, pieces, random_parts
 from tqconf.text.secret_patterns import HEAD, find_secrets, is_secret
+from tqconf.text.tuning import is_tuning
 
 __all__ = ["HIDDEN", "TERMINAL_CODE", "hide", "is_secret", "redact", "redact_settings", "remember", "secrets_in"]
 

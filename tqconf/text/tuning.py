@@ -10,5 +10,3 @@ _TUNING = re.compile(
 def is_tuning(name: str) -> bool:
     """Tell whether a variable can change what a build does."""
     return _TUNING.match(name) is not None
-
-

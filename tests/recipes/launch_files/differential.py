@@ -15,9 +15,9 @@ from unittest import mock
 
 from tests.recipes.launch_files import generated_compose, generated_scripts
 from tests.support import ROOT, unavailable
-from tqconf.text.bad_input import BadInput
-from tqconf.servers.containers import ContainerRun
 from tqconf.recipes.recipe_files import read_launch
+from tqconf.servers.containers import ContainerRun
+from tqconf.text.bad_input import BadInput
 
 COMPOSE = ROOT / ".venvs" / "compose" / "bin" / "docker-compose"
 WATCHED = {*generated_scripts.NAMES, *generated_scripts.CALLERS, "UNSET"}

@@ -156,7 +156,7 @@ def test_search_paths_are_kept_even_if_partly_unknown(tmp_path, monkeypatch):
     launch = read(tmp_path, "PATH=/a:$PATH; export PYTHONPATH=/b:$PYTHONPATH LD_PRELOAD=$(cat c)/c.so; vllm serve m")
 
     assert launch.variables == {"PATH": "/a:/bin", "PYTHONPATH": "/b:", "LD_PRELOAD": "?/c.so"}
-    assert "output of a command" in launch.obstacle
+    assert "output of a command" in launch.why_cannot_start
 
 
 @pytest.mark.parametrize("is_set", [True, False])

@@ -8,9 +8,9 @@ import pytest
 from tests.recipes.launch_files.files import SAMPLES, command, read
 from tests.recipes.launch_files.test_formats import POD, SERVICE, TWO_SERVICES
 from tests.support import load_recipe
-from tqconf.text.bad_input import BadInput
-from tqconf.servers.containers import ContainerRun
 from tqconf.recipes.recipe_files import read_launch
+from tqconf.servers.containers import ContainerRun
+from tqconf.text.bad_input import BadInput
 
 INPUTS = SAMPLES / "inputs"
 LLM = SERVICE + "    command: m\n"

@@ -9,8 +9,9 @@ from tests.recipes.launch_files.files import SAMPLES
 from tests.recipes.test_recipes import GPU
 from tqconf.cli import doctor
 from tqconf.cli.exit_codes import exit_code_of
-from tqconf.servers.engines.vllm_flags import graph_mode
+from tqconf.deploy import machine_checks
 from tqconf.recipes.recipe_files import read_launch
+from tqconf.servers.engines.vllm_flags import graph_mode
 
 G, H, P = "verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"
 LORBUS, QWEN, FULL = "Lorbus/Qwen3.6-27B-int4-AutoRound", "Qwen/Qwen3-8B", "FULL_AND_PIECEWISE"
@@ -56,9 +57,9 @@ def run_doctor(tmp_path, monkeypatch, capsys):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(doctor, "visible_gpus", lambda: [GPU, replace(GPU, index=2)])
-    monkeypatch.setattr(doctor, "_check_gpus", lambda gpus: [])
-    monkeypatch.setattr(doctor, "_what_triton_lacks", list)
+    monkeypatch.setattr(machine_checks, "visible_gpus", lambda: [GPU, replace(GPU, index=2)])
+    monkeypatch.setattr(machine_checks, "_check_gpus", lambda gpus: [])
+    monkeypatch.setattr(machine_checks, "_what_triton_lacks", list)
 
     def run(name):
         status = exit_code_of(lambda: doctor.main(doctor.Namespace(recipe=str(SAMPLES / name), service=None)))

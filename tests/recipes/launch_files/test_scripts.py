@@ -7,8 +7,8 @@ import pytest
 
 from tests.recipes.launch_files.files import command, read
 from tests.support import load_recipe
-from tqconf.text.bad_input import BadInput
 from tqconf.recipes.recipe_files import read_launch
+from tqconf.text.bad_input import BadInput
 
 FAKE_VLLM = """#!/bin/sh\nprintf '%s\\0' "${VLLM_A-unset}" "$@" >> "$RECORD"\n"""
 SOURCED = 'A=sourced FIRST=${1:-}; HERE=$(dirname "${BASH_SOURCE[0]}"); [[ ${BASH_SOURCE[0]} == "$0" ]] && A=main'

@@ -7,13 +7,13 @@ from tests.faulty_proxy import forget_drafts_on_a_cache_hit, proxy
 from tests.support import Ran, load_recipe
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
-from tqconf.text.bad_input import BadInput
+from tqconf.recipes.recipe_files import SHIPPED
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer, respelled
 from tqconf.servers.flags import Flags
 from tqconf.servers.launcher import Launcher
-from tqconf.recipes.recipe_files import SHIPPED
 from tqconf.spec.floors import Floors
+from tqconf.text.bad_input import BadInput
 
 OLD_HELP = """\
 --draft, --draft-n, --draft-max N       tokens to draft

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.listing import planned_report
-from tests.scripted_gpus import H100
 from tests.recipes.test_recipes import GPU, load
+from tests.scripted_gpus import H100
 from tqconf.e2e.built_in import canary_server
 from tqconf.servers.engines import vllm
 from tqconf.servers.launcher import Launcher

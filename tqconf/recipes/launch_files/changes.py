@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.redaction import HIDDEN, is_secret, redact, remember
-from tqconf.servers.engines.base import Recipe
+from tqconf.recipes.launch_files.context import LaunchFileContext
 from tqconf.recipes.launch_files.formats import choose, servers_in_file
 from tqconf.recipes.launch_files.launch import Launch, WrittenFlag, launch_of
 from tqconf.recipes.launch_files.places import assignment
-from tqconf.recipes.launch_files.reading import Reading
 from tqconf.recipes.launch_files.yaml_tree import InList
+from tqconf.servers.engines.base import Recipe
+from tqconf.text.bad_input import BadInput
+from tqconf.text.redaction import HIDDEN, is_secret, redact, remember
 
 Item = tuple[str, ...]
 _LINE = r".*\n|.+"
@@ -60,9 +60,9 @@ def _spelling(launch: Launch, item: Item) -> list[str]:
 
 def _edited(launch: Launch, path: Path, edit: Callable[[str], str]) -> Launch:
     """Change one of the files, and read them all again."""
-    reading = Reading(launch.path, {**launch.files, path: edit(launch.files[path])})
-    kind, servers = servers_in_file(reading)
-    return launch_of(reading, kind, choose(servers, launch.service, "--service"), launch.service)
+    file_context = LaunchFileContext(launch.path, {**launch.files, path: edit(launch.files[path])})
+    kind, servers = servers_in_file(file_context)
+    return launch_of(file_context, kind, choose(servers, launch.service, "--service"), launch.service)
 
 
 def _with_flag(launch: Launch, item: Item) -> Launch:

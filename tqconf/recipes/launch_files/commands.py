@@ -5,17 +5,19 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import MOST_NESTING, check_entries
-from tqconf.report.model import OpenQuestion
-from tqconf.servers.containers import engine_position, starts_container
-from tqconf.servers.engines import all_engines
+from tqconf.recipes.launch_files.context import (
+    GIVE_THE_LOG,
+    Container,
+    FoundServer,
+    LaunchFileContext,
+    is_unknown,
+    known_part,
+)
 from tqconf.recipes.launch_files.docker_run import read_docker_run
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.harmless import holds_no_code, is_harmless, only_handles_text
 from tqconf.recipes.launch_files.other_servers import why_not_launched
 from tqconf.recipes.launch_files.places import Excerpt, Word, assignment, texts
-from tqconf.recipes.launch_files.reading import GIVE_THE_LOG, Container, FoundServer, Reading, is_unknown, known_part
 from tqconf.recipes.launch_files.server_words import (
     names_a_cache,
     note_wrapper,
@@ -28,6 +30,11 @@ from tqconf.recipes.launch_files.shell_script import Call, follow_script
 from tqconf.recipes.launch_files.shell_state import Shell
 from tqconf.recipes.launch_files.shell_syntax import as_meant
 from tqconf.recipes.launch_files.wrappers import program_name, wrappers_of
+from tqconf.report.model import OpenQuestion
+from tqconf.servers.containers import engine_position, starts_container
+from tqconf.servers.engines import all_engines
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import MOST_NESTING, check_entries
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _STARTS_NO_SERVER = re.compile(  # whatever it names
@@ -50,11 +57,11 @@ def _unreadable(where: str, reason: str, advice: str = GIVE_THE_LOG, *, is_sure:
 class _Search:
     """Goes through the commands of one script or container, in the order in which they run."""
 
-    def __init__(self, reading: Reading, depth: int, *, on_host: bool) -> None:
+    def __init__(self, file_context: LaunchFileContext, depth: int, *, on_host: bool) -> None:
         check_entries(depth, "the script", "levels of functions and scripts", MOST_NESTING)
         self.found: list[FoundServer] = []
         self.setup: list[str] = []
-        self._reading = reading
+        self._file_context = file_context
         self._depth = depth
         self._on_host = on_host
         self._may_have_left: str | None = None  # the branch in which another server takes the shell's place
@@ -73,12 +80,14 @@ class _Search:
         words = call.words[wrappers_of(texts(call.words)).length :]
         servers = self._servers(call) if words else None
         for server in servers or []:
-            if doubt := call.uncertain or self._may_have_left:
-                server.refusal = f"{server.where}: whether this server starts depends on {doubt}: {GIVE_THE_LOG}"
+            if unknown_cause := call.uncertain or self._may_have_left:
+                server.refusal = (
+                    f"{server.where}: whether this server starts depends on {unknown_cause}: {GIVE_THE_LOG}"
+                )
             elif call.placeholder:
                 server.refusal = f"{call.placeholder}: write its value in its place"
             server.setup = self.setup + server.setup
-            server.written_before = server.written_before or len(self._reading.written)
+            server.written_before = server.written_before or len(self._file_context.written)
         if servers and call.words[0].text == "exec":
             self._may_have_left = self._may_have_left or call.uncertain
         self.found += servers or []
@@ -87,7 +96,7 @@ class _Search:
         is_a_program = servers is None or not all(server.is_sure for server in servers)
         may_write = is_a_program and bool(words) and not is_harmless(texts(words))
         names_its_output = bool(words) and (_name(words[0]) == "tee" or (may_write and not _docker_run_in(words)))
-        self._reading.note_written([*call.written_files, *(texts(words[1:]) if names_its_output else [])])
+        self._file_context.note_written([*call.written_files, *(texts(words[1:]) if names_its_output else [])])
         if may_write or (not servers and not all(map(holds_no_code, call.written_files))):
             self.setup.append(call.text)
         return servers or []
@@ -135,16 +144,16 @@ class _Search:
 
     def _in_docker_run(self, call: Call, run: list[Word], rest: list[Word], outside: Environment) -> list[FoundServer]:
         try:
-            container = read_docker_run(self._reading, run, rest, outside, call.folder if self._on_host else None)
+            container = read_docker_run(self._file_context, run, rest, outside, call.folder if self._on_host else None)
         except BadInput as error:
             return [FoundServer([], [], run[0].where, is_sure=seems_to_serve(texts(rest)), refusal=str(error))]
-        return servers_in_container(self._reading, container, self._depth)
+        return servers_in_container(self._file_context, container, self._depth)
 
     def _in_shell(
         self, call: Call, words: list[Word], excerpt: Excerpt, arguments: list[Word], environment: Environment
     ) -> list[FoundServer]:
         """Return the servers of a `sh -c`."""
-        shell = Shell(self._reading, environment, call.folder, arguments, sees_files=self._on_host)
+        shell = Shell(self._file_context, environment, call.folder, arguments, sees_files=self._on_host)
         shell.scope.has_moved = call.has_moved
         shell.program = _name(words[0])
         options = texts(words[1 : len(words) - len(arguments) - 1])
@@ -152,7 +161,7 @@ class _Search:
         if self._on_host and any(re.fullmatch(r"-\w*[li]\w*|--login", option) for option in options):
             found = f"{words[0].where}: this shell first reads your profile, which may set variables."
             shell.questions.append(OpenQuestion(found, "start it without -l and -i"))
-        inner = _Search(self._reading, self._depth + 1, on_host=self._on_host)
+        inner = _Search(self._file_context, self._depth + 1, on_host=self._on_host)
         inner.script(shell, excerpt)
         if not inner.found:
             self.setup += inner.setup
@@ -164,7 +173,7 @@ class _Search:
         if reason := why_not_launched(command=" ".join(texts(words))):
             return [FoundServer([], [], first.where, is_sure=False, refusal=f"{first.where}: {reason}")]
         if is_unknown(first.text) and not _name(first):
-            reason = str(self._reading.why_unknown(first.text))
+            reason = str(self._file_context.why_unknown(first.text))
             return [FoundServer([], [], first.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]
         if hidden := next((word for word in words if " -" in word.text and program_length(word.text.split())), None):
             return [_unreadable(hidden.where, f"the server's command is a string that `{_name(first)}` runs")]
@@ -203,20 +212,20 @@ def _script_of_shell(words: list[Word]) -> tuple[int, Excerpt, list[Word]] | Non
     return None
 
 
-def _search_container(reading: Reading, container: Container, words: list[Word], depth: int) -> _Search:
-    search = _Search(reading, depth + 1, on_host=False)
+def _search_container(file_context: LaunchFileContext, container: Container, words: list[Word], depth: int) -> _Search:
+    search = _Search(file_context, depth + 1, on_host=False)
     folder = Path(container.workdir) if container.workdir else None
     search.command(Call(words, shlex.join(texts(words)), lambda: container.environment, folder))
     return search
 
 
-def setup_in_container(reading: Reading, container: Container, words: list[Word]) -> list[str]:
+def setup_in_container(file_context: LaunchFileContext, container: Container, words: list[Word]) -> list[str]:
     """Return what may change a build, of a command that a hook or an init container runs."""
-    search = _search_container(reading, container, words, depth=0)
+    search = _search_container(file_context, container, words, depth=0)
     return [shlex.join(texts(words))] if search.found else search.setup
 
 
-def servers_in_container(reading: Reading, container: Container, depth: int = 0) -> list[FoundServer]:
+def servers_in_container(file_context: LaunchFileContext, container: Container, depth: int = 0) -> list[FoundServer]:
     words = [*(container.entrypoint or []), *container.arguments]
     spelt = texts(words)
     image = known_part(container.image or "")
@@ -233,7 +242,7 @@ def servers_in_container(reading: Reading, container: Container, depth: int = 0)
         if found and spelt[:1] == ["-c"] and len(spelt) > 1 and not spelt[1].isdigit():
             found = [_unreadable(container.where, "what `-c` means depends on the image's entry point")]
     elif words:
-        found = _search_container(reading, container, words, depth).found
+        found = _search_container(file_context, container, words, depth).found
         is_opaque = not (_script_of_shell(words) or only_handles_text(spelt[0]))
         if not found and is_opaque and (is_engines_image or names_a_cache(spelt)):
             reason = f"the container runs `{_name(words[0])}`, which the suite cannot see into"
@@ -264,11 +273,13 @@ def _is_model(word: str, image: str) -> bool:
     return "/" in word or is_unknown(word) or any(re.search(engine.server_image, image) for engine in all_engines())
 
 
-def read_script(reading: Reading) -> list[FoundServer]:
-    excerpt = reading.file(reading.path).excerpt()
-    shell = Shell(reading, Environment(is_inherited=True), reading.path.absolute().parent, None, sees_files=True)
+def read_script(file_context: LaunchFileContext) -> list[FoundServer]:
+    excerpt = file_context.file(file_context.path).excerpt()
+    shell = Shell(
+        file_context, Environment(is_inherited=True), file_context.path.absolute().parent, None, sees_files=True
+    )
     if named := re.match(r"#!.*?\b(sh|dash|ash|zsh)\b", excerpt.text):
         shell.program = named[1]
-    search = _Search(reading, 0, on_host=True)
-    search.script(shell, as_meant(excerpt, reading.questions))
+    search = _Search(file_context, 0, on_host=True)
+    search.script(shell, as_meant(excerpt, file_context.questions))
     return search.found

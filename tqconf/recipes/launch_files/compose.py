@@ -3,17 +3,17 @@
 import os
 import re
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.redaction import remember
 from tqconf.recipes.launch_files.commands import servers_in_container, setup_in_container
 from tqconf.recipes.launch_files.compose_options import add_options
 from tqconf.recipes.launch_files.compose_project import GIVE_IT_WHOLE, Project, Service
+from tqconf.recipes.launch_files.context import Container, FoundServer, LaunchFileContext, known_part, refusal
 from tqconf.recipes.launch_files.env_files import read_env_file
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import InCommand, Word
-from tqconf.recipes.launch_files.reading import Container, FoundServer, Reading, known_part, refusal
 from tqconf.recipes.launch_files.word_lists import Interpolator, split_words
 from tqconf.recipes.launch_files.yaml_tree import Entry, yaml_string
+from tqconf.text.bad_input import BadInput
+from tqconf.text.redaction import remember
 
 _KEY = re.compile(  # of a service. Compose rejects any other, such as a misspelt one.
     r"x-.*|annotations|attach|blkio_config|build|cap_(add|drop)|cgroup(_parent)?|command|configs|container_name|cpu\w+"
@@ -28,13 +28,13 @@ _SPLIT_AS_BY_A_SHELL = re.compile(r"""'[^']*'|"(?:[^"\\]|\\["\\])*"|\\[ "'\\]"""
 _SEEMS_SPECIAL = re.compile(r"""[;&|<>()`\\]|^#""")
 
 
-def read_compose(reading: Reading, root: Entry) -> list[FoundServer]:
-    project = Project.of(reading, root)
+def read_compose(file_context: LaunchFileContext, root: Entry) -> list[FoundServer]:
+    project = Project.of(file_context, root)
     found: list[FoundServer] = []
     for name, entry in root.fields["services"].fields.items():
-        service = Service(project, entry, Interpolator(reading, project.variables.get))
+        service = Service(project, entry, Interpolator(file_context, project.variables.get))
         try:
-            found += servers_in_container(reading, _container(name, service))
+            found += servers_in_container(file_context, _container(name, service))
         except BadInput as error:  # this may be the service that is wanted, or any other
             found.append(FoundServer([], [], entry.where, names=[name], refusal=str(error)))
     return found
@@ -82,22 +82,22 @@ def _written_variables(service: Service) -> dict[str, str | None]:
 
 
 def _environment(service: Service) -> Environment:
-    project, reading = service.project, service.project.reading
+    project, file_context = service.project, service.project.file_context
     written = _written_variables(service)
     environment = Environment()
     for file in files.one_or_more if (files := service.entry.get("env_file")) else []:
         if file.get("format"):
             raise refusal(f"{file.where}: the suite reads an env_file only in the default format", GIVE_IT_WHOLE)
         path = project.path(service.text(file.get("path") if file.is_mapping else file) or "")
-        reading.count_work(len(environment.changes))
+        file_context.count_work(len(environment.changes))
         if os.path.isfile(path):
             found = read_env_file(
-                reading, path, lambda name: project.variables.get(name, written.get(name)), environment.get
+                file_context, path, lambda name: project.variables.get(name, written.get(name)), environment.get
             )
             environment = environment.changed(found)
         else:
             reason = f"{file.where} takes variables from {known_part(path.name, '?')}, which is not at hand"
-            environment = environment.overridden(reading.unknown(reason))
+            environment = environment.overridden(file_context.unknown(reason))
     environment = environment.changed(written)
     remember(environment.variables)
     return environment
@@ -120,7 +120,7 @@ def _container(name: str, service: Service) -> Container:
     add_options(service, container)
     for hook in entry.list_at("post_start"):
         words = _command(service, hook.get("command")) or []
-        container.setup += setup_in_container(service.project.reading, container, words)
+        container.setup += setup_in_container(service.project.file_context, container, words)
 
     def add_variable(whole: str, key: str, value: str) -> str:
         value = value.replace("$", "$$")

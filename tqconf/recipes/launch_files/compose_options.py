@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 
 from tqconf.recipes.launch_files.compose_project import Service
-from tqconf.recipes.launch_files.reading import Container, is_unknown, known_part, refusal
+from tqconf.recipes.launch_files.context import Container, is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.yaml_tree import Entry
 
 _OPTIONS = {  # each key takes a string or a list of them
@@ -42,7 +42,7 @@ def add_options(service: Service, container: Container) -> None:
         parts = [device.get(key) for key in ("source", "target", "permissions")] if device.is_mapping else [device]
         container.run += ["--device", ":".join(filter(None, map(service.text, parts)))]
     if any(value.startswith("service:") for value in service.texts(entry.get("ipc"))):
-        container.obstacle = f"{entry.where}: it shares the memory of another service"
+        container.why_cannot_start = f"{entry.where}: it shares the memory of another service"
 
     container.mounts |= {path.partition(":")[0]: None for path in service.texts(entry.get("tmpfs"))}
     for volume in entry.list_at("volumes"):
@@ -55,7 +55,7 @@ def add_options(service: Service, container: Container) -> None:
             container.mounts[target] = source = service.project.path(file) if file else None
             container.run += ["--volume", f"{source}:{target}:ro"] if source else []
             if not source:
-                container.obstacle = f"{item.where}: only compose can make the file at {target}"
+                container.why_cannot_start = f"{item.where}: only compose can make the file at {target}"
 
 
 def _gpus(service: Service) -> list[str]:
@@ -68,7 +68,7 @@ def _gpus(service: Service) -> list[str]:
 
 
 def _add_volume(service: Service, container: Container, volume: Entry) -> None:
-    reading = service.project.reading
+    file_context = service.project.file_context
     if volume.is_mapping:
         source, target = service.text(volume.get("source")) or "", service.text(volume.get("target")) or ""
         kind, mode = service.text(volume.get("type")), "ro" if service.is_on(volume.get("read_only")) else ""
@@ -79,7 +79,7 @@ def _add_volume(service: Service, container: Container, volume: Entry) -> None:
         if len(source) == 1 and source.isalpha():
             raise refusal(f"{volume.where}: compose takes `{source}:` for a drive of Windows", "use a longer name")
     container.mounts[known_part(target, "?")] = None
-    container.check_mount(reading, target, volume.where)
+    container.check_mount(file_context, target, volume.where)
     if kind == "tmpfs":
         size = service.text(volume.get("tmpfs", "size"))
         container.run += ["--tmpfs", f"{target}:size={size}" if size else target]
@@ -88,7 +88,7 @@ def _add_volume(service: Service, container: Container, volume: Entry) -> None:
         source = str(service.project.path(source))
         container.mounts[known_part(target, "?")] = None if is_unknown(source) else service.project.path(source)
     elif kind != "volume" or volume.get("volume", "subpath"):
-        container.obstacle = f"{volume.where}: the suite does not mount this kind of volume"
+        container.why_cannot_start = f"{volume.where}: the suite does not mount this kind of volume"
     elif source:
         source = _volume_name(service, container, source, volume.where)
     container.run += ["--volume", ":".join(filter(None, [source, target, mode if source else ""]))]
@@ -103,7 +103,9 @@ def _volume_name(service: Service, container: Container, key: str, where: str) -
         )
     external = declared.get("external")
     if declared.get("driver_opts") or service.text(declared.get("driver")) not in (None, "local"):
-        container.obstacle = f"{declared.where}: only compose can make the volume {key}, which has a driver's settings"
+        container.why_cannot_start = (
+            f"{declared.where}: only compose can make the volume {key}, which has a driver's settings"
+        )
     if external and (external.is_mapping or service.is_on(external)):
         return service.text(declared.get("name") or external.get("name")) or key
     return service.text(declared.get("name")) or f"{service.project.name}_{key}"

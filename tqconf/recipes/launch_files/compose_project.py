@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from tqconf.recipes.launch_files.context import LaunchFileContext, refusal
 from tqconf.recipes.launch_files.env_files import read_env_file
-from tqconf.recipes.launch_files.reading import Reading, refusal
 from tqconf.recipes.launch_files.word_lists import Interpolator
 from tqconf.recipes.launch_files.yaml_tree import Entry
 
@@ -19,26 +19,26 @@ _PLAIN_DECIMAL = re.compile(r"([1-9]\d{0,5}\.|0\.(?!0000\d))\d{1,8}")
 
 @dataclass(frozen=True)
 class Project:
-    reading: Reading
+    file_context: LaunchFileContext
     root: Entry
     folder: Path
     name: str
     variables: dict[str, str]  # of the caller, and of .env
 
     @classmethod
-    def of(cls, reading: Reading, root: Entry) -> "Project":
-        folder = Path(os.path.abspath(reading.path)).parent
+    def of(cls, file_context: LaunchFileContext, root: Entry) -> "Project":
+        folder = Path(os.path.abspath(file_context.path)).parent
         dotenv: dict[str, str] = {}
         if (folder / ".env").is_file():  # compose reads it twice, and sets its own variables in between
-            first = read_env_file(reading, folder / ".env", os.environ.get)
+            first = read_env_file(file_context, folder / ".env", os.environ.get)
             own = {name: value for name, value in first.items() if name.startswith("COMPOSE_")}
-            dotenv = read_env_file(reading, folder / ".env", (own | dict(os.environ)).get)
+            dotenv = read_env_file(file_context, folder / ".env", (own | dict(os.environ)).get)
         variables = dotenv | dict(os.environ)
-        _check_is_whole(folder / reading.path.name, root, variables)
-        written = Interpolator(reading, variables.get).text(root.text_at("name") or "", root.where)
+        _check_is_whole(folder / file_context.path.name, root, variables)
+        written = Interpolator(file_context, variables.get).text(root.text_at("name") or "", root.where)
         name = variables.get("COMPOSE_PROJECT_NAME") or written or folder.name
         name = re.sub("[^a-z0-9_\U00100000-\U0010ffff-]", "", name.lower()).lstrip("_-")
-        return cls(reading, root, folder, name, variables | {"COMPOSE_PROJECT_NAME": name})
+        return cls(file_context, root, folder, name, variables | {"COMPOSE_PROJECT_NAME": name})
 
     def path(self, text: str) -> Path:
         return Path(os.path.normpath(self.folder / os.path.expanduser(text)))
@@ -81,7 +81,7 @@ class Service:
             return entry.text.lower()
         if _PLAIN_DECIMAL.fullmatch(entry.text):
             return entry.text.rstrip("0").removesuffix(".")
-        return self.project.reading.unknown(f"{entry.where}: compose rewrites this value unless it is in quotes")
+        return self.project.file_context.unknown(f"{entry.where}: compose rewrites this value unless it is in quotes")
 
     def texts(self, entry: Entry | None) -> list[str]:
         """Return the strings of a key that takes one, or a list."""

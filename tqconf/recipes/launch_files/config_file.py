@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import parse_yaml
+from tqconf.recipes.launch_files.context import FoundServer, LaunchFileContext, refusal
+from tqconf.recipes.launch_files.places import Excerpt, UserFile, Word
+from tqconf.recipes.launch_files.yaml_tree import Entry, documents, without_entry, yaml_string
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines.vllm_flags import switch_off
-from tqconf.recipes.launch_files.places import Excerpt, UserFile, Word
-from tqconf.recipes.launch_files.reading import FoundServer, Reading, refusal
-from tqconf.recipes.launch_files.yaml_tree import Entry, documents, without_entry, yaml_string
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import parse_yaml
 
 _COMMON_KEY = re.compile(
     r"kv-cache-.*|max-(model-len|num-.*)|.*-parallel-size|gpu-memory-utilization|(speculative|compilation)-config|spec-.*"
@@ -148,19 +148,19 @@ def locate(file: Path, server: FoundServer, name: str) -> Path | str | None:
     return None
 
 
-def flags_of_config(reading: Reading, server: FoundServer, name: Word) -> list[Word]:
+def flags_of_config(file_context: LaunchFileContext, server: FoundServer, name: Word) -> list[Word]:
     """Return the flags of the file that a command's --config names."""
-    if reason := reading.why_unknown(name.text):
+    if reason := file_context.why_unknown(name.text):
         raise refusal(reason)
     short = PurePosixPath(name.text).name
     if not short.endswith((".yaml", ".yml")):
         raise refusal(f"{name.where}: vLLM takes --config only from a .yaml or .yml file", f"rename {short}")
-    reading.check_not_written(short, name.where, server.written_before)
-    found = locate(reading.path, server, name.text)
+    file_context.check_not_written(short, name.where, server.written_before)
+    found = locate(file_context.path, server, name.text)
     if found is None:
         reason = f"{name.where}: --config names {name.text}, which is not at hand"
         raise refusal(reason, "put it where this file says, or give the server's log, which prints its arguments")
-    file = reading.file(found) if isinstance(found, Path) else UserFile(Path(short), found, is_main=False)
+    file = file_context.file(found) if isinstance(found, Path) else UserFile(Path(short), found, is_main=False)
     if not isinstance(parse_yaml(file.text, file.path), dict):
         raise BadInput(f"{name.where}: {short} should hold flags as keys with values")
     words = _words(documents(file, file.text)[0], file.text, server.questions)

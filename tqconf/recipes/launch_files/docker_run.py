@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from tqconf.text.redaction import remember
-from tqconf.servers.containers import run_option
+from tqconf.recipes.launch_files.context import Container, LaunchFileContext, is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import InCommand, Word, texts
-from tqconf.recipes.launch_files.reading import Container, Reading, is_unknown, known_part, refusal
+from tqconf.servers.containers import run_option
+from tqconf.text.redaction import remember
 
 _RELATIVE_PATH = {  # each ends where such a path starts in the option's value
     "--env-file": r"^(?=[\w.])",
@@ -21,7 +21,7 @@ _READ_BY_DOCKER = re.compile(r"(DOCKER|CONTAINER)_\w+")
 _IMAGE = re.compile(r"\w[\w./:@-]*")
 
 
-def _options(reading: Reading, words: list[Word]) -> Iterator[tuple[str, Word | None, list[Word]]]:
+def _options(file_context: LaunchFileContext, words: list[Word]) -> Iterator[tuple[str, Word | None, list[Word]]]:
     """Take docker's options from the front of `words`. Yield the name and the value of each, and its words."""
     while words and words[0].text.startswith("-"):
         taken = [words.pop(0)]
@@ -29,7 +29,7 @@ def _options(reading: Reading, words: list[Word]) -> Iterator[tuple[str, Word | 
         if text == "--":
             return
         name, attached, takes_next = run_option(text)
-        if reason := reading.why_unknown(name):
+        if reason := file_context.why_unknown(name):
             raise refusal(reason)
         if takes_next and words:
             taken.append(words.pop(0))
@@ -52,12 +52,12 @@ def _setting(text: str, outside: Environment) -> dict[str, str]:
     return {} if found is None else {name: found}
 
 
-def _env_file(reading: Reading, path: Path, outside: Environment) -> dict[str, str]:
+def _env_file(file_context: LaunchFileContext, path: Path, outside: Environment) -> dict[str, str]:
     """Read a file of --env-file. Unlike compose, `docker run` takes quotes and `$` as they are."""
-    file = reading.file(path)
+    file = file_context.file(path)
     variables: dict[str, str] = {}
     for line in re.finditer(r"(?m)^[ \t]*([^#\s].*)", file.text):
-        reading.count_work(1)
+        file_context.count_work(1)
         if not re.match(r"[^\s=]+(=|$)", line[1]):
             raise refusal(f"{file.where(line.start())}: `docker run` rejects this line", "write it as NAME=value")
         variables |= _setting(line[1], outside)
@@ -80,12 +80,12 @@ def _mount(name: str, value: str, folder: Path | None) -> tuple[str, Path | None
 
 
 def read_docker_run(
-    reading: Reading, run: list[Word], rest: list[Word], outside: Environment, folder: Path | None
+    file_context: LaunchFileContext, run: list[Word], rest: list[Word], outside: Environment, folder: Path | None
 ) -> Container:
     """`run` ends with the word `run`. `outside` has the variables of the shell that runs it."""
     container = Container(texts(run), None, None, list(rest), Environment(), run[0].where, is_command=True)
     given: dict[str, str | None] = {}
-    for name, value, words in _options(reading, container.arguments):
+    for name, value, words in _options(file_context, container.arguments):
         anchored = _anchored(name, value.text, folder) if value and folder else None
         container.run += [name, anchored] if anchored else texts(words)
         if name in ("--env-host", "--env-merge", "--unsetenv", "--volumes-from", "--secret"):
@@ -95,11 +95,11 @@ def read_docker_run(
         if name == "--env":
             given |= _setting(value.text, outside) or dict.fromkeys([value.text])
         elif name == "--env-file" and folder and os.path.isfile(folder / value.text):
-            reading.check_not_written(value.text, value.where)
-            container.environment = container.environment.changed(_env_file(reading, folder / value.text, outside))
+            file_context.check_not_written(value.text, value.where)
+            container.environment = container.environment.changed(_env_file(file_context, folder / value.text, outside))
         elif name == "--env-file":
             reason = f"{value.where} takes variables from {known_part(value.text, '?')}, which is not at hand"
-            container.environment = container.environment.overridden(reading.unknown(reason))
+            container.environment = container.environment.overridden(file_context.unknown(reason))
         elif name == "--entrypoint":
             container.entrypoint = [value] if value.text else []
         elif name == "--name" and not is_unknown(value.text):
@@ -109,7 +109,7 @@ def read_docker_run(
         elif name in ("--volume", "--mount", "--tmpfs"):
             target, source = _mount(name, value.text, folder)
             container.mounts[known_part(target, "?")] = source
-            container.check_mount(reading, target, value.where)
+            container.check_mount(file_context, target, value.where)
     container.environment = container.environment.changed(given)
     container.outside = {
         name: text
@@ -121,7 +121,9 @@ def read_docker_run(
     image = container.arguments.pop(0)
     container.image = image.text
     if not _IMAGE.fullmatch(known_part(image.text, "x")) or not re.match(r"\w", image.text):
-        raise refusal(reading.why_unknown(image.text) or f"{image.where}: the image's name is not where it should be")
+        raise refusal(
+            file_context.why_unknown(image.text) or f"{image.where}: the image's name is not where it should be"
+        )
     if isinstance(place := image.used_at, InCommand):
         container.add_variable = lambda text, name, value: place.preceded_by(
             text, shlex.join(["-e", f"{name}={value}"])

@@ -3,16 +3,16 @@
 import re
 from typing import Literal
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import parse_yaml_documents
 from tqconf.recipes.launch_files.commands import read_script
 from tqconf.recipes.launch_files.compose import read_compose
 from tqconf.recipes.launch_files.config_file import is_config, read_config
+from tqconf.recipes.launch_files.context import FoundServer, LaunchFileContext, refusal
 from tqconf.recipes.launch_files.kubernetes import read_manifest
-from tqconf.recipes.launch_files.reading import FoundServer, Reading, refusal
 from tqconf.recipes.launch_files.recipe_yaml import OWN_KEYS, read_recipe
 from tqconf.recipes.launch_files.shell_syntax import has_outside_here_documents
 from tqconf.recipes.launch_files.yaml_tree import Entry, documents
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import parse_yaml_documents
 
 Format = Literal["script", "compose", "manifest", "config", "recipe", "log"]
 
@@ -33,11 +33,11 @@ _NOT_A_SHELL_SCRIPT = {
 }
 
 
-def servers_in_file(reading: Reading) -> tuple[Format, list[FoundServer]]:
+def servers_in_file(file_context: LaunchFileContext) -> tuple[Format, list[FoundServer]]:
     """Return the file's format and its servers, of which there is at least one."""
-    kind, servers = _read_by_format(reading)
+    kind, servers = _read_by_format(file_context)
     if not servers:
-        file = reading.file(reading.path)
+        file = file_context.file(file_context.path)
         reason = "it runs no `vllm serve` or `llama-server` that the suite can see"
         if named := _NAMES_A_SERVER.search(file.text):
             reason += f", although {file.where(named.end())} names one"
@@ -45,8 +45,8 @@ def servers_in_file(reading: Reading) -> tuple[Format, list[FoundServer]]:
     return kind, servers
 
 
-def _read_by_format(reading: Reading) -> tuple[Format, list[FoundServer]]:
-    file = reading.file(reading.path)
+def _read_by_format(file_context: LaunchFileContext) -> tuple[Format, list[FoundServer]]:
+    file = file_context.file(file_context.path)
     if len(_LOG_LINE.findall(file.text)) > 2 and not re.search(r"(?m)^services:|^#!", file.text):
         reason = "it seems to be a log, but has no line with vLLM's `non-default args`"
         raise refusal(reason, "give the log from the server's start, or the command")
@@ -55,27 +55,27 @@ def _read_by_format(reading: Reading) -> tuple[Format, list[FoundServer]]:
         for pattern, cause in _NOT_A_SHELL_SCRIPT.items():
             if (found := re.search(pattern, file.text)) and has_outside_here_documents(pattern, file.text):
                 raise refusal(f"{file.where(found.start())}: {cause}")
-        return "script", read_script(reading)
+        return "script", read_script(file_context)
 
     text = file.excerpt().blanked(r"(?m)^```.*|(?<=:)\xa0").text  # as pasted from a web page
     try:
-        data = parse_yaml_documents(text, reading.path)
+        data = parse_yaml_documents(text, file_context.path)
     except BadInput:
         if found := _TEMPLATE.search(text):
             raise refusal(f"{file.where(found.start())}: this is a template", _GIVE_IT_RENDERED) from None
         raise
     roots = [root for root in documents(file, text) if not root.is_null]
     if any("apiVersion" in root.fields and "kind" in root.fields for root in roots):
-        return "manifest", read_manifest(reading, roots)
+        return "manifest", read_manifest(file_context, roots)
     if len(roots) != 1:
         raise BadInput(f"{roots[1].where}: a second YAML document starts: give one" if roots else "it has no server")
     (root,) = roots
     if "services" in root.fields:
-        return "compose", read_compose(reading, root)
+        return "compose", read_compose(file_context, root)
     if is_config(root) and not any(key.lower() in OWN_KEYS for key in root.fields):
         return "config", [read_config(root, text)]
     _check_is_recipe(root)
-    return "recipe", [read_recipe(reading, root, next(filter(None, data), {}))]
+    return "recipe", [read_recipe(file_context, root, next(filter(None, data), {}))]
 
 
 def _check_is_recipe(root: Entry) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tqconf.recipes.launch_files.reading import known_part
+from tqconf.recipes.launch_files.context import known_part
 from tqconf.recipes.launch_files.wrappers import program_name
 
 _WRITES_NO_FILE = re.compile(

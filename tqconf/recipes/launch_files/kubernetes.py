@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from tqconf.text.redaction import remember
-from tqconf.text.user_files import check_command_length
 from tqconf.recipes.launch_files.commands import servers_in_container, setup_in_container
+from tqconf.recipes.launch_files.context import Container, FoundServer, LaunchFileContext, refusal
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import Excerpt
-from tqconf.recipes.launch_files.reading import Container, FoundServer, Reading, refusal
 from tqconf.recipes.launch_files.yaml_tree import Entry, yaml_string
+from tqconf.text.redaction import remember
+from tqconf.text.user_files import check_command_length
 
 ConfigMaps = Mapping[str | None, Mapping[str, str]]  # those of one namespace, by name
 
@@ -33,7 +33,7 @@ def _config_maps(objects: list[Entry]) -> dict[str | None, ConfigMaps]:
     return dict(found)
 
 
-def read_manifest(reading: Reading, documents: list[Entry]) -> list[FoundServer]:
+def read_manifest(file_context: LaunchFileContext, documents: list[Entry]) -> list[FoundServer]:
     objects = [item for document in documents for item in document.list_at("items") or [document]]
     config_maps = _config_maps(objects)
     found: list[FoundServer] = []
@@ -42,30 +42,30 @@ def read_manifest(reading: Reading, documents: list[Entry]) -> list[FoundServer]
         at_hand = config_maps.get(item.text_at("metadata", "namespace"), {})
         for pod in _pods(item):
             volumes = {volume.text_at("name"): volume for volume in pod.list_at("volumes")}
-            first = [one for init in pod.list_at("initContainers") for one in _init_setup(reading, init, at_hand)]
+            first = [one for init in pod.list_at("initContainers") for one in _init_setup(file_context, init, at_hand)]
             for entry in pod.list_at("containers"):
-                container = _container(reading, entry, at_hand)
+                container = _container(file_context, entry, at_hand)
                 name = entry.text_at("name") or ""
                 container.names = [f"{workload}/{name}", workload, name]
                 hook = entry.get("lifecycle", "postStart", "exec", "command")
-                hooked = setup_in_container(reading, container, hook.words(lambda text: text)) if hook else []
-                reading.count_work(len(first))
+                hooked = setup_in_container(file_context, container, hook.words(lambda text: text)) if hook else []
+                file_context.count_work(len(first))
                 container.setup = first + hooked
                 for mount in entry.list_at("volumeMounts"):
-                    _add_mount(reading, container, mount, volumes.get(mount.text_at("name")), at_hand)
+                    _add_mount(file_context, container, mount, volumes.get(mount.text_at("name")), at_hand)
                 container.run += _security_options(entry, pod)
-                found += servers_in_container(reading, container)
+                found += servers_in_container(file_context, container)
     return found
 
 
-def _init_setup(reading: Reading, entry: Entry, config_maps: ConfigMaps) -> list[str]:
-    container = _container(reading, entry, config_maps)
+def _init_setup(file_context: LaunchFileContext, entry: Entry, config_maps: ConfigMaps) -> list[str]:
+    container = _container(file_context, entry, config_maps)
     if container.entrypoint is None:
         return [f"the entry point of the init container {entry.text_at('name')}, from the image {container.image}"]
-    return setup_in_container(reading, container, [*container.entrypoint, *container.arguments])
+    return setup_in_container(file_context, container, [*container.entrypoint, *container.arguments])
 
 
-def _container(reading: Reading, entry: Entry, config_maps: ConfigMaps) -> Container:
+def _container(file_context: LaunchFileContext, entry: Entry, config_maps: ConfigMaps) -> Container:
     variables: dict[str, str] = {}
     unseen = None
 
@@ -77,7 +77,7 @@ def _container(reading: Reading, entry: Entry, config_maps: ConfigMaps) -> Conta
                 parts.append((*found.span(), variables[found[1]] if found[1] else "$"))
             elif unseen or found[1].isupper():
                 not_set = f"{excerpt.where(found.start())}: $({found[1]}) is not set"
-                parts.append((*found.span(), unseen or reading.unknown(not_set)))
+                parts.append((*found.span(), unseen or file_context.unknown(not_set)))
         check_command_length(len(excerpt.text) + sum(len(new) for _, _, new in parts))
         return excerpt.substituted(parts)
 
@@ -86,9 +86,9 @@ def _container(reading: Reading, entry: Entry, config_maps: ConfigMaps) -> Conta
         if (name := source.text_at("configMapRef", "name")) and name in config_maps:
             variables |= {prefix + key: value for key, value in config_maps[name].items()}
         else:  # the last source of a variable wins
-            unseen = reading.unknown(f"{source.where} takes variables from the cluster")
+            unseen = file_context.unknown(f"{source.where} takes variables from the cluster")
             variables |= {name: unseen for name in variables if name.startswith(prefix)}
-        reading.count_work(len(variables))
+        file_context.count_work(len(variables))
     for setting in entry.list_at("env"):
         name = setting.text_at("name") or ""
         reference = setting.get("valueFrom", "configMapKeyRef")
@@ -99,7 +99,7 @@ def _container(reading: Reading, entry: Entry, config_maps: ConfigMaps) -> Conta
         elif reference and (key := reference.text_at("key") or "") in known:
             variables[name] = known[key]
         elif setting.get("valueFrom"):
-            variables[name] = reading.unknown(f"{setting.where}: the value of {name} is in the cluster")
+            variables[name] = file_context.unknown(f"{setting.where}: the value of {name} is in the cluster")
         else:
             variables[name] = ""
     remember(variables)
@@ -140,7 +140,7 @@ def _security_options(entry: Entry, pod: Entry) -> list[str]:
 
 
 def _add_mount(
-    reading: Reading, container: Container, mount: Entry, volume: Entry | None, config_maps: ConfigMaps
+    file_context: LaunchFileContext, container: Container, mount: Entry, volume: Entry | None, config_maps: ConfigMaps
 ) -> None:
     """Give a container one of its pod's volumes, or say why `docker run` cannot."""
     target, part = mount.text_at("mountPath") or "?", mount.text_at("subPath")
@@ -153,11 +153,13 @@ def _add_mount(
     elif volume and "emptyDir" in volume.fields and not container.setup:  # which might fill it
         container.run += [] if target.rstrip("/") == "/dev/shm" else ["--volume", target]  # it has the host's
     else:
-        container.obstacle = container.obstacle or f"{mount.where}: only the cluster has what is mounted at {target}"
+        container.why_cannot_start = (
+            container.why_cannot_start or f"{mount.where}: only the cluster has what is mounted at {target}"
+        )
     if volume:
         files = config_maps.get(volume.text_at("configMap", "name") or "", {})
         renamed = {item.text_at("key"): item.text_at("path") for item in volume.list_at("configMap", "items")}
-        reading.count_work(len(files) + len(renamed))
+        file_context.count_work(len(files) + len(renamed))
         for key, text in files.items():
             name = renamed.get(key) if renamed else key
             if name and part in (None, name):

@@ -2,30 +2,36 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path, PurePath
 
 from tqconf.canaries import CANARIES
-from tqconf.text.tuning import is_tuning
-from tqconf.text.bad_input import BadInput
-from tqconf.text.redaction import is_secret, redact, remember
-from tqconf.text.user_files import one_line
+from tqconf.recipes.launch_files.config_file import flags_of_config, start_folders
+from tqconf.recipes.launch_files.context import (
+    Container,
+    FoundServer,
+    LaunchFileContext,
+    is_unknown,
+    known_part,
+    refusal,
+)
+from tqconf.recipes.launch_files.environment import FINDS_CODE
+from tqconf.recipes.launch_files.formats import Format
+from tqconf.recipes.launch_files.places import Word, texts
+from tqconf.recipes.launch_files.recipe_yaml import DEFAULT_LAUNCH
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.containers import run_option
 from tqconf.servers.engines import all_engines, engine_launched_by
 from tqconf.servers.engines.base import Recipe, ServingEngine
-from tqconf.servers.recipe_secrets import remember_secrets
 from tqconf.servers.flags import Flags, is_flag
-from tqconf.recipes.launch_files.config_file import flags_of_config, start_folders
-from tqconf.recipes.launch_files.environment import FINDS_CODE
-from tqconf.recipes.launch_files.formats import Format
-from tqconf.recipes.launch_files.places import Word, texts
-from tqconf.recipes.launch_files.reading import Container, FoundServer, Reading, is_unknown, known_part, refusal
-from tqconf.recipes.launch_files.recipe_yaml import DEFAULT_LAUNCH
+from tqconf.servers.recipe_secrets import remember_secrets
 from tqconf.spec.models import model_named_in
+from tqconf.text.bad_input import BadInput
+from tqconf.text.redaction import is_secret, redact, remember
+from tqconf.text.tuning import is_tuning
+from tqconf.text.user_files import one_line
 
 _OURS_TO_SET = r"--(model|host|port|api-key|api-key-file|uds|slot-save-path)"
 _NO_ANSWER_DEPENDS_ON = re.compile(  # so the value of such a flag need not be known
@@ -70,7 +76,7 @@ class Launch:
     notes: tuple[str, ...]  # how the file was read, where that has no bearing on a verdict
     open_questions: tuple[OpenQuestion, ...]  # what was assumed or left out, where it has
     setup: tuple[str, ...]  # the commands that run before the server, and may change its build
-    obstacle: str | None  # why `recipe` cannot be started, although its settings are known
+    why_cannot_start: str | None  # why `recipe` cannot be started, although its settings are known
     # The rest is for writing changes back.
     service: str | None = field(repr=False)
     server: FoundServer = field(repr=False)
@@ -117,20 +123,20 @@ def _engine_of(program: list[str], image: str | None, arguments: list[str]) -> S
     return certain[0] if certain else engine_launched_by([known_part(image or ""), *known], arguments)
 
 
-def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine) -> list[WrittenFlag]:
+def _written_flags(file_context: LaunchFileContext, server: FoundServer, engine: ServingEngine) -> list[WrittenFlag]:
     """Return the server's flags in the order in which it takes them, so that the last one of a name wins."""
     words = list(server.arguments)
     for word in words:
-        for pattern, slip in _NOT_AS_MEANT.items():
+        for pattern, mistake in _NOT_AS_MEANT.items():
             if re.fullmatch(pattern, word.text, re.DOTALL) and "{%" not in word.text:
-                raise refusal(f"{word.where}: {slip}", "write the word as the server should get it, or give its log")
+                raise refusal(f"{word.where}: {mistake}", "write the word as the server should get it, or give its log")
     model_comes_first = bool(words) and not is_flag(words[0].text)
     if model_comes_first:
         words.insert(0, Word("--model", words[0].where))
     flags = _grouped(words, engine)
     for flag in flags[1:] if model_comes_first else []:
         if flag.item[0] == "--model" and flag.item != flags[0].item:
-            if reason := reading.why_unknown(words[1].text):  # so the first word need not be a model
+            if reason := file_context.why_unknown(words[1].text):  # so the first word need not be a model
                 raise refusal(reason)
             raise refusal(f"{flag.words[0].where}: it names a second model", "keep one of the two")
     for number, flag in enumerate([flag for flag in flags if flag.item[0] == engine.config_flag]):
@@ -142,7 +148,7 @@ def _written_flags(reading: Reading, server: FoundServer, engine: ServingEngine)
                 "write it so",
             )
         flags.remove(flag)
-        flags = _grouped(flags_of_config(reading, server, flag.words[1]), engine) + flags
+        flags = _grouped(flags_of_config(file_context, server, flag.words[1]), engine) + flags
     return flags
 
 
@@ -155,25 +161,27 @@ def _may_change_answers(variable: str) -> bool:
     return is_tuning(variable) and not _ONLY_SAYS_WHERE.search(variable) and not is_secret(variable)
 
 
-def _check_is_known(reading: Reading, server: FoundServer, flags: list[WrittenFlag], engine: ServingEngine) -> None:
+def _check_is_known(
+    file_context: LaunchFileContext, server: FoundServer, flags: list[WrittenFlag], engine: ServingEngine
+) -> None:
     """Refuse once, with every unknown value that the server's settings depend on."""
     needed = [word for flag in flags if not _may_stay_unknown(flag) for word in flag.item]
     for name, value in server.environment.variables.items():
         needed += [name, value] if re.fullmatch(engine.own_variables, name) and _may_change_answers(name) else [name]
-    if reasons := reading.why_unknown("".join(needed)):
+    if reasons := file_context.why_unknown("".join(needed)):
         raise refusal(reasons)
-    if engine.variable_flags and (reason := reading.why_unknown(server.environment.unseen or "")):
+    if engine.variable_flags and (reason := file_context.why_unknown(server.environment.unseen or "")):
         raise refusal(f"{reason}, and this server reads its flags from variables too")
 
 
-def _known_variables(reading: Reading, server: FoundServer) -> dict[str, str]:
+def _known_variables(file_context: LaunchFileContext, server: FoundServer) -> dict[str, str]:
     """Return the server's variables, and say of each unknown one whether that bears on a verdict."""
     variables = {}
-    if reason := reading.why_unknown(server.environment.unseen or ""):
+    if reason := file_context.why_unknown(server.environment.unseen or ""):
         advice = "write those variables into the file, or run `tqconf` where their source is at hand"
         server.questions.append(OpenQuestion(f"The server may have variables that were not seen: {reason}.", advice))
     for name, value in server.environment.variables.items():
-        reason = reading.why_unknown(value)
+        reason = file_context.why_unknown(value)
         if not reason or FINDS_CODE.fullmatch(name):
             variables[name] = known_part(value, "?")
         elif _may_change_answers(name):
@@ -185,14 +193,16 @@ def _known_variables(reading: Reading, server: FoundServer) -> dict[str, str]:
     return variables
 
 
-def _question_program(reading: Reading, server: FoundServer, engine: ServingEngine, folders: Sequence[Path]) -> None:
+def _question_program(
+    file_context: LaunchFileContext, server: FoundServer, engine: ServingEngine, folders: Sequence[Path]
+) -> None:
     """Say what the server's own program may do beside what its words show."""
     program = [known_part(word) for word in server.program]
     if program and not engine.is_named_by(program):
         found = f"{server.where}: the program is not a known server, and may add flags of its own."
         advice = "give the command that this program runs, or test the running server with --tq-server"
         server.questions.append(OpenQuestion(found, advice, about_the_subject=True))
-    elif reason := reading.why_unknown(server.program[0] if program else ""):
+    elif reason := file_context.why_unknown(server.program[0] if program else ""):
         found = f"{server.where}: it is not known which program this is: {reason}."
         server.questions.append(OpenQuestion(found, "write its path out", about_the_subject=True))
     may_have_package = not (folders and folders[0].is_dir()) or (folders[0] / f"{engine.package}/__init__.py").is_file()
@@ -255,20 +265,20 @@ def _check_values(recipe: Recipe, written: Sequence[WrittenFlag]) -> None:
         raise BadInput(": ".join([*lines[-1:], cause])) from None
 
 
-def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str | None) -> Launch:
+def launch_of(file_context: LaunchFileContext, kind: Format, server: FoundServer, service: str | None) -> Launch:
     if server.refusal:
         raise BadInput(server.refusal)
     container = server.container
     program = server.program or ([] if container else DEFAULT_LAUNCH.split())
-    if program and (reason := reading.why_unknown(PurePath(program[-1]).name)):
+    if program and (reason := file_context.why_unknown(PurePath(program[-1]).name)):
         raise refusal(reason)
     engine = _engine_of(program, container.image if container else None, texts(server.arguments))
-    every_flag = _written_flags(reading, server, engine)
+    every_flag = _written_flags(file_context, server, engine)
     for name, *values in (flag.item for flag in every_flag):
         for value in values:
             remember({name: known_part(value)})
-    _check_is_known(reading, server, every_flag, engine)
-    variables = _known_variables(reading, server)
+    _check_is_known(file_context, server, every_flag, engine)
+    variables = _known_variables(file_context, server)
     as_flags = {name: variables.pop(name) for name in engine.variable_flags if name in variables}
     written = [flag for flag in every_flag if not is_unknown("".join(flag.item))]
     given = {flag.item[0] for flag in written}
@@ -278,24 +288,24 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         if name in as_flags and flag not in given
     ]
 
-    folders = start_folders(reading.path, server)
-    _question_program(reading, server, engine, folders)
-    obstacles = [container.obstacle] if container else []
+    folders = start_folders(file_context.path, server)
+    _question_program(file_context, server, engine, folders)
+    reasons_not_to_start = [container.why_cannot_start] if container else []
     if container:
         launch, environment = _docker_run(server, container, variables, as_flags)
-        obstacles += [] if container.image else [f"{container.where}: the container has no image"]
+        reasons_not_to_start += [] if container.image else [f"{container.where}: the container has no image"]
     else:
         launch, environment = [_anchored(word, folders) for word in program], variables
         written = [replace(flag, item=tuple(_anchored(word, folders) for word in flag.item)) for flag in written]
     needed = [word for flag in every_flag if not re.fullmatch(_OURS_TO_SET, flag.item[0]) for word in flag.item]
     needed += [value for name, value in server.environment.variables.items() if FINDS_CODE.fullmatch(name)]
-    obstacles.append(reading.why_unknown("".join([*launch, *needed])))
+    reasons_not_to_start.append(file_context.why_unknown("".join([*launch, *needed])))
 
-    questions = dict.fromkeys([*reading.questions, *server.questions])
+    questions = dict.fromkeys([*file_context.questions, *server.questions])
     flags = Flags(tuple(flag.item for flag in written))
     model = flags.value("--model") or ""
     recipe = Recipe(
-        name=reading.path.stem,
+        name=file_context.path.stem,
         engine=engine,
         model={f"{canary_kind}-canary": canary for canary_kind, canary in CANARIES.items()}.get(model.lower(), model),
         flags=flags,
@@ -309,7 +319,7 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         raise BadInput(f"{server.where}: it names no model: write the model first, or after --model")
     _check_values(recipe, written)
     return Launch(
-        path=reading.path,
+        path=file_context.path,
         format=kind,
         recipe=recipe.without_flags(_OURS_TO_SET),
         variables=variables,
@@ -318,9 +328,9 @@ def launch_of(reading: Reading, kind: Format, server: FoundServer, service: str 
         notes=tuple(dict.fromkeys(server.notes)),
         open_questions=tuple(replace(one, found=one_line(known_part(one.found, "?"))) for one in questions),
         setup=tuple(redact(known_part(command, "?")) for command in dict.fromkeys(server.setup)),
-        obstacle=next(filter(None, obstacles), None),
+        why_cannot_start=next(filter(None, reasons_not_to_start), None),
         service=service,
         server=server,
         written=written,
-        files={path: file.text for path, file in reading.files.items()},
+        files={path: file.text for path, file in file_context.files.items()},
     )

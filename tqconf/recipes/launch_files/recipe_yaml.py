@@ -6,19 +6,19 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import Section, validate
-from tqconf.servers.containers import starts_container
+from tqconf.recipes.launch_files.context import FoundServer, LaunchFileContext
 from tqconf.recipes.launch_files.docker_run import read_docker_run
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Word, texts
-from tqconf.recipes.launch_files.reading import FoundServer, Reading
 from tqconf.recipes.launch_files.server_words import note_wrapper, wrapper_length
 from tqconf.recipes.launch_files.shell_syntax import with_plain_quotes
 from tqconf.recipes.launch_files.word_lists import Interpolator, split_words
 from tqconf.recipes.launch_files.wrappers import wrappers_of
 from tqconf.recipes.launch_files.yaml_tree import Entry, InList, yaml_string
+from tqconf.servers.containers import starts_container
 from tqconf.spec.catalog import load_fixture
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import Section, validate
 
 DEFAULT_LAUNCH = "vllm serve"
 OWN_KEYS = ("schema", "flags", "environment", "launch", "geometry")
@@ -36,8 +36,8 @@ def _split(excerpt: Excerpt) -> list[Word]:
     return split_words(with_plain_quotes(excerpt).blanked(r"(?m)(^|[ \t])#([ \t].*|--.*)?$").blanked(r"(?m)\\[ \t]*$"))
 
 
-def _expanded(reading: Reading, words: list[Word], variables: dict[str, str]) -> list[Word]:
-    expand = Interpolator(reading, lambda name: variables.get(name, os.environ.get(name)))
+def _expanded(file_context: LaunchFileContext, words: list[Word], variables: dict[str, str]) -> list[Word]:
+    expand = Interpolator(file_context, lambda name: variables.get(name, os.environ.get(name)))
     found = []
     for word in words:
         if "$(" in word.text or "`" in word.text:
@@ -48,8 +48,8 @@ def _expanded(reading: Reading, words: list[Word], variables: dict[str, str]) ->
     return found
 
 
-def read_recipe(reading: Reading, root: Entry, data: Any) -> FoundServer:
-    file = validate(_RecipeFile, data, reading.path)
+def read_recipe(file_context: LaunchFileContext, root: Entry, data: Any) -> FoundServer:
+    file = validate(_RecipeFile, data, file_context.path)
     if file.geometry and file.geometry.lower() not in load_fixture("models"):
         raise BadInput(f"geometry is one of {', '.join(load_fixture('models'))}, not {file.geometry!r}")
     keys = {key.lower(): key for key in root.fields}
@@ -58,9 +58,9 @@ def read_recipe(reading: Reading, root: Entry, data: Any) -> FoundServer:
     variables: dict[str, str] = {}
     launch = _split(entries["launch"].excerpt) if "launch" in entries else [Word(w, "") for w in file.launch.split()]
     while launch and re.fullmatch(r"[A-Za-z_]\w*=.*|export|env|exec|nohup|&&|;", launch[0].text):
-        name, equals, value = _expanded(reading, [launch.pop(0)], variables)[0].text.partition("=")
+        name, equals, value = _expanded(file_context, [launch.pop(0)], variables)[0].text.partition("=")
         variables |= {name: value.removesuffix(";")} if equals else {}
-    launch = _expanded(reading, launch, variables)
+    launch = _expanded(file_context, launch, variables)
     if not launch:
         raise BadInput("launch is empty")
 
@@ -76,12 +76,12 @@ def read_recipe(reading: Reading, root: Entry, data: Any) -> FoundServer:
         words += _split(flags.excerpt)
 
     environment = Environment(variables | file.environment, is_inherited=True)
-    server = FoundServer(texts(launch), _expanded(reading, words, {}), root.where, environment)
+    server = FoundServer(texts(launch), _expanded(file_context, words, {}), root.where, environment)
     server.geometry = file.geometry and file.geometry.lower()
-    server.folder = reading.path.absolute().parent
+    server.folder = file_context.path.absolute().parent
     if starts_container(server.program) and "run" in server.program:
         end = server.program.index("run") + 1
-        server.container = read_docker_run(reading, launch[:end], launch[end:], environment, server.folder)
+        server.container = read_docker_run(file_context, launch[:end], launch[end:], environment, server.folder)
         server.container.outside = environment.variables  # the suite hands a recipe's variables on to the container
         inside = server.container.environment
         server.environment = replace(inside, changes={**environment.variables, **inside.changes})

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from tqconf.text.redaction import TERMINAL_CODE
-from tqconf.text.user_files import MIB, check_command_length, check_entries, encoding_of
+from tqconf.recipes.launch_files.context import FoundServer, refusal
+from tqconf.recipes.launch_files.places import Word
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.engines.vllm_flags import switch_off
-from tqconf.recipes.launch_files.places import Word
-from tqconf.recipes.launch_files.reading import FoundServer, refusal
+from tqconf.text.redaction import TERMINAL_CODE
+from tqconf.text.user_files import MIB, check_command_length, check_entries, encoding_of
 
 MARK = "non-default args: {"
 _VERSION = re.compile(r"(?:API server version |▀ +version |LLM engine \(v)(\d[\w.+-]*)")

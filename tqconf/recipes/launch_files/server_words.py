@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tqconf.report.model import OpenQuestion
-from tqconf.servers.engines import all_engines
+from tqconf.recipes.launch_files.context import GIVE_THE_LOG, FoundServer, known_part
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.other_servers import why_not_launched
 from tqconf.recipes.launch_files.places import Word, texts
-from tqconf.recipes.launch_files.reading import GIVE_THE_LOG, FoundServer, known_part
 from tqconf.recipes.launch_files.wrappers import SETTING, program_name
+from tqconf.report.model import OpenQuestion
+from tqconf.servers.engines import all_engines
 
 _OTHER_PROGRAM = re.compile(r"llama-(cli|bench|perplexity|quantize|imatrix)|(sglang|lmdeploy|aphrodite|trtllm)\b.*")
 _REWRITING = ("ssh", "xargs", "parallel")  # they split the command's words again, or add more

@@ -4,8 +4,8 @@ import os
 import re
 from dataclasses import dataclass, replace
 
+from tqconf.recipes.launch_files.context import is_unknown, refusal
 from tqconf.recipes.launch_files.places import Word, texts
-from tqconf.recipes.launch_files.reading import is_unknown, refusal
 from tqconf.recipes.launch_files.shell_state import Exited, Fragment, Returned, Shell, Value, Variable, value_of
 from tqconf.recipes.launch_files.shell_syntax import Syntax
 from tqconf.recipes.launch_files.shell_words import Expander
@@ -57,8 +57,8 @@ def declare(expander: Expander, node: Syntax) -> None:
     for argument in node.get("Args", []):
         if "Name" in argument:
             setting = None if argument.get("Naked") else assignment_of(expander, argument)
-            if setting and (doubt := expander.doubt_about_braces(argument.get("Value"))):
-                setting = Assignment(setting.name, (Fragment(doubt),))
+            if setting and (unknown_cause := expander.doubt_about_braces(argument.get("Value"))):
+                setting = Assignment(setting.name, (Fragment(unknown_cause),))
             settings.append((argument["Name"]["Value"], setting))
             if argument.get("Append") and (len(settings) > 1 or (shell.locals and variant != "export")):
                 options.append("+=")  # it appends to what this very command has made
@@ -105,7 +105,7 @@ def _make_local(shell: Shell, name: str, where: str, *, has_value: bool) -> None
     frame, outer = shell.locals[-1], shell.variable(name)
     if name in frame:
         return
-    if shell.doubt:  # if this line does not run, the function changes the outer variable
+    if shell.unknown_cause:  # if this line does not run, the function changes the outer variable
         shell.assign(name, None)
         outer = shell.variable(name)
     frame[name] = replace(outer)  # a copy counts as a change of a variable that is set in front of the function
@@ -123,10 +123,10 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
     if found := _NOT_FOLLOWED.match(" ".join([name, *arguments[:8], ""])):
         raise refusal(f"{where}: the suite does not follow `{found[0]}` as it is written here")
     shell.has_failed = name == "return" and bool(re.fullmatch(r"[1-9]\d?", "".join(arguments)))
-    if name in ("exit", "return") and not shell.doubt:
+    if name in ("exit", "return") and not shell.unknown_cause:
         raise Exited if name == "exit" else Returned
     if name == "return":
-        shell.scope.may_have_returned = shell.doubt
+        shell.scope.may_have_returned = shell.unknown_cause
     elif name in ("cd", "pushd", "popd"):
         shell.change_folder(operands[0] if operands and name != "popd" else None, where)
     elif name == "set":
@@ -147,7 +147,7 @@ def _shift(shell: Shell, arguments: list[str], where: str) -> None:
     given = shell.variable("@").value or ()
     count = int(arguments[0]) if arguments and re.fullmatch(r"[0-9]{1,5}", arguments[0]) else int(not arguments)
     shell.has_failed = count > len(given) and not any(is_unknown(item.text) for item in given)
-    if given and (arguments or shell.doubt or is_unknown(given[0].text)):
+    if given and (arguments or shell.unknown_cause or is_unknown(given[0].text)):
         shell.assign("@", shell.unknown(f"{where} shifts $@"))
     elif given:
         shell.assign("@", (), after=given[1:])

@@ -6,8 +6,8 @@ import operator
 import re
 from collections.abc import Callable, Container
 
+from tqconf.recipes.launch_files.context import is_unknown
 from tqconf.recipes.launch_files.places import Excerpt, texts
-from tqconf.recipes.launch_files.reading import is_unknown
 from tqconf.recipes.launch_files.shell_syntax import Syntax, spelling
 from tqconf.recipes.launch_files.shell_words import NUMBER, Expander
 

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from tqconf.text.user_files import MOST_NESTING, check_entries
+from tqconf.recipes.launch_files.context import is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Word, texts
-from tqconf.recipes.launch_files.reading import is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.shell_builtins import assignment_of, declare, follow_builtin, known_output
 from tqconf.recipes.launch_files.shell_conditions import chosen_statements, is_a_test, may_fail, succeeds
 from tqconf.recipes.launch_files.shell_state import (
@@ -31,6 +30,7 @@ from tqconf.recipes.launch_files.shell_state import (
 )
 from tqconf.recipes.launch_files.shell_syntax import Syntax, is_saved_for_windows, parse_script, spelling
 from tqconf.recipes.launch_files.shell_words import Expander
+from tqconf.text.user_files import MOST_NESTING, check_entries
 
 T = TypeVar("T")
 _ACTIVATES_PYTHON = re.compile(r"(.*/)?(activate|conda\.sh)")  # it chooses a build, and sets nothing else of a server's
@@ -67,7 +67,7 @@ class _Script:
         self._is_tested = False  # whether a failure here only decides a condition, so that `set -e` ignores it
 
     def read(self, excerpt: Excerpt) -> None:
-        self._shell.reading.count_script()
+        self._shell.file_context.count_script()
         if self._shell.program == "zsh":
             self._shell.needs_bash("the script", excerpt.where(0))
         with self._nested():
@@ -112,7 +112,7 @@ class _Script:
 
     def _statement(self, excerpt: Excerpt, statement: Syntax) -> None:
         shell, node = self._shell, statement.get("Cmd", {})
-        shell.reading.count_step()
+        shell.file_context.count_step()
         self._output, shell.has_failed = None, False
         if node.get("Type") == "CallExpr" and "Args" in node:
             self._call(excerpt, statement)
@@ -132,7 +132,7 @@ class _Script:
     def _check_failure(self, excerpt: Excerpt, statement: Syntax) -> None:
         """Follow `set -e`, as far as a command is known to fail."""
         shell = self._shell
-        if "e" in shell.scope.options and not self._is_tested and not shell.doubt:
+        if "e" in shell.scope.options and not self._is_tested and not shell.unknown_cause:
             is_test = is_a_test(excerpt, statement, shell.scope.functions) and not shell.has_failed
             if shell.has_failed or (is_test and self._decided(succeeds, excerpt, statement) is False):
                 shell.has_failed = False
@@ -163,9 +163,9 @@ class _Script:
                 self._statements(excerpt, [node["Stmt"]] if "Stmt" in node else node.get("Stmts", []))
         elif kind == "FuncDecl":
             name = node["Name"]["Value"]
-            earlier = shell.scope.functions.get(name, []) if shell.doubt else []
+            earlier = shell.scope.functions.get(name, []) if shell.unknown_cause else []
             check_entries(len(earlier), "the script", "definitions of one function", 200)
-            shell.scope.functions[name] = [*earlier, Function(excerpt, node["Body"], shell.doubt)]
+            shell.scope.functions[name] = [*earlier, Function(excerpt, node["Body"], shell.unknown_cause)]
         elif kind == "IfClause":
             self._if(excerpt, node)
         elif kind == "CaseClause" and (chosen := self._decided(chosen_statements, excerpt, node)) is not None:
@@ -191,7 +191,7 @@ class _Script:
     def _decided(self, decide: Callable[[Expander, Syntax], T | None], excerpt: Excerpt, node: Syntax) -> T | None:
         """Decide a condition that runs no command. In a loop, a later round may decide otherwise."""
         shell, commands = self._shell, list[list[Syntax]]()
-        if shell.doubt:
+        if shell.unknown_cause:
             return None
         with shell.noting_changes() as changed:
             result = decide(Expander(shell, excerpt, commands.append, {}), node)
@@ -296,7 +296,7 @@ class _Script:
         is_builtin = output is not None or follow_builtin(shell, words)
         self._hand_over(excerpt, statement, [] if is_builtin else words, prefix)
         self._output = None if "Redirs" in statement else output
-        if name == "exec" and len(words) > 1 and not shell.doubt:
+        if name == "exec" and len(words) > 1 and not shell.unknown_cause:
             raise Replaced
 
     def _hand_over(self, excerpt: Excerpt, statement: Syntax, words: list[Word], prefix: Mapping[str, Value]) -> None:
@@ -305,7 +305,7 @@ class _Script:
         if not words and "Redirs" not in statement:
             return
         text = " ".join(spelling(excerpt, statement).replace("\\\n", " ").split()).rstrip(" ;&")
-        call = Call(words, text, lambda: shell.environment(prefix), scope.folder, scope.has_moved, shell.doubt)
+        call = Call(words, text, lambda: shell.environment(prefix), scope.folder, scope.has_moved, shell.unknown_cause)
         if words:
             first = statement["Cmd"]["Args"][0]
             call.first_word = InCommand(excerpt, first["Pos"], first["End"])
@@ -342,7 +342,7 @@ class _Script:
         shell, name, where = self._shell, words[0].text, words[0].where
         if functions := shell.scope.functions.get(name):
             for function in functions:
-                with shell.perhaps(functions[-1].doubt), self._nested():
+                with shell.perhaps(functions[-1].unknown_cause), self._nested():
                     self._function(function, value_of(words[1:]), where)
             self._output = None
             return True
@@ -369,12 +369,12 @@ class _Script:
         if not (shell.sees_files and path.is_absolute() and not is_unknown(name) and os.path.isfile(path)):
             shell.overwrite(f"{where} takes variables from {known_part(name, '?')}, which is not at hand")
             return False
-        shell.reading.check_not_written(name, where)
+        shell.file_context.check_not_written(name, where)
         if is_saved_for_windows(path):
             raise refusal(f"{where}: bash misreads {path.name}, which was saved for Windows", f"run `dos2unix {path}`")
         given = {"BASH_SOURCE": (Fragment(name),)} | ({"@": value_of(words[1:])} if words[1:] else {})
         with shell.for_one_command(given, where), shell.until_return():
-            self.read(shell.reading.file(path).excerpt())
+            self.read(shell.file_context.file(path).excerpt())
             if words[1:] and shell.variable("@") != Variable(given["@"], is_exported=True, era=shell.scope.era):
                 raise refusal(f"{where}: the suite does not follow a file that changes the arguments of its `source`")
         self._output = None

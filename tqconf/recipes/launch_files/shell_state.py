@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tqconf.text.redaction import remember
-from tqconf.text.user_files import check_command_length, check_entries
-from tqconf.report.model import OpenQuestion
+from tqconf.recipes.launch_files.context import SET_THE_VARIABLES, LaunchFileContext, is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Place, Word
-from tqconf.recipes.launch_files.reading import SET_THE_VARIABLES, Reading, is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.shell_syntax import Syntax
+from tqconf.report.model import OpenQuestion
+from tqconf.text.redaction import remember
+from tqconf.text.user_files import check_command_length, check_entries
 
 _NEVER_OVERWRITTEN = ("@", "0", "BASH_SOURCE", "HOME", "PWD")
 _NEVER_PASSED_ON = ("@", "0", "BASH_SOURCE", "PWD")
@@ -59,7 +59,7 @@ class Variable:
 class Function(NamedTuple):
     excerpt: Excerpt
     body: Syntax
-    doubt: str | None  # the branch that defines it
+    unknown_cause: str | None  # the branch that defines it
 
 
 class Exited(Exception):
@@ -96,7 +96,7 @@ class ShellScope:
 class Shell:
     def __init__(
         self,
-        reading: Reading,
+        file_context: LaunchFileContext,
         given: Environment,
         folder: Path | None,
         arguments: Sequence[Word] | None,
@@ -104,7 +104,7 @@ class Shell:
         sees_files: bool,
     ) -> None:
         """`arguments` start with $0, and are None for the user's own script. A container's shell sees no files."""
-        self.reading = reading
+        self.file_context = file_context
         self.scope = ShellScope(folder)
         self.sees_files = sees_files
         self.program = "bash"
@@ -117,7 +117,7 @@ class Shell:
         self._branch: str | None = None
         self._looked_up: dict[str, bool] = {}  # the variables that are left to the caller, and whether each is set
         variables = self.scope.variables
-        variables["0"] = variables["BASH_SOURCE"] = Variable((Fragment(str(reading.path.absolute())),))
+        variables["0"] = variables["BASH_SOURCE"] = Variable((Fragment(str(file_context.path.absolute())),))
         variables["PWD"] = Variable((Fragment(str(folder)),) if folder else self.unknown("the folder is not known"))
         if arguments is not None:
             variables["0"], variables["BASH_SOURCE"] = Variable(value_of(arguments[:1]) or None), Variable(None)
@@ -128,7 +128,7 @@ class Shell:
     # Control
 
     @property
-    def doubt(self) -> str | None:
+    def unknown_cause(self) -> str | None:
         """The branch or loop on which it depends whether the script gets here."""
         return self._branch or self.scope.may_have_returned
 
@@ -208,7 +208,7 @@ class Shell:
             changed = [name for name in given if name != "@" and scope.variables[name] is not given[name]]
             scope.variables.update({name: old for name, old in saved.items() if old})
             for name in changed:  # whether that lasts depends on how it was changed, and on bash's release
-                mark = self.reading.unknown(f"${name} is set both before and by the command at {where}")
+                mark = self.file_context.unknown(f"${name} is set both before and by the command at {where}")
                 scope.variables[name] = Variable((Fragment(mark),), is_exported=mark, era=scope.era)
 
     def set_options(self, words: Sequence[str]) -> None:
@@ -219,15 +219,15 @@ class Shell:
             letters = frozenset(word[1:] if re.fullmatch(r"[-+]\w+", word) else "") & {*_LONG_OPTIONS.values()}
             if word.startswith("-") and letters & {"n", "k"}:
                 raise refusal(f"the suite does not follow the shell's option {word}")
-            if self.doubt and "a" in letters:
-                raise refusal(f"whether the script exports all its variables depends on {self.doubt}")
-            if not self.doubt:
+            if self.unknown_cause and "a" in letters:
+                raise refusal(f"whether the script exports all its variables depends on {self.unknown_cause}")
+            if not self.unknown_cause:
                 self.scope.options = self.scope.options | letters if word[:1] == "-" else self.scope.options - letters
 
     # Variables
 
     def unknown(self, reason: str) -> Value:
-        return (Fragment(self.reading.unknown(reason)),)
+        return (Fragment(self.file_context.unknown(reason)),)
 
     def variable(self, name: str) -> Variable:
         """Return a variable as the script or its caller last left it."""
@@ -247,7 +247,7 @@ class Shell:
         scope = self.scope
         if name.isdigit() and name != "0":
             arguments = (self.lookup("@") or ())[: int(name)]
-            self.reading.count_work(len(arguments))
+            self.file_context.count_work(len(arguments))
             if any(is_unknown(argument.text) for argument in arguments[: int(name) - 1]):  # how many words is that?
                 return (Fragment("".join(argument.text for argument in arguments)),)
             return arguments[int(name) - 1 :] or None
@@ -271,7 +271,7 @@ class Shell:
             raise refusal(
                 f"the script changes ${name}, which is read-only, so bash fails there", "take one of the two out"
             )
-        self.reading.count_work(len(value or ()))
+        self.file_context.count_work(len(value or ()))
         check_command_length(sum(len(item.text) for item in value or ()))
         for item in value or ():
             if len(item.text) <= _LONGEST_SECRET and not is_unknown(item.text):
@@ -280,12 +280,12 @@ class Shell:
         if value is not None:
             is_exported = "a" in self.scope.options or old.is_exported
             new = Variable(value, is_exported, is_array or old.is_array, era=self.scope.era)
-        new = self.either(name, old, new, self.doubt) if self.doubt else new
+        new = self.either(name, old, new, self.unknown_cause) if self.unknown_cause else new
         self.scope.variables[name] = replace(new, value=after + (new.value or ())) if after else new
 
     def either(self, name: str, old: Variable, new: Variable, branch: str) -> Variable:
         """Return a variable that a branch may have changed. Its text stays, so that a server is still seen in it."""
-        mark = self.reading.unknown(f"${name} depends on {branch}")
+        mark = self.file_context.unknown(f"${name} depends on {branch}")
         value = tuple(Fragment(f"{mark}{known_part(item.text)}{mark}") for item in new.value or [Fragment("")])
         is_passed_alike = old.is_exported == new.is_exported and (old.is_array == new.is_array or not new.is_exported)
         is_exported = new.is_exported if is_passed_alike else mark
@@ -296,17 +296,19 @@ class Shell:
         old = self.variable(name)
         value = self.lookup(name) if self._is_overwritten(name, old) else old.value
         new = replace(old, value=value, era=self.scope.era, **attributes)
-        self.scope.variables[name] = self.either(name, old, new, self.doubt) if self.doubt and new != old else new
+        self.scope.variables[name] = (
+            self.either(name, old, new, self.unknown_cause) if self.unknown_cause and new != old else new
+        )
 
     def overwrite(self, reason: str) -> None:
         """Make every variable unknown until it is set again."""
-        self.scope.overwritten = self.reading.unknown(reason)
+        self.scope.overwritten = self.file_context.unknown(reason)
         self.scope.era += 1
 
     def change_folder(self, target: str | None, where: str) -> None:
         scope = self.scope
         scope.has_moved = True
-        if target and not is_unknown(target) and not self.doubt and (scope.folder or os.path.isabs(target)):
+        if target and not is_unknown(target) and not self.unknown_cause and (scope.folder or os.path.isabs(target)):
             scope.folder = Path(os.path.normpath((scope.folder or Path()) / target))
             check_entries(len(str(scope.folder)), f"{where}: the folder's path", "characters", 4096)  # as Linux has it
         else:
@@ -318,7 +320,7 @@ class Shell:
         """Return the variables that a program gets, with these set in front of it."""
         scope = self.scope
         changes: dict[str, str | None] = {}
-        self.reading.count_work(sum(map(len, scope.variables.maps)) + len(self._given.changes))
+        self.file_context.count_work(sum(map(len, scope.variables.maps)) + len(self._given.changes))
         for name, variable in scope.variables.items():
             is_passed = not variable.is_array and variable.is_exported
             if name in _NEVER_PASSED_ON:

@@ -13,10 +13,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from tqconf.outcomes.errors import HarnessError
+from tqconf.recipes.launch_files.places import Excerpt
+from tqconf.report.model import OpenQuestion
 from tqconf.text.bad_input import BadInput
 from tqconf.text.user_files import MIB, check_command_length, check_entries
-from tqconf.report.model import OpenQuestion
-from tqconf.recipes.launch_files.places import Excerpt
 
 Syntax = dict[str, Any]  # a node of the tree, with each position as an index into the text
 
@@ -106,6 +107,8 @@ def as_meant(excerpt: Excerpt, questions: list[OpenQuestion]) -> Excerpt:
 def _shfmt() -> Path:
     """Return the program that the package `shfmt-py` installed, whether or not its folder is on the PATH."""
     files = {file.name: file for file in metadata.files("shfmt-py") or ()}
+    if not {"RECORD", "shfmt"} <= files.keys():
+        raise HarnessError("the package shfmt-py lacks its program, which reads scripts: install that package again")
     return Path(files["RECORD"].locate()).resolve().parents[1] / files["shfmt"]
 
 

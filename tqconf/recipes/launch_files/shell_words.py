@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tqconf.text.user_files import check_command_length, check_entries
+from tqconf.recipes.launch_files.context import is_unknown
 from tqconf.recipes.launch_files.environment import FINDS_CODE
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Place, Word
-from tqconf.recipes.launch_files.reading import is_unknown
 from tqconf.recipes.launch_files.shell_state import Fragment, Shell, Value
 from tqconf.recipes.launch_files.shell_syntax import Syntax, spelling
+from tqconf.text.user_files import check_command_length, check_entries
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -74,7 +74,7 @@ class Expander:
         return InCommand(self._excerpt, node["Pos"], node["End"])
 
     def _unknown(self, node: Syntax, what: str) -> Fragment:
-        return Fragment(self.shell.reading.unknown(f"{self.where(node)}: {what}"))
+        return Fragment(self.shell.file_context.unknown(f"{self.where(node)}: {what}"))
 
     def doubt_about_braces(self, node: Syntax | None) -> str:
         """Return an unknown value if a shell would make several words of this one, and otherwise nothing."""
@@ -93,11 +93,11 @@ class Expander:
                     fields[-1].append(part)
         fields = [pieces for pieces in fields if pieces]
         bare = _unquoted_text(node)
-        doubt = self.doubt_about_braces(node)
+        unknown_cause = self.doubt_about_braces(node)
         if _FILE_PATTERN.fullmatch(bare):
-            doubt = self._unknown(node, _ANY_FILES).text
+            unknown_cause = self._unknown(node, _ANY_FILES).text
         elif re.match(r"\w+=(.*:)?~", bare):
-            doubt = self._unknown(node, _OTHER_TILDE).text
+            unknown_cause = self._unknown(node, _OTHER_TILDE).text
         here = self._place(node)
         words = []
         for pieces in fields:
@@ -107,7 +107,7 @@ class Expander:
                 place = here
             elif len(pieces) == 1:
                 place = pieces[0].whole or place
-            text = "".join(piece.text for piece in pieces) + doubt
+            text = "".join(piece.text for piece in pieces) + unknown_cause
             words.append(Word(text, self.where(node), place, here))
         return words
 
@@ -125,7 +125,7 @@ class Expander:
             if _FILE_PATTERN.fullmatch(text) and not re.search(r'["{]', text):
                 yield Fragment(text + self._unknown(node, _ANY_FILES).text)
             elif text:
-                self.shell.reading.count_work(1)
+                self.shell.file_context.count_work(1)
                 yield Fragment(text, written=_take_spelling(text, sources))
 
     def _pieces(self, parts: list[Syntax], *, quoted: bool, splits: bool = False) -> Iterator[Fragment | None]:
@@ -143,7 +143,7 @@ class Expander:
             for piece in self._part(part, quoted, splits):
                 self._characters += len(piece.text) if piece else 1
                 check_command_length(self._characters)
-                self.shell.reading.count_work(1)
+                self.shell.file_context.count_work(1)
                 yield piece
 
     def _part(self, part: Syntax, quoted: bool, splits: bool) -> Iterator[Fragment | None]:
@@ -237,7 +237,7 @@ class Expander:
             self.shell.assign(name, (default,))
             yield replace(default, splits=not quoted)
         elif (operation.endswith("?") and not is_set) or (value is None and name not in ("@", "*")):
-            if not self.shell.doubt and (operation or "u" in self.shell.scope.options):
+            if not self.shell.unknown_cause and (operation or "u" in self.shell.scope.options):
                 self.shell.note_early_exit(self.where(part))
             yield self._unknown(part, f"${name} is not set")
         elif index == "*" and quoted:

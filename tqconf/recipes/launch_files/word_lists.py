@@ -5,11 +5,11 @@ import re
 import shlex
 from collections.abc import Callable
 
+from tqconf.recipes.launch_files.context import SET_THE_VARIABLES, LaunchFileContext, is_unknown
+from tqconf.recipes.launch_files.places import Excerpt, InCommand, Word
+from tqconf.report.model import OpenQuestion
 from tqconf.text.bad_input import BadInput
 from tqconf.text.user_files import check_command_length, check_entries
-from tqconf.report.model import OpenQuestion
-from tqconf.recipes.launch_files.places import Excerpt, InCommand, Word
-from tqconf.recipes.launch_files.reading import SET_THE_VARIABLES, Reading, is_unknown
 
 LookUp = Callable[[str], str | None]  # returns a variable's value, if it is set
 _REFERENCE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<name>[A-Za-z_]\w*)|\{(?P<braced>\w*)(?P<operation>:?[-+?])?)")
@@ -18,8 +18,8 @@ _REFERENCE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<name>[A-Za-z_]\w*)|\{(?P<brace
 class Interpolator:
     """Puts in `$NAME`, `${NAME}` and `${NAME:-default}`, by the rules of Docker Compose."""
 
-    def __init__(self, reading: Reading, look_up: LookUp) -> None:
-        self._reading = reading
+    def __init__(self, file_context: LaunchFileContext, look_up: LookUp) -> None:
+        self._file_context = file_context
         self._look_up = look_up
         self.looked_up: dict[str, bool] = {}  # whether each was set
 
@@ -54,7 +54,7 @@ class Interpolator:
         if (other and not operation) or not name.isidentifier():
             raise BadInput(f"{where}: this use of ${name} is not valid here: write $$ for a plain $")
         if re.search(r"\{[{}]|\n", other):
-            return self._reading.unknown(f"{where}: compose may end this default of ${name} elsewhere")
+            return self._file_context.unknown(f"{where}: compose may end this default of ${name} elsewhere")
         value = self._look_up(name)
         self.looked_up[name] = value is not None
         is_set = bool(value) if operation.startswith(":") else value is not None
@@ -62,10 +62,10 @@ class Interpolator:
             return self.text(other, where) if is_set else ""
         if operation.endswith("?") and not is_set:
             found_unset = f"{where}: ${name} has to be set, so with these variables no server starts."
-            self._reading.questions.append(OpenQuestion(found_unset, SET_THE_VARIABLES))
+            self._file_context.questions.append(OpenQuestion(found_unset, SET_THE_VARIABLES))
         if operation.endswith("-") and not is_set:
             return self.text(other, where)
-        return value if value is not None and is_set else self._reading.unknown(f"{where}: ${name} is not set")
+        return value if value is not None and is_set else self._file_context.unknown(f"{where}: ${name} is not set")
 
 
 def _closing_brace(text: str, start: int, where: str) -> int:

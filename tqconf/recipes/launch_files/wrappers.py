@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
+from tqconf.recipes.launch_files.context import known_part
 from tqconf.recipes.launch_files.environment import Environment
-from tqconf.recipes.launch_files.reading import known_part
 
 SETTING = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _NOT_NEEDED = ("exec", "command", "nohup", "env", "time", "setsid")  # the suite starts a server without these

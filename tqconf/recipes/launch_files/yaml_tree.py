@@ -8,8 +8,8 @@ from functools import cached_property
 
 import yaml
 
-from tqconf.text.bad_input import BadInput
 from tqconf.recipes.launch_files.places import Escape, Excerpt, UserFile, Word, line_around, unchanged
+from tqconf.text.bad_input import BadInput
 
 Expand = Callable[[Excerpt], Excerpt]  # puts variables into a string, as its format does
 _NULL = ("", "~", "null", "Null", "NULL")

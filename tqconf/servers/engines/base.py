@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 
 from tqconf.canaries import Canary
 from tqconf.canaries.files import canary_meant_by
-from tqconf.text.bad_input import BadInput
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.flags import Flags
@@ -16,6 +15,7 @@ from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
+from tqconf.text.bad_input import BadInput
 
 CANARY_SERVER_BYTES = 4 * GIB  # beside its cache
 NOTHING = "(?!)"  # a regular expression that never matches
@@ -87,7 +87,7 @@ def gpus_for_numbers(numbers: Sequence[str]) -> int:
 
 
 @dataclass(frozen=True)
-class Fallback:
+class Workaround:
     """One setting of a recipe, turned down or replaced. `tqconf check` and `isolate` try these."""
 
     setting: str
@@ -199,15 +199,15 @@ class ServingEngine(ABC):
         """Yield what keeps the recipe from running on these GPUs."""
         yield from ()
 
-    def fallbacks(self, recipe: Recipe) -> list[Fallback]:
+    def workarounds(self, recipe: Recipe) -> list[Workaround]:
         """Return the settings that can be turned down, beside the cache type and speculation."""
         return []
 
-    def replacements(self, recipe: Recipe) -> list[Fallback]:
+    def replacements(self, recipe: Recipe) -> list[Workaround]:
         """Return the changes that bring other kernels: another cache type, or another backend."""
         return []
 
-    def fallback_taken(self, log: str) -> Fallback | None:
+    def workaround_taken(self, log: str) -> Workaround | None:
         """Return the setting that a server turned down by itself, by the log of its boot, if that costs speed."""
         return None
 

@@ -19,7 +19,7 @@ from tqconf.canaries import ballast
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
-from tqconf.servers.engines.base import Fallback, Recipe, Remark, ServingEngine
+from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, Workaround
 from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_canary, with_canary_memory
 from tqconf.servers.engines.vllm_flags import (
     CACHE,
@@ -198,10 +198,10 @@ class Vllm(ServingEngine):
             yield "problem", f"it needs {needed} {'GPUs' if needed > 1 else 'GPU'}, and this machine shows {len(gpus)}"
         yield from lint_memory(recipe, gpus[:needed])
 
-    def fallbacks(self, recipe: Recipe) -> list[Fallback]:
-        def adding(setting: str, flag: str, gives_up: str) -> Fallback:
+    def workarounds(self, recipe: Recipe) -> list[Workaround]:
+        def adding(setting: str, flag: str, gives_up: str) -> Workaround:
             either = f"--(no-)?{flag.removeprefix('--').removeprefix('no-')}"
-            return Fallback(setting, flag, gives_up, lambda r: r.without_flags(either).with_flags(*flag.split()))
+            return Workaround(setting, flag, gives_up, lambda r: r.without_flags(either).with_flags(*flag.split()))
 
         found = []
         if graph_mode(recipe).startswith("FULL"):
@@ -220,17 +220,17 @@ class Vllm(ServingEngine):
             found.append(adding("unchunked prefill", "--enable-chunked-prefill", "computing each prompt in one step"))
         return found
 
-    def replacements(self, recipe: Recipe) -> list[Fallback]:
+    def replacements(self, recipe: Recipe) -> list[Workaround]:
         other, cost = ("k8v4", "a third of the cache's room") if recipe.settings.cache == "4bit_nc" else ("4bit_nc", "")
         cost = cost or ("some precision of the keys" if recipe.settings.cache == "k8v4" else "some of the cache's room")
         flag = f"{CACHE} turboquant_{other}"
         backend = "vLLM's own attention kernels, for this suite's, which has to be installed where the server runs"
         return [
-            Fallback("preset", flag, cost, lambda r: r.with_flags(*flag.split())),
-            Fallback("backend", "TQCONF_BACKEND=1", backend, _with_our_backend),
+            Workaround("preset", flag, cost, lambda r: r.with_flags(*flag.split())),
+            Workaround("backend", "TQCONF_BACKEND=1", backend, _with_our_backend),
         ]
 
-    def fallback_taken(self, log: str) -> Fallback | None:
+    def workaround_taken(self, log: str) -> Workaround | None:
         modes = _LOWERS_GRAPH_MODE.findall(log)
         return _lower_graph_mode(modes[-1]) if modes else None
 
@@ -320,8 +320,8 @@ def _flashinfer_can_compile() -> bool:
     return bool(find_spec("flashinfer") and any(map(shutil.which, compilers)) and shutil.which("ninja"))
 
 
-def _lower_graph_mode(mode: str) -> Fallback:
-    return Fallback("graphs", f"-cc.cudagraph_mode={mode}", _COST_OF_GRAPH_MODE[mode], partial(with_graph_mode, mode))
+def _lower_graph_mode(mode: str) -> Workaround:
+    return Workaround("graphs", f"-cc.cudagraph_mode={mode}", _COST_OF_GRAPH_MODE[mode], partial(with_graph_mode, mode))
 
 
 def _with_our_backend(recipe: Recipe) -> Recipe:

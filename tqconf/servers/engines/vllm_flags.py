@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
+from tqconf.servers.engines.base import Recipe
 from tqconf.text.bad_input import BadInput
 from tqconf.text.user_files import parse_json
-from tqconf.servers.engines.base import Recipe
 
 CACHE, SPECULATION, COMPILATION = "--kv-cache-dtype", "--speculative-config", "--compilation-config"
 SKIP_LAYERS = "--kv-cache-dtype-skip-layers"

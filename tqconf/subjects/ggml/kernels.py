@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 
 from reference_kernels import ggml
 from reference_kernels.codecs import RowFormat
+from tqconf.machine.worker import WorkerDied, WorkerProcess
 from tqconf.outcomes.blame import blame_for_death
 from tqconf.outcomes.errors import HarnessError, Refused, Violation
-from tqconf.machine.worker import WorkerDied, WorkerProcess
 from tqconf.spec.attention import Declined, Layer, RowType
 from tqconf.spec.target import Target
 from tqconf.subjects.ggml import library, library_folder

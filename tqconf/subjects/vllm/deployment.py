@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tqconf.outcomes.errors import Inconclusive, UnknownModel
 from tqconf.machine.gpus import GIB
+from tqconf.outcomes.errors import Inconclusive, UnknownModel
 from tqconf.spec.deployment import Deployment, DoesNotStart, EffectiveSettings, MemorySettings
 from tqconf.spec.models import text_config
 from tqconf.subjects.vllm.config import engine_config, takes_model

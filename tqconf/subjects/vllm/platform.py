@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from tqconf.outcomes.errors import HarnessError
 from tqconf.emulation.flash_attention import flash_attn_varlen_func
+from tqconf.outcomes.errors import HarnessError
 
 _OTHER_PROPERTIES = {"multi_processor_count": 82, "is_integrated": False}  # an RTX 3090's
 

@@ -10,8 +10,8 @@ from typing import Any
 from unittest import mock
 
 from tqconf.outcomes.errors import HarnessError, describe
-from tqconf.text.redaction import redact
 from tqconf.subjects.vllm import genesis
+from tqconf.text.redaction import redact
 
 BACKEND = "tqconf_backend"  # the suite's own plugin
 GENERAL = "vllm.general_plugins"

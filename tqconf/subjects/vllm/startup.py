@@ -19,9 +19,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tqconf.machine.worker import WorkerDied, WorkerProcess
 from tqconf.outcomes.errors import HarnessError
 from tqconf.paths import CACHE
-from tqconf.machine.worker import WorkerDied, WorkerProcess
 from tqconf.spec.models import model_config
 from tqconf.spec.target import Target
 from tqconf.subjects import prepare_process

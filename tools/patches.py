@@ -13,4 +13,4 @@ NO_PADDING_OF_FIRST_TOKENS = Edit(
     "v1/core/sched/scheduler.py", "(scheduled_running_reqs or num_computed_tokens > 0)", "num_computed_tokens > 0"
 )
 
-CURES = (NO_VERIFY_GRAPHS, LENGTHS_FROM_THE_DEVICE, SHORTCUT_ONLY_FOR_ONE, NO_PADDING_OF_FIRST_TOKENS)
+PATCHES = (NO_VERIFY_GRAPHS, LENGTHS_FROM_THE_DEVICE, SHORTCUT_ONLY_FOR_ONE, NO_PADDING_OF_FIRST_TOKENS)

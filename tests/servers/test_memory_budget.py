@@ -7,16 +7,16 @@ import pytest
 
 from tests import scripted_gpus
 from tests.support import load_recipe
+from tqconf.e2e.built_in import ballast_server, ballast_width, built_in_servers
 from tqconf.machine import host_memory
 from tqconf.machine.gpus import GIB, Gpu, all_gpus
-from tqconf.e2e.built_in import ballast_server, ballast_width, built_in_servers
 from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer
 from tqconf.servers.launcher import Launcher
+from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.pool import ServerPool
-from tqconf.servers.room import Room
 from tqconf.servers.server_spec import ServerSpec
 
 TESTED = [server for server in built_in_servers(real=True) if not server.slow]
@@ -33,7 +33,9 @@ def plan(monkeypatch, tmp_path):
         monkeypatch.setattr(Gpu, "free_now", lambda gpu: gpu.free_bytes)
         monkeypatch.setattr(host_memory, "available_bytes", lambda: int(host_gib * GIB))
         lines = []
-        pool = ServerPool(Launcher(gpu), Room.now(gpu, other_processes), wanted, tmp_path, TimeLimits(1), lines.append)
+        pool = ServerPool(
+            Launcher(gpu), MemoryBudget.now(gpu, other_processes), wanted, tmp_path, TimeLimits(1), lines.append
+        )
         return pool.capacity, "\n".join(lines)
 
     return plan
@@ -94,7 +96,7 @@ def test_server_on_two_gpus_has_the_room_of_the_fuller_one(monkeypatch):
     monkeypatch.setattr(host_memory, "available_bytes", lambda: 64 * GIB)
     recipe = TESTED[0].recipe.with_flags("--tensor-parallel-size=2")
 
-    assert Room.now(all_gpus()[0], recipes=[recipe]).capacity(recipe) == 1
+    assert MemoryBudget.now(all_gpus()[0], recipes=[recipe]).capacity(recipe) == 1
 
 
 def test_large_server_later_in_the_run_does_not_keep_small_ones_from_their_controls(monkeypatch, tmp_path):
@@ -102,6 +104,8 @@ def test_large_server_later_in_the_run_does_not_keep_small_ones_from_their_contr
     large = ballast_server(ballast_width(replace(H100, total_bytes=24 * GIB)))
     wanted = [*GATE, large, large.control]
 
-    pool = ServerPool(Launcher(SHARED), Room(SHARED, 24 * GIB, 64 * GIB), wanted, tmp_path, TimeLimits(1), print)
+    pool = ServerPool(
+        Launcher(SHARED), MemoryBudget(SHARED, 24 * GIB, 64 * GIB), wanted, tmp_path, TimeLimits(1), print
+    )
 
     assert [pool.fits_with_control(server) for server in (*TESTED, large)] == [True] * len(TESTED) + [False]

@@ -22,7 +22,7 @@ def host_bytes_of(recipe: Recipe) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """The memory that is left for servers."""
 
     gpu: Gpu | None
@@ -31,7 +31,7 @@ class Room:
     other_processes: int = 0  # of this run, whose share has been set aside
 
     @classmethod
-    def now(cls, gpu: Gpu | None, other_processes: int = 0, recipes: Iterable[Recipe] = ()) -> "Room":
+    def now(cls, gpu: Gpu | None, other_processes: int = 0, recipes: Iterable[Recipe] = ()) -> "MemoryBudget":
         """Measure what is free, on the fullest GPU that these recipes use.
 
         The other processes may not have taken their memory yet, so it is kept for them.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import check_entries, read_text
-from tqconf.report.model import OpenQuestion
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import UserFile, Word
+from tqconf.report.model import OpenQuestion
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import check_entries, read_text
 
 GIVE_THE_LOG = "give the command with its values written out, or the server's log, which prints its arguments"
 SET_THE_VARIABLES = "run `tqconf` with the variables that you start the server with, as in `NAME=value tqconf ...`"
@@ -38,7 +38,7 @@ def refusal(reason: str, advice: str = GIVE_THE_LOG) -> BadInput:
     return BadInput(f"{reason}: {advice}")
 
 
-class Reading:
+class LaunchFileContext:
     """One pass over a launch file and the files that it names."""
 
     def __init__(self, path: Path, texts: Mapping[Path, str]) -> None:
@@ -110,11 +110,11 @@ class Container:
     notes: list[str] = field(default_factory=list)
     questions: list[OpenQuestion] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
-    obstacle: str | None = None  # why `run` cannot start it as the file does
+    why_cannot_start: str | None = None  # why `run` cannot start it as the file does
     is_command: bool = False  # whether the file has the `docker run` itself, with its variables and its entry point
 
-    def check_mount(self, reading: Reading, target: str, where: str) -> None:
-        if reason := reading.why_unknown(target):
+    def check_mount(self, file_context: LaunchFileContext, target: str, where: str) -> None:
+        if reason := file_context.why_unknown(target):
             found = f"{where}: this mount may cover the image's code, since {reason}."
             self.questions.append(OpenQuestion(found, "write its path out", about_the_subject=True))
 
