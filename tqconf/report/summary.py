@@ -177,7 +177,7 @@ def remarks(report: Report) -> list[str]:
         if "judged" in facts and (speed := result.speeds.get("tokens/s")):
             lines.append(f"speed: {speed:g} tokens/s, {facts['recipe']}, {facts['workload']}; {facts['judged']}")
         if "fallback" in facts:
-            lines.append(f"cost: {facts['recipe']}, {facts['workload']}: {facts['workaround']}")
+            lines.append(f"cost: {facts['recipe']}, {facts['workload']}: {facts['fallback']}")
         if result.outcome == "unsupported" and result.is_served:
             lines.append(f"unsupported: {short(result.id)}: {result.message[:200]}")
     if any(out_of_reach(result, scope) for result in report.results):
