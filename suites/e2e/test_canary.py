@@ -14,6 +14,7 @@ from tqconf.e2e.copying import (
     assert_copies_together,
     assert_copies_with_prefix_hits,
     joining,
+    one_by_one,
 )
 from tqconf.e2e.prefix_hits import assert_repeats_hit
 from tqconf.e2e.server_under_test import ServerUnderTest
@@ -186,3 +187,13 @@ def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed:
 def test_prefix_cache_serves_each_repeat(served: ServerUnderTest, seed: int) -> None:
     """The length is odd, since a hybrid may keep a state only at the end of a prompt that fills its last block."""
     assert_repeats_hit(served, repeated_length(served) | 1, seed)
+
+
+@requirement("E2E-9")
+@needs(Need.LINKS, Need.HTTP_SERVER, Need.SLOTS, Need.MAY_CRASH)
+@judges_deployments
+def test_prompt_that_a_slot_holds_exactly(served: ServerUnderTest, seed: int) -> None:
+    """After an answer of one token, a repeat has nothing left to compute, so the server has to take its state back."""
+    task = copy_task(64, 1, (seed, "held"))
+
+    assert_copies(served, task, task, send=one_by_one(cached=True, id_slot=0))

@@ -16,7 +16,8 @@ from tqconf.subjects.process import SubjectProcess
 from .memory_checks import unplanned_memory
 
 pytestmark = for_deployments
-WORKING_BYTES = 1.5 * GIB  # an estimate of the CUDA context, the graphs and a step's activations
+CONTEXT_BYTES = 1.1 * GIB  # an estimate of the CUDA context and the graphs
+STEP_OVER_MLP = 2  # an estimate of all of a step's activations, over those of its MLP
 SCALE_BITS = 0.25  # that a quantized weight takes for the scale of its group
 OTHER_GPU = "If the GPU has more memory, give --tq-gpu-memory=GIB."
 
@@ -50,7 +51,8 @@ def plan_at_its_own_sizes(
 ) -> tuple[CachePlan, float]:
     """Return the plan, and the bytes that the GPU has for it. Only a size that the flags pin is certain."""
     weights = weight_bytes(process, deployment, memory)
-    room = deployment.gpu_bytes - left_unused(deployment, memory) - weights - WORKING_BYTES
+    room = deployment.gpu_bytes - left_unused(deployment, memory) - weights - CONTEXT_BYTES
+    room -= STEP_OVER_MLP * memory.mlp_bytes
     estimate = (
         f"of {deployment.gpu_bytes / GIB:.0f} GiB, about {weights / GIB:.1f} go to weights "
         f"of {deployment.weight_bits} bits, and about {max(room, 0) / GIB:.1f} are left for the cache"
@@ -82,16 +84,14 @@ def test_server_starts_with_its_own_flags_and_sizes(
         plan_at_its_own_sizes(subject_process, deployment, settings.memory)
     except DoesNotStart as refusal:
         raise Violation("does-not-start", str(refusal)) from None
-    if settings.images_attend_both_ways:
-        raise Inconclusive(
-            "the model's image tokens attend both ways, and no case has those: add --language-model-only"
-        )
+    if settings.not_judged:
+        raise Inconclusive("; ".join(settings.not_judged))
 
 
 def spare_bytes(process: SubjectProcess, deployment: Deployment, settings: EffectiveSettings) -> float:
     """Return what is known to be free while attention runs."""
     memory = settings.memory
-    activations = memory.mlp_bytes_per_token * min(settings.max_chunk, settings.max_context)
+    activations = memory.mlp_bytes
     if not memory.cache_is_pinned:
         return activations + left_unused(deployment, memory)
     plan, room = plan_at_its_own_sizes(process, deployment, memory)

@@ -35,13 +35,17 @@ def test_file_that_cannot_be_checked_here(capsys, file, status, words):
 
 
 def test_every_format_has_the_terminals_answer_and_the_users_command(capsys, tmp_path):
-    assert main(["check", str(LAUNCH / "compose.yml"), "--", f"--tq-report={tmp_path}"]) == 3
+    assert (
+        main(["check", str(LAUNCH / "compose.yml"), "--", f"--tq-report={tmp_path}", f"--junitxml={tmp_path}/j.xml"])
+        == 3
+    )
 
     headline = capsys.readouterr().out.strip().splitlines()[0]
     stored = json.loads((tmp_path / "report.json").read_text())
     assert headline.startswith("COULD NOT TELL: compose.yml")
     assert (stored["verdict"], read_report(tmp_path).verdict) == ("incomplete", "incomplete")
     assert "example/qwen3.6-27b-autoround-int4" in stored["subject"]["command"]
+    assert 'errors="0"' not in (tmp_path / "j.xml").read_text()
     for page in ("report.md", "report.html"):
         assert headline in (tmp_path / page).read_text()
         assert "vllm/vllm-openai:nightly" in (tmp_path / page).read_text()

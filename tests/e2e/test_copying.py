@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -7,8 +8,9 @@ from tqconf.e2e import copying
 from tqconf.e2e.built_in import built_in_servers
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.outcomes.errors import Violation
+from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.api import Reply
+from tqconf.spec.needs import Need
 
 TASK = copy_task(50, 8, seed=0)
 STUCK, SHUFFLED = TASK.answer[:1] * 8, TASK.answer[::-1]
@@ -44,6 +46,15 @@ def symptom_of(task, answers):
 )
 def test_wrong_copy_is_blamed_on_what_the_controls_show(answers, symptom):
     assert symptom_of(TASK, answers) == symptom
+
+
+def test_answer_that_an_unknown_context_may_have_cut_is_not_judged():
+    tested = built_in_servers(real=True)[0]
+    tested = replace(tested, features=tested.features - {Need.KNOWN_CONTEXT})
+    server = SimpleNamespace(generate=lambda *_: Reply("".join(f" t{token}" for token in TASK.answer[:-1])))
+
+    with pytest.raises(Inconclusive, match="does not tell its context"):
+        assert_copies(ServerUnderTest(SimpleNamespace(get=lambda spec: server), tested), TASK)
 
 
 def test_wrong_answer_of_one_token_is_no_loop():

@@ -168,9 +168,21 @@ def test_running_server_does_not_pass_while_its_concurrent_cases_are_spared(tmp_
     with llama.running(
         cached_canary(CANARIES["dense"], gguf=True) / GGUF, f"{llama.QUANTIZED} -c 1024", tmp_path
     ) as url:
-        spared = Ran(tmp_path, f"--tq-server={url}", *selection)
+        spared = Ran(tmp_path, f"--tq-server={url}", *selection, "--junitxml=spared.xml")
         (question,) = spared.report["open_questions"]
         whole = Ran(tmp_path, f"--tq-server={url}", *selection, "--tq-may-crash")
 
     assert (spared.status, whole.status) == (3, 0), spared.output + whole.output
+    assert 'errors="1"' in (tmp_path / "spared.xml").read_text()
     assert question["to_settle"].endswith("--tq-may-crash")
+
+
+def test_wrong_control_is_not_held_against_a_running_server(tmp_path):
+    model = cached_canary(CANARIES["dense"], gguf=True) / GGUF
+    with (
+        llama.running(model, f"{llama.QUANTIZED} -c 256", tmp_path) as url,
+        llama.running(model, "-c 256 --rope-freq-base 10", tmp_path) as control,
+    ):
+        ran = Ran(tmp_path, f"--tq-server={url}", f"--tq-control={control}", "-k", "control")
+
+    assert (ran.status, outcomes(ran.report)) == (3, {"error"}), ran.output

@@ -119,6 +119,14 @@ def test_long_prompt_fails_where_the_spare_memory_is_known(tmp_path):
     assert "Up to --max-model-len" in done.words
 
 
+def test_context_beyond_the_models_positions_is_not_safe(tmp_path):
+    text = "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 " + PLAIN.replace("Qwen3.8-27B", "Qwen3-8B").replace("32768", "45000")
+
+    done, _ = check(tmp_path, script(tmp_path, text))
+
+    assert (done.returncode, "longer than the model's positions" in done.words) == (3, True)
+
+
 def test_llama_server_for_a_gpu_is_not_safe_on_a_cpu(tmp_path):
     path = f"{llama.llama_server().parent}{os.pathsep}{os.environ['PATH']}"
 

@@ -154,3 +154,10 @@ def test_config_is_downloaded_from_the_hub(tmp_path, name, found):
         hub.shutdown()
 
     assert printed.strip() == found
+
+
+def test_config_that_contradicts_the_models_own_is_refused(tmp_path, folder):
+    (tmp_path / "other.json").write_text(json.dumps(CONFIG | {"head_dim": 64}))
+
+    with pytest.raises(BadInput, match="differs from it"):
+        model_of(tmp_path, f"vllm serve {folder}", tmp_path / "other.json")

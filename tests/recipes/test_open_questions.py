@@ -9,6 +9,9 @@ import pytest
 
 from tests import llama
 from tests.support import ROOT
+from tqconf.canaries import CANARIES
+from tqconf.canaries.files import GGUF, cached_canary
+from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.recipes import deployed_model, open_questions
 from tqconf.recipes.deployment_inputs import DeploymentInputs, on_canary_like, variables_to_hide
@@ -22,6 +25,15 @@ RELEASE = "vllm/vllm-openai:v0.35.0"
 STOCK = {"name": "vllm", "version": "0.35.0", "edited files": "none"}
 MTP = "a/Qwen3.8-27B --kv-cache-dtype turboquant_4bit_nc --spec-method mtp --spec-tokens 3"
 COMMANDS = Commands.of("run.sh", None, ["-m", "sm86", "--tq-device=cpu"], is_check=True, on_canary=False)
+POD = f"""apiVersion: v1
+kind: Pod
+spec:
+  containers:
+  - image: {RELEASE}
+    args: [{", ".join(SERVE.split())}]
+    resources:
+      limits: {{limits}}
+"""
 GPU = Gpu(0, "GPU-test", "RTX 3090", 86, "595", 24 * GIB, 24 * GIB, unified=False)
 
 
@@ -66,8 +78,8 @@ def test_plain_deployment_leaves_nothing_open(read, text):
 @pytest.mark.parametrize(
     ("text", "subject", "words"),
     [
-        (f"docker run vllm/vllm-openai:v0.20.0 {SERVE}", STOCK, "version 0.35.0 was run"),
-        (f"docker run vllm/vllm-openai:latest {SERVE}", STOCK, "the image vllm/vllm-openai:latest"),
+        (f"docker run --gpus all vllm/vllm-openai:v0.20.0 {SERVE}", STOCK, "version 0.35.0 was run"),
+        (f"docker run --gpus all vllm/vllm-openai:latest {SERVE}", STOCK, "the image vllm/vllm-openai:latest"),
         (f"docker run a/vllm-openai:v0.35.0 {SERVE}", STOCK, "the image a/vllm-openai"),
         (f"docker run {RELEASE} {SERVE}", STOCK | {"edited files": "vllm/a.py"}, "vllm/a.py"),
         (f"docker run {RELEASE} {SERVE}", STOCK | {"foreign plugins": "genesis"}, "genesis"),
@@ -119,7 +131,9 @@ def test_vllm_of_another_environment_on_the_users_path(read, tmp_path, monkeypat
 
 def test_the_printed_commands_settle_their_questions(read, monkeypatch):
     on_host = f"export PYTHONPATH=/src/fork:$PYTHONPATH\nvllm serve {SERVE}"
-    in_image = f"docker run --entrypoint sh -e LD_PRELOAD=/a.so a/vllm:1 -c 'python3 p.py; vllm serve {SERVE}'"
+    in_image = (
+        f"docker run --gpus all --entrypoint sh -e LD_PRELOAD=/a.so a/vllm:1 -c 'python3 p.py; vllm serve {SERVE}'"
+    )
     for text in (on_host, in_image):
         for word in shlex.split(questions(read(text))[0].to_settle):
             if (name := word.partition("=")[0]).isupper():
@@ -228,3 +242,72 @@ def test_canary_loses_the_flags_that_it_cannot_boot_with(read):
 
     assert served.settings.context == 262144
     assert not {"--enable-extensible-kv-cache", "--model-loader-extra-config"} & {*served.flags.names}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"docker run {RELEASE} {SERVE}", "gives it none"),
+        (f"docker run --gpus device=0 {RELEASE} {SERVE} -tp 2", "needs 2 GPUs, and the file gives it 1"),
+        (f"docker run --gpus 1 {RELEASE} {SERVE} -tp 2", "needs 2 GPUs"),
+        (f"CUDA_VISIBLE_DEVICES=1 vllm serve {SERVE} -tp 2", "needs 2 GPUs"),
+        (f"docker run --gpus all --memory 512m {RELEASE} {SERVE}", "0.5 GiB of RAM"),
+        (POD.format(limits="{nvidia.com/gpu: 1, memory: 512Mi}"), "0.5 GiB of RAM"),
+        (POD.format(limits="{nvidia.com/gpu: 0}"), "gives it none"),
+        (f"vllm serve {SERVE} --enable-lora", "--enable-lora"),
+        (f"vllm serve {SERVE} --spec-model a/small --spec-tokens 3", "a/small"),
+    ],
+)
+def test_what_the_server_needs_and_may_not_get(read, text, words):
+    (question,) = questions(read(text))
+
+    assert words in question.found
+
+
+@pytest.mark.parametrize(("second_gpu", "count"), [(0, 1), (1, 0)])
+def test_second_server_on_the_same_gpu(read, tmp_path, second_gpu, count):
+    servers = [f"CUDA_VISIBLE_DEVICES={gpu} vllm serve {SERVE} &\n" for gpu in (0, second_gpu)]
+    (tmp_path / "two.sh").write_text("".join(servers))
+
+    assert len(questions(DeploymentInputs.of(read_launch("two.sh", "2")))) == count
+
+
+@pytest.mark.parametrize(
+    ("text", "missing"),
+    [
+        ("llama-server -m dense-canary --slot-save-path ./slots", "--slot-save-path ./slots"),
+        ("llama-server -m dense-canary --slot-save-path ./here", None),
+        (f"vllm serve {SERVE} --chat-template ./chat.jinja", "--chat-template"),
+        (f"vllm serve {SERVE} --chat-template /on/another/machine.jinja", None),
+        (f"docker run -v ./here:/model {RELEASE} /models/Qwen3-8B", "--model /models/Qwen3-8B"),
+        (f"docker run -v ./here:/models {RELEASE} /models/Qwen3-8B", "--model /models/Qwen3-8B"),
+        (f"docker run -v /on/another/machine:/models {RELEASE} /models/Qwen3-8B", None),
+    ],
+)
+def test_file_that_the_real_server_will_not_find(read, tmp_path, text, missing):
+    (tmp_path / "here").mkdir()
+
+    found = list(open_questions.about_its_files(read(text).launch, COMMANDS))
+
+    assert missing in str(found) if missing else found == []
+
+
+@pytest.mark.parametrize(("flags", "loads"), [("", True), ("--override-kv llama.attention.head_count_kv=int:4", False)])
+def test_model_that_is_here_has_to_load(read, tmp_path, monkeypatch, flags, loads):
+    monkeypatch.setenv("PATH", str(llama.llama_server().parent), prepend=os.pathsep)
+    monkeypatch.setitem(USER_ENVIRONMENT, "PATH", os.environ["PATH"])
+    (tmp_path / "model.gguf").symlink_to(cached_canary(CANARIES["dense"], gguf=True) / GGUF)
+
+    found = list(open_questions.about_loading(read(f"llama-server -m model.gguf {flags}").recipe, COMMANDS))
+
+    assert found == [] if loads else "did not start on the CPU" in str(found)
+
+
+def test_flag_that_changes_the_model_is_not_passed_on_a_canary(read):
+    inputs = read(f"llama-server -m dense-canary {llama.QUANTIZED} --rope-freq-base 10")
+
+    (question,) = open_questions.about_the_canary(
+        inputs.recipe, inputs.on_canary(inputs.recipe, 1), inputs.model, COMMANDS
+    )
+
+    assert "--rope-freq-base" in question.found

@@ -166,7 +166,7 @@ PAIRS = {
     ),
     "ENG-25": Pair("offset_on_each", REFERENCE, mutant("vllm-precision/decode-scratch-in-the-models-dtype")),
     "ENG-26": Pair("own_flags_and_sizes", deployed(""), deployed("--kv-cache-memory-bytes 200000000")),
-    "E2E-1": Pair("control_copies", CANARY, served(WRONG_TOKEN, control="faulty")),
+    "E2E-1": Pair("control_copies", CANARY, recipe("-c 400", "--rope-freq-base 10")),
     "E2E-2": Pair("test_copies and 200", CANARY, served(WRONG_TOKEN)),
     "E2E-3": Pair("accepted_and_rejected", CANARY, recipe(f"-c 150 {llama.NGRAM}", "--spec-ngram-simple-size-n 64")),
     "E2E-4": Pair("decode_speed and shallow and 1]", recipe("-c 240"), slowed(lambda request: 4, control="right")),

@@ -73,8 +73,9 @@ def serving(answers, seconds=30):
         (stream(f"data: {QUEUE_FULL}"), HarnessError, "too busy.*currently busy"),
         (stream(TOKEN, f"data: {QUEUE_FULL}"), HarnessError, "too busy"),
         (status(503, QUEUE_FULL), HarnessError, "too busy.*currently busy"),
+        (status(502, "<title>502 Bad Gateway</title>"), HarnessError, "its proxy.*Bad Gateway"),
     ],
-    ids=["logprobs", "llama", "named-type", "queue-in-stream", "queue-after-a-token", "queue"],
+    ids=["logprobs", "llama", "named-type", "queue-in-stream", "queue-after-a-token", "queue", "gateway"],
 )
 def test_polite_refusal_is_no_crash(answer, kind, words):
     with serving({"/v1/completions": answer}) as client:

@@ -9,6 +9,7 @@ from tqconf.recipes.deployment_inputs import DeploymentInputs
 from tqconf.recipes.open_questions import Commands
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.report.files import remove_report, write_report
+from tqconf.report.junit import write_junit
 from tqconf.report.model import EXIT_CODES
 from tqconf.text.bad_input import BadInput
 
@@ -18,8 +19,8 @@ _NOT_FOR_A_CHECK = ("--tq-baseline", "--tq-deployment", "--tq-service", "--tq-ch
 def _split_options(options: Namespace) -> tuple[list[str], Namespace]:
     """Return the options of every run, and those that the check itself reads."""
     parser = ArgumentParser("tqconf check", add_help=False, allow_abbrev=False)
-    for name in ("--tq-report", "--tq-model-config"):
-        parser.add_argument(name, type=lambda text: Path(text).expanduser().absolute())
+    for names in (["--tq-report"], ["--tq-model-config"], ["--junitxml", "--junit-xml"]):
+        parser.add_argument(*names, type=lambda text: Path(text).expanduser().absolute())
     own, others = parser.parse_known_args(options.pytest)
     if refused := [word for word in others if word.partition("=")[0] in _NOT_FOR_A_CHECK]:
         raise BadInput(f"a check judges one file as it is, so it does not take {refused[0]}")
@@ -33,10 +34,14 @@ def main(options: Namespace) -> int:
     folder: Path | None = own.tq_report
     if folder:
         remove_report(folder)
+    if own.junitxml:
+        own.junitxml.unlink(missing_ok=True)
     inputs = DeploymentInputs.of(read_launch(options.file, options.service), own.tq_model_config)
     report = judge_deployment(inputs, arguments, folder)
     if folder:
         write_report(report, folder)
+    if own.junitxml:
+        write_junit(report, own.junitxml)
     print(check_screen.verdict(report), flush=True)
     if report.verdict == "fail":
         commands = Commands.of(options.file, options.service, options.pytest, is_check=True, on_canary=False)

@@ -18,6 +18,7 @@ from tqconf.outcomes.measurements import assert_at_least, note
 from tqconf.servers.api import Counters, Reply, Server
 from tqconf.servers.client import Client
 from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.needs import Need
 
 BATCH_TRIES = 3
 LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read late
@@ -86,6 +87,10 @@ def _diagnose(
     engine = served.spec.engine
     if cut_short and served.settings.speculation and engine and "last-step-lost" in engine.own_symptoms:
         return seen_as("last-step-lost", "they are all that came, though the server counts the whole answer")
+    if tokens and tokens == task.answer[: len(tokens)] and Need.KNOWN_CONTEXT not in served.spec.meets:
+        return Inconclusive(f"{miss}; the answer is right as far as it goes, and the server does not tell its context")
+    if served.spec.is_control and isinstance(served.spec.source, str):
+        return Inconclusive(f"the server of --tq-control is wrong, so it cannot be compared with: {miss}")
     lost = what_was_lost(task, tokens)
     control_copies = served.ask_control(lambda control: copies(control.connect()))
     if control_copies is False:

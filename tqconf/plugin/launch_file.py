@@ -68,6 +68,10 @@ class LaunchFile:
         if self.why_cannot_run:
             return
         served = self.inputs.on_canary(self.recipe, self.recipe.settings.gpus) if self.inputs else self.recipe
+        if served.canary:
+            yield from open_questions.about_its_files(self.launch, self.commands)
+        if self.inputs and served.launch:
+            yield from open_questions.about_loading(self.recipe, self.commands)
         if self.inputs and self.model and not served.launch:  # the kernel and engine layers have its model's shape
             is_named = bool(arch or gpu)
             yield from open_questions.faults_not_looked_for(

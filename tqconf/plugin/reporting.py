@@ -18,6 +18,7 @@ from tqconf.recipes.variants import UNCHANGED
 from tqconf.report import screen, summary
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
+from tqconf.report.junit import add_open_questions
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, OpenQuestion, Quantization, Result
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import Need
@@ -163,6 +164,9 @@ class Reporter:
 
     def pytest_unconfigure(self) -> None:
         """Print the verdict last, however the run ended."""
+        junit = self._config.getoption("xmlpath", None) and path_option(self._config, "xmlpath")
+        if junit and junit.is_file() and self._report.verdict == "incomplete":
+            add_open_questions(self._report, junit)
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal is not None:
             report = redacted(self._report)

@@ -1,5 +1,6 @@
 """Find the shape of a deployment's model. No other model's shape ever takes its place."""
 
+import filecmp
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -109,12 +110,14 @@ def _from_the_hub(name: str, launch: Launch) -> Path | None:
     return None
 
 
-def _own_file(name: str, launch: Launch) -> Path | None:
+def _config_file(name: str, launch: Launch, given: Path | None) -> Path | None:
     is_gguf = name.lower().endswith(".gguf")
-    found = locate(launch.path, launch.server, name if is_gguf else f"{name}/config.json")
-    if isinstance(found, Path):
-        return found
-    return None if is_gguf or not name else _from_the_hub(name, launch)
+    own = locate(launch.path, launch.server, name if is_gguf else f"{name}/config.json")
+    if not isinstance(own, Path):
+        return given or (None if is_gguf or not name else _from_the_hub(name, launch))
+    if given and not filecmp.cmp(own, given, shallow=False):
+        raise BadInput(f"the model's own {own} is here, and {given} differs from it: drop --tq-model-config")
+    return own
 
 
 def _bits_named_in(text: str) -> int:
@@ -145,7 +148,7 @@ def find_model(launch: Launch, config_file: Path | None) -> DeployedModel | None
         return DeployedModel(config, f"{canary.name}, which the suite writes", weight_bits=16)
     if config_file and config_file.is_dir():
         config_file /= "config.json"
-    if path := config_file or _own_file(name, launch):
+    if path := _config_file(name, launch, config_file):
         config = _read_gguf(path) if path.suffix.lower() == ".gguf" else _read_config(path)
         if not _has_attention_heads(config):
             raise BadInput(f"{path} does not give the number and the size of the model's attention heads")

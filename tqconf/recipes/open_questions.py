@@ -1,5 +1,6 @@
 """Find all that a run of a user's launch file assumes, drops or leaves unjudged. Any of it rules out a pass."""
 
+import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from tqconf.recipes.deployed_model import DeployedModel
 from tqconf.recipes.deployment_inputs import DeploymentInputs
 from tqconf.recipes.hami import check_hami
 from tqconf.recipes.launch_files.launch import Launch
+from tqconf.recipes.start_checks import lacking_resources, missing_files, why_it_does_not_load
 from tqconf.recipes.which_build import command_in_image, questions_about_the_build
 from tqconf.report.model import OpenQuestion, Result
 from tqconf.servers.engines.base import Recipe
@@ -91,9 +93,13 @@ def about_a_deployment(
         yield OpenQuestion(found, in_image if launch.server.container else on_host, about_the_subject=True)
     if flags := inputs.flags_not_given:
         found = f"The build was not given {', '.join(flags)}, since a check runs no code or machine that a file names."
-        yield OpenQuestion(found, commands.real_command, about_the_subject=any(flag.endswith("-cls") for flag in flags))
+        yield OpenQuestion(found, commands.real_command, about_the_subject=True)
     if flags := recipe.engine.unexercised_flags(recipe):
         yield OpenQuestion(f"Only the real server shows what {', '.join(flags)} does.", commands.real_model)
+    if drafter := recipe.engine.own_drafter(recipe):
+        found = f"A stand-in took the place of the draft model {drafter}, whose shape and weights were not judged."
+        yield OpenQuestion(found, commands.real_model)
+    yield from (OpenQuestion(found, step) for found, step in lacking_resources(launch))
     for level, text in [*check_hami(launch.variables), *recipe.engine.lint(recipe)]:
         if level == "problem":
             yield OpenQuestion(f"The file has a mistake: {text}.", f"correct it, and then: {shlex.join(commands.same)}")
@@ -112,9 +118,29 @@ def about_the_canary(
     if given.settings.speculation and not served.settings.speculation:
         found = f"The canary has no drafter for {given.settings.speculation}, so it was served without speculation."
         yield OpenQuestion(found, commands.real_model)
+    engine = given.engine
+    changes = [name for name in given.flags.names if re.fullmatch(engine.changes_the_model, name.partition(".")[0])]
+    if changes:
+        yield OpenQuestion(
+            f"The canary was served without {', '.join(changes)}, which changes the model.", commands.real_model
+        )
     if model and served.canary and (differences := model.unlike(served.canary)):
         found = f"The model's attention has {', '.join(differences)}, and no canary's does."
         yield OpenQuestion(found, commands.real_model)
+
+
+def about_its_files(launch: Launch, commands: Commands) -> Iterator[OpenQuestion]:
+    """Yield the files that the real server needs and will not find. Its stand-in does without them."""
+    for flag in missing_files(launch):
+        yield OpenQuestion(
+            f"The server will not find {flag}.", f"correct that path, and then: {shlex.join(commands.same)}"
+        )
+
+
+def about_loading(recipe: Recipe, commands: Commands) -> Iterator[OpenQuestion]:
+    """Yield a question if the model's own files are here, and the build does not load them."""
+    if (trial := recipe.engine.for_a_trial_load(recipe)) and (why := why_it_does_not_load(trial)):
+        yield OpenQuestion(f"With its real files, the server did not start on the CPU: {why}", commands.real_model)
 
 
 def about_the_gpu(recipe: Recipe, gpu: Gpu | None, names_a_target: bool, commands: Commands) -> Iterator[OpenQuestion]:

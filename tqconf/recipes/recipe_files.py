@@ -1,5 +1,6 @@
 """Read a launch file of any format, or a recipe that ships with the suite."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tqconf.paths import FIXTURES
@@ -40,7 +41,9 @@ def _read(path: Path, service: str | None, option: str) -> Launch:
         kind, servers = servers_in_file(file_context)
     except RecursionError:
         raise BadInput("it is nested too deeply to be read") from None
-    return launch_of(file_context, kind, choose(servers, service, option), service)
+    server = choose(servers, service, option)
+    others = [other for other in servers if other is not server and other.is_sure and kind != "manifest"]
+    return replace(launch_of(file_context, kind, server, service), other_servers=others)
 
 
 def _about(path: Path, error: BadInput) -> BadInput:

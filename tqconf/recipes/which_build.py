@@ -144,7 +144,7 @@ def questions_about_the_build(
             yield question(f"The log is from {version}, and {other}.", "tqconf check THE_FILE_THAT_STARTS_THE_SERVER")
     elif program := _other_program(launch, installed):
         first_on_path = f"put that first on your PATH, and then: {again}"
-        beside = f"install the suite in that environment, and there: {again}"
+        beside = f"with the suite installed in the environment that this uses, and no wrapper in the file: {again}"
         yield question(
             f"The file starts {program}, and that was not run.", first_on_path if installed.launch else beside
         )

@@ -42,7 +42,7 @@ def remedies_of(report: Report) -> str | None:
     if not report.deployment or report.deployment.remedies is None:
         return None
     if not report.deployment.remedies:
-        return "No change that was tried mends it. Follow what each fault says, or use an unquantized cache."
+        return "No change that was tried mends it. Follow what each fault above says."
     best, *others = report.deployment.remedies
     result = "mends these failures" if best.still_open else "makes it safe"
     lines = [

@@ -191,7 +191,7 @@ class Report:
         if self.counts()["failed"] and not self.counts()["passed"] and self.baseline and not self.baseline.worse:
             found = "No case passed. The baseline expects each failure, but nothing was shown to work."
             questions.append(OpenQuestion(found, "select more cases"))
-        if self.scope.quantization == "not shown":
+        if self.scope.quantization == "not shown" and self.counts()["passed"]:
             found = "Nothing showed that the cache is quantized, and the other cases pass without that too."
             step = "give a canary or a control; or, for an engine that has no means to show it, --tq-assume-quantized"
             questions.append(OpenQuestion(found, step))

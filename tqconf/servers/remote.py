@@ -14,7 +14,7 @@ from tqconf.servers.client import Client
 from tqconf.servers.engines import all_engines
 from tqconf.servers.engines.base import ServingEngine
 from tqconf.servers.server_spec import CONTROL, GIVEN, ServerSource, ServerSpec
-from tqconf.servers.transport import Transport
+from tqconf.servers.transport import Gone, Transport
 from tqconf.spec.needs import Need
 from tqconf.text.bad_input import BadInput
 from tqconf.text.redaction import remember
@@ -33,13 +33,14 @@ def connect(url: str, seconds: float, *, chat_only: bool = False) -> Client:
         raise BadInput(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
     root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1"))
     transport = Transport(root, seconds, os.environ.get("TQCONF_API_KEY", "").strip())
+    transport.is_watched = False
     return Client(transport, all_engines(), chat_only=chat_only)
 
 
 def _speculates(client: Client) -> bool:
     """Tell whether a canary's server may draft: it does on a prompt that any drafter has a go at, or has no counter."""
     task = hop_task(100, "probe", stride=32)
-    with suppress(Violation):  # the first case will meet this again, and report it
+    with suppress(Gone, Violation):  # the first case will meet this again, and report it
         client.generate(task.prompt, len(task.answer))
         counters = client.counters()
         return counters is None or counters.drafted > 0
@@ -52,6 +53,8 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
     try:
         info = client.info()
         owner = str(client.model_entry().get("owned_by"))
+    except Gone:
+        raise HarnessError(f"no server answers at {url}") from None
     except Violation as failure:
         raise HarnessError(f"no server answers at {url}: {failure}") from None
     engine = next((engine for engine in all_engines() if engine.is_owner(owner)), None)
@@ -90,7 +93,7 @@ class RemoteServers(ServerSource):
             try:
                 impatient = connect(url, min(self._seconds, 20), chat_only=chat_only)
                 impatient.generate("Hello" if chat_only else [16, 17], 1)
-            except Violation:
+            except (Gone, Violation):
                 raise HarnessError("the server has not come back since an earlier case") from None
             client.transport.broken = False
         return client

@@ -31,6 +31,10 @@ class Rejected(HarnessError):
     """The server declined a request, and said why."""
 
 
+class Gone(Inconclusive):
+    """A server that someone else started has ended between two requests."""
+
+
 class ControlFailed(Inconclusive):
     """The control crashed or hung, which says nothing about the server that it is compared with."""
 
@@ -45,6 +49,7 @@ class Transport:
         self.url = httpx.URL(url)
         self.seconds = seconds
         self.is_control = False
+        self.is_watched = True  # whether the suite started it, and so can tell a crash from a stop
         self.broken = False  # it has crashed or hung, even if it still reports itself healthy
         self.health_paths: set[str] = set()  # a server whose engine is dead answers these with a server error
         self._explain = explain or (lambda: ("", None))
@@ -176,6 +181,10 @@ class Transport:
         except _AnswerTooLong as error:
             raise self.failure("endless-answer", str(error)) from None
         except httpx.HTTPError as error:
+            if isinstance(error, httpx.ConnectError) and not self.is_watched:
+                self.broken = True
+                found = "the server no longer takes connections, and no request of the suite was under way"
+                raise Gone(f"{found}. Its log tells whether it crashed or was stopped: tqconf diagnose LOG") from None
             raise self.failure("crash", f"{after}the server stopped answering ({type(error).__name__})") from None
 
     def _error_in_stream(self, text: str, *, has_begun: bool) -> Exception:
@@ -188,14 +197,14 @@ class Transport:
     def _refusal(self, status: int, text: str, said: str, after: str = "") -> Exception:
         if status in (401, 403) and not after:
             return HarnessError(f"{said}: put the server's key in TQCONF_API_KEY")
-        if status in (407, 408, 429) or (status == 503 and not after and self._is_only_busy(text)):
+        if status in (407, 408, 429) or (status in (502, 503, 504) and not after and self._is_only_busy(text)):
             return _too_busy(said)
         if status < 500 or status == 501 or "--jinja" in text:  # llama-server answers 500 to tools without that flag
             return Rejected(f"the server rejected a request: {said}")
         return self.failure("crash", after + said)
 
     def _is_only_busy(self, text: str) -> bool:
-        """Tell a full queue from a dead engine, which also gives 503. A gateway may pass on only the paths of /v1."""
+        """Tell a full queue or a gateway's error from a dead engine. A gateway may pass on only the paths of /v1."""
         if "engine has faulted" in text:  # vLLM with --enable-fault-tolerance, which stays up
             return False
         answers = (self._ask_briefly(path) for path in (*self.health_paths, "/v1/models"))

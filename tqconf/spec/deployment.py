@@ -39,7 +39,7 @@ class EffectiveSettings:
     max_requests: int
     max_context: int
     max_chunk: int
-    images_attend_both_ways: bool
+    not_judged: tuple[str, ...]  # what it does that no case can judge, each with what to change
     memory: "MemorySettings"
 
     def describe(self, preset: str, graph_mode: str) -> str:
@@ -71,7 +71,7 @@ class MemorySettings:
     measured_margin_bytes: int | None  # the least that stays free if the cache is sized after the warm-up; else None
     offloaded_weight_bytes: float
     attention_layers: int
-    mlp_bytes_per_token: int  # of activations that the planner counts, and that are free while attention runs
+    mlp_bytes: int  # the activations of the largest step, which are free while attention runs
 
 
 class DoesNotStart(Inconclusive):

@@ -64,7 +64,8 @@ def _gpus(service: Service) -> list[str]:
     names = [name for request in requests for name in service.texts(request.get("device_ids"))]
     if any("=" in name for name in names):  # as in nvidia.com/gpu=0
         return [word for name in names for word in ("--device", name)]
-    return ["--gpus", f'"device={",".join(names)}"' if names else "all"]
+    counts = [count for request in requests if (count := service.text(request.get("count")) or "").isdigit()]
+    return ["--gpus", f'"device={",".join(names)}"' if names else counts[0] if counts else "all"]
 
 
 def _add_volume(service: Service, container: Container, volume: Entry) -> None:

@@ -65,6 +65,13 @@ def _init_setup(file_context: LaunchFileContext, entry: Entry, config_maps: Conf
     return setup_in_container(file_context, container, [*container.entrypoint, *container.arguments])
 
 
+def _limits(entry: Entry) -> list[str]:
+    """Return a container's GPUs and its limit on memory, as options of `docker run`."""
+    memory = re.fullmatch(r"([\d.]+[KMG]?)i?", entry.text_at("resources", "limits", "memory") or "")
+    gpus = entry.text_at("resources", "limits", "nvidia.com/gpu") or "all"
+    return ["--gpus", gpus, *(["--memory", memory[1].lower()] if memory else [])]
+
+
 def _container(file_context: LaunchFileContext, entry: Entry, config_maps: ConfigMaps) -> Container:
     variables: dict[str, str] = {}
     unseen = None
@@ -113,7 +120,7 @@ def _container(file_context: LaunchFileContext, entry: Entry, config_maps: Confi
             raise refusal(f"{words.where}: Kubernetes takes a list here", "give the manifest that the cluster runs")
     workdir = entry.text_at("workingDir")
     return Container(
-        run=["docker", "run", "--rm", "--gpus", "all", "--ipc", "host", *(["--workdir", workdir] if workdir else [])],
+        run=["docker", "run", "--rm", *_limits(entry), "--ipc", "host", *(["--workdir", workdir] if workdir else [])],
         image=entry.text_at("image"),
         entrypoint=(command.words(expand) or None) if command else None,
         arguments=arguments.words(expand) if arguments else [],

@@ -82,6 +82,7 @@ class Launch:
     server: FoundServer = field(repr=False)
     written: Sequence[WrittenFlag] = field(repr=False)
     files: Mapping[Path, str] = field(repr=False)
+    other_servers: Sequence[FoundServer] = field(default=(), repr=False)  # that the file starts on the same machine
 
     def inherits(self, name: str) -> bool:
         """Tell whether the server would get this variable from the shell that runs tqconf."""

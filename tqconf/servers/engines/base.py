@@ -122,6 +122,8 @@ class ServingEngine(ABC):
         NOTHING  # they bring code or machines that take part in serving, so it cannot judge them
     )
     reaches_outside: ClassVar[str] = NOTHING  # they name files or addresses, and change no answer
+    reads_files: ClassVar[str] = "--model"  # the server does not start if the file that one of these names is missing
+    changes_the_model: ClassVar[str] = NOTHING  # they change what the model computes, and do not fit a canary
     package: ClassVar[str | None] = None  # the Python package that has to be installed for that command
     needs_model: ClassVar[bool] = True  # whether a recipe must name one
     takes_uuids: ClassVar[bool] = True  # in CUDA_VISIBLE_DEVICES, as CUDA itself does
@@ -182,6 +184,14 @@ class ServingEngine(ABC):
     def unexercised_flags(self, recipe: Recipe) -> list[str]:
         """Return the flags that change how the cache is used, in a way that only the real server shows."""
         return []
+
+    def own_drafter(self, recipe: Recipe) -> str | None:
+        """Return the name or the path of the draft model, if its weights are missing from the estimate of memory."""
+        return None
+
+    def for_a_trial_load(self, recipe: Recipe) -> Recipe | None:
+        """Return the recipe such that it opens its real files on the CPU with little memory, if the engine can."""
+        return None
 
     def asks_for_a_gpu(self, recipe: Recipe) -> bool | None:
         """Tell whether the server is to run on a GPU. None if it takes one where there is one."""

@@ -107,6 +107,8 @@ class LlamaServer(LlamaServerApi, ServingEngine):
     image = r"llama[-._]?(server|cpp)"
     brings_code = r"--(rpc|models-(dir|preset))"
     reaches_outside = r"--(hf-.*|.*-url|docker-repo|log-file|.*-cache-(dynamic|static)|path|ssl-.*|models-.*)|-hf.*"
+    reads_files = r"--(model(-draft)?|mmproj|lora|(chat-template|grammar|api-key)-file|slot-save-path|ssl-.*-file)|-mm"
+    changes_the_model = r"--(lora.*|rope-.*|yarn-.*|override-kv)"
     installed_launch = ("llama-server",)
     needs_model = False  # it can download one, with -hf
     own_symptoms = frozenset({"last-step-lost"})
@@ -169,6 +171,15 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         downloaded = (recipe.flags.value(name) for name in ("--hf-repo", "-hf", "-hfr", "--model-url", "-mu"))
         return str(recipe.model) or next(filter(None, downloaded), "").rsplit(":", 1)[0]
 
+    def for_a_trial_load(self, recipe: Recipe) -> Recipe | None:
+        """The weights are only mapped, so this takes about as long as reading the file."""
+        if not os.path.isfile(str(recipe.model)):
+            return None
+        placing = r"--(device.*|.*-device|override-tensor.*|tensor-split|split-mode|main-gpu|no-mmap|mlock)"
+        placing += r"|-(devd?|otd?|ts|sm|mg)"
+        sparing = [flag for flag in ("--no-warmup", "--no-repack") if flag in _offered(self._installed_help(recipe))]
+        return recipe.without_flags(f"{placing}|{self.reaches_outside}").with_flags("--ctx-size", "512", *sparing)
+
     def asks_for_a_gpu(self, recipe: Recipe) -> bool | None:
         variables = USER_ENVIRONMENT | dict(recipe.environment)
         layers = [item[-1] for item in recipe.flags.items if item[0] in ("-ngl", "--gpu-layers", "--n-gpu-layers")]
@@ -221,6 +232,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         return mode not in (None, "none") and not says_how_many
 
     def command(self, recipe: Recipe, host: str, port: int, gpu: Gpu | None) -> Command:
+        recipe = recipe.without_flags("--api-prefix")  # which would move the paths that the suite asks
         cleanup = []
         if self._launches_directly(recipe):
             slots = tempfile.mkdtemp(prefix="tqconf-slots-")

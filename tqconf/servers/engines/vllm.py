@@ -51,7 +51,7 @@ _COST_OF_GRAPH_MODE = {
 _PARALLEL_SIZES = ("--tensor-parallel-size", "--pipeline-parallel-size", "--prefill-context-parallel-size")
 _UNEXERCISED = re.compile(
     r"--((pipeline|data|decode-context|prefill-context)-parallel-size|kv-offloading-size|ubatch-size|enable-dbo"
-    r"|kv-sharing-fast-prefill|use-replayssm|mm-encoder-only|diffusion-config)"
+    r"|enable-lora|kv-sharing-fast-prefill|use-replayssm|mm-encoder-only|diffusion-config)"
 )
 _USUAL_VALUES = {
     "--distributed-executor-backend": ("mp", "uni"),
@@ -111,6 +111,8 @@ class Vllm(ServingEngine):
         r"--(trust-remote-code|otlp-.*|.*-events-config|profiler-config|log-config-file|ssl-.*|enable-ssl-refresh"
         r"|root-path|master-.*|download-dir|distributed-executor-backend)"
     )
+    reads_files = r"--(model|tokenizer|chat-template|hf-config-path|ssl-(keyfile|certfile|ca-certs))"
+    changes_the_model = r"--(hf-overrides|rope-.*|lora-modules)"
     takes_uuids = False  # releases before 0.24.0 call int() on each name
     default_chunk = 2048
     host_bytes = 4 * GIB  # two processes that import vLLM, of which one has a CUDA context and compiles
@@ -178,6 +180,10 @@ class Vllm(ServingEngine):
 
     def model_name(self, recipe: Recipe) -> str:
         return recipe.flags.value("--hf-config-path") or str(recipe.model)
+
+    def own_drafter(self, recipe: Recipe) -> str | None:
+        model = drafter_fields(recipe).get("model")
+        return None if model in (None, "ngram", "[ngram]", recipe.model) else str(model)
 
     def asks_for_a_gpu(self, recipe: Recipe) -> bool | None:
         return True

@@ -1,10 +1,13 @@
 """What the build's own configuration makes of a deployment's flags and model."""
 
 import json
+import os
 import re
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 from pydantic import ValidationError
 
@@ -23,6 +26,7 @@ _BEYOND_A_DRY_WORKER = re.compile(
     r"|enable_(sleep_mode|cumem_allocator|dbo|eplb|elastic_ep)|ubatch_size"
 )
 _OF_THE_EMULATION = re.compile(r"flashinfer|not installed|cumem|sleep mode|\bray\b|available GPUs", re.IGNORECASE)
+_LIFTS_THE_LIMIT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _EXTENSIBLE_CACHE = "vllm.v1.worker.extensible_kv_cache"
 
 
@@ -119,6 +123,8 @@ def _memory_settings(config: Any) -> MemorySettings:
     expert_width = (getattr(text, "moe_intermediate_size", 0) or 0) * (getattr(text, "num_experts_per_tok", 0) or 0)
     width = expert_width or getattr(text, "intermediate_size", 0)
     width = min(width) if isinstance(width, list) else width
+    scheduler = config.scheduler_config
+    tokens = min(scheduler.max_num_batched_tokens, model.max_model_len * scheduler.max_num_seqs)
     offloading = getattr(getattr(config, "offload_config", None), "uva", cache)
     return MemorySettings(
         share=getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization),
@@ -126,7 +132,7 @@ def _memory_settings(config: Any) -> MemorySettings:
         measured_margin_bytes=margin,
         offloaded_weight_bytes=getattr(offloading, "cpu_offload_gb", 0) * GIB,
         attention_layers=sum(kind != "linear_attention" for kind in layer_types),
-        mlp_bytes_per_token=3 * 2 * width // config.parallel_config.tensor_parallel_size,  # gate, up and their product
+        mlp_bytes=3 * 2 * width * tokens // config.parallel_config.tensor_parallel_size,  # gate, up and their product
     )
 
 
@@ -139,6 +145,17 @@ def _scoring_options(config: Any) -> tuple[str, ...]:
         "window": config.model_config.get_sliding_window() and "sliding_window" not in skipped,
     }
     return tuple(option for option in has if has[option])
+
+
+def _not_judged(deployment: Deployment, config: Any) -> Iterator[str]:
+    if getattr(config.model_config, "is_mm_prefix_lm", False):
+        yield "the model's image tokens attend both ways, and no case has those: add --language-model-only"
+    if os.environ.get(_LIFTS_THE_LIMIT):
+        arguments = engine_arguments(deployment.flags)
+        positions = {name: arguments[name] for name in ("max_model_len", "hf_overrides") if name in arguments}
+        with mock.patch.dict(os.environ, {_LIFTS_THE_LIMIT: "0"}):
+            if not takes_model(json.loads(deployment.model), **positions):
+                yield "the context is longer than the model's positions, which can give NaN: lower --max-model-len"
 
 
 def settings_of(deployment: Deployment) -> EffectiveSettings:
@@ -164,6 +181,6 @@ def settings_of(deployment: Deployment) -> EffectiveSettings:
         max_requests=scheduler.max_num_seqs,
         max_context=model.max_model_len,
         max_chunk=scheduler.max_num_batched_tokens,
-        images_attend_both_ways=bool(getattr(model, "is_mm_prefix_lm", False)),
+        not_judged=tuple(_not_judged(deployment, config)),
         memory=_memory_settings(config),
     )
