@@ -4,7 +4,7 @@
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
 #   make test                      the project's own tests
-#   make test-releases             install eight vLLM releases, write and check docs/release-table.md, and bisect them
+#   make test-releases             install eight vLLM releases, check fixtures/findings.yaml against them, and bisect them
 #   make test-servers              the slow tests of a real server, and of a trained model; those that time it need an idle machine
 #   make test-workflows            most cases on stock vLLM, and what takes several runs of it: baselines, `matrix`, plugins and scripts
 #   make test-verdicts             each row of the tables of verdicts and outcomes, what a run leaves out, and what counts as evidence
@@ -57,7 +57,6 @@ test: .venv/ready
 test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-$(NEWEST_VLLM)/ready
 	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
 	    > .venvs/release-table.md || test $$? = 1
-	mv .venvs/release-table.md docs/release-table.md
 	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_bisect.py $(ARGS)
 
 test-servers: .venv/ready $(LLAMA)

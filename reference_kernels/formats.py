@@ -1,4 +1,4 @@
-"""Where each field of a token's key and value lies in its cache slot. docs/format.md is the spec."""
+"""Where each field of a token's key and value lies in its cache slot. docs/own-kernels.md has the spec."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Plant one change at a time, run the suite, and print a table of what caught it. docs/mutants.md has the last one.
+"""Plant one change at a time, run the suite, and print a table of what caught it.
 
 Run it with a Python that has the vLLM release which the mutants were written for: `make mutants` does.
 """

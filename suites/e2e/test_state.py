@@ -1,4 +1,4 @@
-"""Whatever the engine keeps between steps decides some token. docs/serving.md has the list."""
+"""Whatever the engine keeps between steps decides some token. docs/how-it-works.md has the list."""
 
 from collections.abc import Sequence
 from itertools import pairwise

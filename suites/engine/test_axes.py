@@ -1,4 +1,4 @@
-"""Every axis on every path. Each case takes two layers through all paths; docs/coverage.md shows which pairs meet."""
+"""Every axis on every path. Each case takes two layers through all paths; docs/requirements.md lists the gaps."""
 
 from dataclasses import replace
 from itertools import product

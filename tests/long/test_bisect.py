@@ -6,8 +6,9 @@ from itertools import pairwise
 import pytest
 
 from tests.history import History
-from tests.support import ROOT, tqconf, vllm_python
+from tests.support import tqconf, vllm_python
 from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
+from tools.faults_page import release_marks
 from tools.patches import BACKEND
 from tqconf.builds.installing import locate
 from tqconf.spec.catalog import faults
@@ -16,19 +17,11 @@ BUILT = ["_version.py", "*.so", "vllm-rs", "third_party", "__pycache__"]  # what
 EMULATED = ["--", "-m", "sm86", "--tq-device=cpu"]
 
 
-def row_of_release_table(slug):
-    lines = (ROOT / "docs" / "release-table.md").read_text().splitlines()
-    releases, cells = (
-        line.strip("| ").split(" | ")[1:] for line in lines if line.startswith(("| Fault", f"| `{slug}`"))
-    )
-    return dict(zip(releases, cells, strict=True))
-
-
 @pytest.mark.parametrize(
     ("slug", "change"), [("workspace-locked-decode", ("X", ".")), ("verify-trusts-host-lengths", (".", "X"))]
 )
 def test_releases_change_where_the_table_says(slug, change, tmp_path):
-    row = row_of_release_table(slug)
+    row = release_marks(slug)
     releases = list(row)
     expected = [new for old, new in pairwise(releases) if (row[old], row[new]) == change]
 

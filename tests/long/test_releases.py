@@ -12,29 +12,9 @@ from tests.vllm_edits import WORKSPACE_RESERVED
 from tools.patches import NO_VERIFY_GRAPHS
 from tools.planting import EditedBuild
 from tqconf.scripts.assembly import assemble, scripted_faults
+from tqconf.spec.catalog import load_fixture
 
-ALWAYS = {
-    "prefill-drops-cached-prefix",
-    "long-prefill-out-of-memory",
-    "ampere-key-clip",
-    "fp16-metadata-overflow",
-    "odd-head-size",
-    "head-size-512",
-    "softcap-alibi-ignored",
-}
-VERIFY = {"verify-graph-drops-context", "verify-trusts-host-lengths"}
-UNRESERVED = {"workspace-locked-decode", "workspace-locked-prefill"}
-UNCHUNKED, BF16 = {"workspace-locked-unchunked"}, {"ampere-bf16-compile"}
-RELEASES = {
-    "0.20.0": BF16 | {"hybrid-refused", "capture-host-read"},
-    "0.21.0": BF16 | VERIFY | UNCHUNKED | UNRESERVED,
-    "0.23.0": BF16 | VERIFY | UNCHUNKED | UNRESERVED,
-    "0.24.0": BF16 | VERIFY | UNCHUNKED,
-    "0.26.0": VERIFY | UNCHUNKED | {"auto-dtype-at-boot"},
-    "0.30.0": VERIFY | UNCHUNKED,
-    "0.35.0": VERIFY | UNCHUNKED | {"unquantized-layers-waste-cache"},
-    "0.36.0": VERIFY | UNCHUNKED | {"unquantized-layers-waste-cache"},
-}
+FINDINGS = load_fixture("findings")
 NEWEST = ["0.35.0", "0.36.0"]
 
 
@@ -42,11 +22,12 @@ def report_of(version):
     return json.loads((ROOT / ".venvs" / "matrix" / version / "report.json").read_text())
 
 
-@pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.parametrize("version", FINDINGS["releases"])
 def test_release(version):
     report = report_of(version)
+    named = [(name, entry) for name, entry in FINDINGS["failures"].items() if "summary" not in entry]
 
-    assert faults(report) == ALWAYS | RELEASES[version]
+    assert faults(report) == {name for name, entry in named if version in entry["found_in"]}
     assert outcomes(report) <= {"passed", "failed", "unsupported"}
 
 

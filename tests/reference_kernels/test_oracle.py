@@ -51,7 +51,7 @@ def test_packing_is_one_little_endian_integer(bits, data):
 
 
 def test_slot_worked_out_by_hand():
-    """The example of docs/format.md."""
+    """The example of docs/own-kernels.md."""
     key, value = torch.tensor([2.0, 0, 0, 0, 0, 0, 0, 0]), torch.arange(8.0) - 1
 
     slot = oracle.encode(key, value, SlotFormat.of("3bit_nc", 8))

@@ -9,10 +9,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support import ROOT
 from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.scripts.parts.verdict import Observation, control, exit_code, judge, unless_refused
-from tqconf.spec.catalog import faults
+from tqconf.spec.catalog import faults, load_fixture
 from tqconf.text.redaction import redact
 
 SCRIPTS = {slug: assemble(slug) for slug in scripted_faults()}
@@ -22,10 +21,9 @@ WRONG = Observation("A sum", "4", "5", right=False)
 
 
 def test_every_known_fault_of_the_tested_release_has_a_script():
-    rows = [line.strip("| ").split(" | ") for line in (ROOT / "docs" / "release-table.md").read_text().splitlines()]
-    column = rows[0].index("0.35.0")
+    failures = load_fixture("findings")["failures"]
 
-    present = {row[0].strip("`") for row in rows if row[column : column + 1] == ["X"]} & faults().keys()
+    present = {name for name, entry in failures.items() if "0.35.0" in entry["found_in"]} & faults().keys()
 
     assert "long-prefill-out-of-memory" in present
     assert present - SCRIPTS.keys() == set()

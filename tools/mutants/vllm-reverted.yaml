@@ -1,4 +1,4 @@
-# Fixes that vLLM made since 0.20.0, taken out of 0.35.0 again. docs/known-faults.md has the release of each.
+# Fixes that vLLM made since 0.20.0, taken out of 0.35.0 again. docs/faults.md has the release of each.
 
 - subject: vllm
   layer: engine

@@ -1,6 +1,6 @@
 """Real architectures whose weights are set by formula, so that they copy their prompt through the KV cache.
 
-After token x, greedy decoding gives the token that followed x earlier. docs/serving.md says what that can show.
+After token x, greedy decoding gives the token that followed x earlier. docs/how-it-works.md says what that shows.
 """
 
 import re

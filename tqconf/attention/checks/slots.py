@@ -66,7 +66,7 @@ def assert_stored(slots: Tensor, keys: Tensor, values: Tensor, fmt: SlotFormat) 
 
 @dataclass(frozen=True)
 class VllmSlots:
-    """The `CacheFormat` of docs/format.md."""
+    """The `CacheFormat` of vLLM's layout, which docs/own-kernels.md describes."""
 
     slot: SlotFormat
 
