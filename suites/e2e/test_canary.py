@@ -44,7 +44,7 @@ def test_control_copies(served: ServerUnderTest, seed: int) -> None:
     try:
         assert_copies(control, hop_task(min(2000, longest_prompt(control.context_length())), seed))
     except ControlFailed as failure:  # here the control is what is under test
-        raise Violation("crash", str(failure)) from None
+        raise Violation("crash", str(failure), signature=failure.signature) from None
 
 
 @requirement("E2E-2")

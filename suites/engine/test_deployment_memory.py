@@ -83,7 +83,8 @@ def test_server_starts_with_its_own_flags_and_sizes(
         settings = drivers.settings_of(deployment)
         plan_at_its_own_sizes(subject_process, deployment, settings.memory)
     except DoesNotStart as refusal:
-        raise Violation("does-not-start", str(refusal)) from None
+        builds_error = str(refusal).partition(": ")[2]
+        raise Violation("does-not-start", str(refusal), signature=builds_error) from None
     if settings.not_judged:
         raise Inconclusive("; ".join(settings.not_judged))
 

@@ -16,7 +16,7 @@ from tqconf.report.model import Report, Result, Scope
 RESULTS = {
     "good": Result("suites/kernels/a.py::good", "KER-7", "passed"),
     "known": Result("suites/engine/b.py::known", "ENG-4", "failed", "verify-graph-drops-context", "x", "", 1.8, 0.003),
-    "crash": Result("suites/engine/b.py::crash", "ENG-12", "failed", None, "crash", "KeyError: 3 (at a.py:1 in f)"),
+    "crash": Result("suites/engine/b.py::crash", "ENG-12", "failed", None, "crash", signature="KeyError: N"),
     "alibi": Result("suites/kernels/a.py::alibi", "KER-14", "failed", "softcap-alibi-ignored", "x", "", None, 0.01),
     "refused": Result("suites/kernels/a.py::refused", "KER-14", "unsupported"),
     "fast": Result("suites/e2e/c.py::fast", "E2E-4", "passed", speeds={"tokens/s": 100}),
@@ -46,10 +46,10 @@ def baseline(request, tmp_path):
         (report(known={"measured": 3}), "fails by more"),
         (report(known={"measured": None}), "fails by more"),
         (report({"seed": 1}, known={"measured": 3}), None),
-        (report(crash={"message": "KeyError: 4 (at a.py:9 in g)"}), None),
-        (report(crash={"message": "TypeError: no"}), "fails differently"),
+        (report(crash={"message": "KeyError: 4"}), None),
+        (report(crash={"signature": "TypeError: no"}), "fails differently"),
         (report(crash={"fault": "head-size-512"}), None),  # a later release of the suite has a name for it
-        (report(crash={"fault": "head-size-512", "message": "TypeError: no"}), "fails differently"),
+        (report(crash={"fault": "head-size-512", "signature": "TypeError: no"}), "fails differently"),
         (report(good={"outcome": "unsupported"}), "passed, and is now refused"),
         (report({"left_out": {RESULTS["good"].id: "needs a GPU"}}, good=None), "missing: needs a GPU"),
         (report({"not_selected": [RESULTS["good"].id]}, good=None), None),

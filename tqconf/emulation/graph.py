@@ -53,7 +53,7 @@ def _recompute(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: 
         for old, new in zip(results, tensors_in(op(*args, **kwargs)), strict=True):
             old.copy_(new)
     except (IndexError, RuntimeError) as error:
-        raise Violation("crash", f"{op} failed in a replayed graph: {error}") from error
+        raise Violation("crash", f"{op} failed in a replayed graph: {error}", signature=f"{op}: {error}") from error
 
 
 class SimulatedGraph:

@@ -36,7 +36,8 @@ class _Launch:
         """Fail an access outside the kernel's tensors. It would corrupt this process, where a GPU might let it pass."""
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)]
         if (used >= self.ends[self.starts.searchsorted(used, "right") - 1]).any():
-            raise Violation("out-of-bounds", f"kernel {self.name} {verb} memory outside the tensors that it was given")
+            message = f"kernel {self.name} {verb} memory outside the tensors that it was given"
+            raise Violation("out-of-bounds", message, signature=f"{self.name} {verb}")
 
 
 def _as_annotated(value: Any, annotation: Any) -> Any:

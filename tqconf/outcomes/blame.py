@@ -48,7 +48,9 @@ def blame_for_death(death: Death) -> Exception:
     loading = any(frame.endswith(" in _find_and_load") for frame in death.frames) and death.timed_out
     if not death.inside_subject or loading or -(death.status or 0) in _SENT_FROM_OUTSIDE:
         return HarnessError(f"the process that ran this case {death}")
-    return Violation("hang" if death.timed_out else "crash", f"the subject {death}")
+    if death.timed_out:
+        return Violation("hang", f"the subject {death}")
+    return Violation("crash", f"the subject {death}", signature=death.signature)
 
 
 def _raised_by_statement(error: BaseException, frame: traceback.FrameSummary | None) -> bool:

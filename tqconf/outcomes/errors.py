@@ -2,13 +2,14 @@
 
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from tqconf.paths import PACKAGE
 from tqconf.text.redaction import redact
 
 _PASS_CALLS_ON = {str(PACKAGE / "emulation" / name) for name in ("graph.py", "operations.py")}
+QUOTE_THE_SUBJECT = ("crash", "compile-error", "refused")  # with these symptoms, a message is the subject's own error
 
 
 @dataclass
@@ -20,9 +21,14 @@ class Violation(AssertionError):
     measured: float | None = None
     limit: float | None = None
     fault: str | None = None  # set if a server's log has already named it
+    # What a baseline tells it by from other failures with this symptom: the subject's own error, or a name such as
+    # SIGSEGV. Give it for a crash whose message has words of the suite.
+    signature: str = ""
 
     def __post_init__(self) -> None:
-        self.args = (self.symptom, self.message, self.measured, self.limit, self.fault)  # what pickle rebuilds it from
+        if not self.signature and self.symptom in QUOTE_THE_SUBJECT:
+            self.signature = self.message
+        self.args = astuple(self)  # what pickle rebuilds it from
 
     def __str__(self) -> str:
         return self.message

@@ -97,6 +97,11 @@ class Death:
         frames = tuple(f"{Path(file).name}:{line} in {function}" for file, line, function in found)
         return cls(status, state[0] == "+", dump.startswith("Timeout"), frames)
 
+    @property
+    def signature(self) -> str:
+        """The name of the signal, or else the exit status."""
+        return signal.Signals(-self.status).name if self.status and self.status < 0 else f"exit {self.status}"
+
     def __str__(self) -> str:
         if self.timed_out:
             how = "did not return within the time limit"

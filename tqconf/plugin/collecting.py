@@ -15,7 +15,7 @@ from tqconf.plugin.state import Collected, Run
 from tqconf.report.model import is_under
 from tqconf.spec.architectures import TARGETS
 from tqconf.spec.catalog import faults, requirements
-from tqconf.spec.needs import OF_THE_SUBJECT, Need, unmet
+from tqconf.spec.needs import OF_THE_SUBJECT, MinContext, Need, unmet
 from tqconf.subjects import load_subject, needs_met_by, own_presets
 
 
@@ -116,10 +116,13 @@ class Collector:
         for marker in (item.path.parent.name, *TARGETS, *(["gpu"] if Need.GPU in needs_of(item) else [])):
             item.add_marker(marker)
 
-    def _why_left_out(self, item: pytest.Item) -> str | None:
+    def _unmet_needs(self, item: pytest.Item) -> list[Need | MinContext]:
         server = server_of(item)
         met = needs_met_by(self._run.target) | (server.meets if server else set())
-        missing = unmet(needs_of(item), met, server.settings.context if server else None)
+        return unmet(needs_of(item), met, server.settings.context if server else None)
+
+    def _why_left_out(self, item: pytest.Item) -> str | None:
+        missing = self._unmet_needs(item)
         return self._run.target.kind.reasons.get(missing[0], missing[0].reason) if missing else None
 
     def _presets_left_out(self, reasons: dict[pytest.Item, str | None]) -> dict[str, dict[str, str]]:
@@ -160,6 +163,7 @@ class Collector:
                 collected.selected_requirements.append(requirement_of(item))
                 if reason := reasons[item]:
                     collected.left_out[item.nodeid] = reason
+                    collected.unmet_needs[item.nodeid] = self._unmet_needs(item)[0].slug
         collected.presets_left_out = self._presets_left_out(reasons)
         config.hook.pytest_deselected(items=[item for item in items if reasons[item]])
         items[:] = sorted((item for item in items if not reasons[item]), key=lambda item: place_of(item, self._run))

@@ -18,6 +18,7 @@ from tqconf.outcomes.measurements import Notes, take_notes
 from tqconf.plugin.markers import server_of, variant_of
 from tqconf.plugin.state import Run
 from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
+from tqconf.report.signatures import signature_of
 from tqconf.spec.catalog import known_fault, requirements
 
 _QUOTE_AN_ERROR = ("crash", "hang", "compile-error", NOT_TURBOQUANT)  # these symptoms' messages do
@@ -77,6 +78,8 @@ def result_of(run: Run, case: str, error: BaseException | None, notes: Notes, en
         case BaseException():
             result.outcome = "error"
             result.message = str(error) if isinstance(error, HarnessError) else describe(error)
+    if result.outcome == "failed":
+        result.signature = signature_of(error.signature if isinstance(error, Violation) else result.message)
     if result.outcome == "failed" and not result.fault:
         result.fault = known_fault(requirement, str(result.symptom), result.message, engine or run.target.kind.engine)
     return result

@@ -129,7 +129,7 @@ class Reporter:
         questions: list[OpenQuestion] = []
         if (file := self._options.file) and option.tq_change in ([], [UNCHANGED]):
             questions += file.open_questions(report, self._run.target.gpu, self._options.arch)
-        if spared := [case for case, reason in report.scope.left_out.items() if reason == Need.MAY_CRASH.reason]:
+        if spared := [case for case, need in report.scope.unmet_needs.items() if need == Need.MAY_CRASH.slug]:
             found = f"{len(spared)} cases did not run, since long prompts and batches can crash a faulty server."
             command = shlex.join(["tqconf", "run", *report.scope.rerun_options, "--tq-may-crash"])
             questions.append(OpenQuestion(found, f"when a crash would do no harm: {command}"))
@@ -147,6 +147,7 @@ class Reporter:
             not_run = Result(case, requirement, "skipped", message="the run ended before this case")
             report.results.append(self._results.get(case, not_run))
         report.scope.left_out = collected.left_out
+        report.scope.unmet_needs = collected.unmet_needs
         report.scope.presets_left_out = collected.presets_left_out
         report.scope.deselected = collected.deselected
         report.scope.not_selected = collected.not_selected

@@ -1,32 +1,43 @@
 """Find what got worse, and what got better. Baselines and `tqconf compare` share this one comparison."""
 
 import math
-import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from tqconf.report.identity import stored_identity
-from tqconf.report.model import NOT_APPLICABLE, Change, Comparison, Report, Result, SpeedChange
-from tqconf.spec.catalog import ANY_ENGINE, known_fault
+from tqconf.report.model import Change, Comparison, Report, Result, SpeedChange
+from tqconf.report.signatures import signatures_match
+from tqconf.spec.catalog import faults
 from tqconf.spec.floors import SLOWER
-from tqconf.spec.needs import SINCE_THE_FIRST_RELEASE
 
-# A failure's distance from its limit is the same in each run on one device, and moves by 1e-3 between devices.
-BY_MORE = 1.25
+# A failure is worse once it is this many times as far from its limit. That distance is the same in each run on one
+# device, and moves by 1e-3 between devices.
+ALLOWED_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
 class ExpectedFailure:
-    way: str
+    name: str  # of a known fault, or else of a symptom
+    signature: str = ""  # tells one crash from another; a known fault and a measured error need none
     measured: float | None = None
 
     @classmethod
     def of(cls, result: Result) -> "ExpectedFailure":
-        """Say how a result fails. A crash has no measurement, so the start of its message tells it from another."""
-        way = result.fault or result.symptom or "failed"
+        name = result.fault or result.symptom or "failed"
         if result.limit is not None:
-            return cls(way, math.inf if result.measured is None else float(f"{result.measured:.4g}"))
-        gist = re.sub(r"\d+(\.\d+)?", "N", re.split(r" \((?:at|log:) |['\"]", result.message)[0])[:60].strip()
-        return cls(way if result.fault else f"{way}: {gist}")
+            return cls(name, measured=math.inf if result.measured is None else float(f"{result.measured:.4g}"))
+        return cls(name, "" if result.fault else result.signature)
+
+    def describes(self, result: Result) -> bool:
+        """Tell whether a result fails in this way. Its fault may have been given a name since, or another one."""
+        name, symptom = self.name.lower(), result.symptom or "failed"
+        if name == result.fault:
+            return True
+        if name == symptom.lower() and (result.limit is not None or self.measured is None):
+            return signatures_match(self.signature, result.signature if result.limit is None else "")
+        patterns = faults()[name].seen_as if name in faults() else ()
+        return any(pattern.matches(str(result.requirement), symptom, result.message) for pattern in patterns)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.signature}" if self.signature else self.name
 
 
 @dataclass
@@ -39,14 +50,10 @@ class Baseline:
     failed: dict[str, ExpectedFailure] = field(default_factory=dict)
     refused: set[str] = field(default_factory=set)
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)
-    left_out: set[str] = field(default_factory=set)  # the reasons for which cases did not run
+    # Why a case may have no verdict: the names of unmet needs, and symptoms of the outcome `unsupported`.
+    left_out: set[str] = field(default_factory=set)
     passed: set[str] | None = None  # only a report lists these
     made_for: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def of_first_release(self) -> bool:
-        """Whether it is from when a case passed on a subject that lacked what the case is about."""
-        return "recipe" not in self.made_for
 
     @classmethod
     def of(cls, report: Report, name: str) -> "Baseline":
@@ -57,9 +64,9 @@ class Baseline:
             failed={result.id: ExpectedFailure.of(result) for result in report.failures()},
             refused={result.id for result in report.results if result.outcome == "unsupported"},
             speeds={result.id: result.speeds for result in report.results if result.speeds},
-            left_out=set(report.scope.left_out.values()),
+            left_out={*report.scope.unmet_needs.values(), *report.scope.also_excused},
             passed={result.id for result in report.results if result.outcome == "passed"},
-            made_for=stored_identity(report),
+            made_for=report.scope.made_for,
         )
 
     def _expects_pass(self, case: str) -> bool:
@@ -75,17 +82,13 @@ class Baseline:
             old, new = self.failed.get(result.id), ExpectedFailure.of(result)
             if old is None:
                 return "new failure"
-            # The first release gave any engine's failure the name of vLLM's fault with the same symptom.
-            misnamed = known_fault(str(result.requirement), str(result.symptom), result.message, ANY_ENGINE)
-            unnamed = ExpectedFailure.of(replace(result, fault=None))  # as stored before the fault got its name
-            if old.way.lower() not in (new.way.lower(), misnamed, unnamed.way.lower()):
-                return f"fails differently: it was {old.way}"
+            if not old.describes(result):
+                return f"fails differently: it was {old}"
             if seed == self.seed and result.limit is not None and None not in (old.measured, new.measured):
                 before, now = (abs((failure.measured or 0) - result.limit) for failure in (old, new))
-                if now > BY_MORE * before and not result.speeds:
+                if now > ALLOWED_GROWTH * before and not result.speeds:
                     return f"fails by more: it was {old.measured:.4g}"
-        passed_vacuously = result.symptom == NOT_APPLICABLE and self.of_first_release
-        if result.outcome == "unsupported" and self._expects_pass(result.id) and not passed_vacuously:
+        if result.outcome == "unsupported" and self._expects_pass(result.id) and result.symptom not in self.left_out:
             return "passed, and is now refused"
         slower = [c for c in self.speed_changes(result) if c.new < SLOWER * c.old and gpu.lower() == self.gpu.lower()]
         return f"slower: {slower[0].new:g} {slower[0].name}, from {slower[0].old:g}" if slower else None
@@ -106,15 +109,14 @@ class Baseline:
             elif result.outcome == "failed":
                 found.as_expected += 1
             elif result.id in self.failed and result.outcome in ("passed", "unsupported"):
-                found.fixed.append(Change(result.id, self.failed[result.id].way))
+                found.fixed.append(Change(result.id, str(self.failed[result.id])))
             elif result.id in self.refused and result.outcome == "passed":
                 found.fixed.append(Change(result.id, "refused"))
         if report.problems:  # the run did not get as far as knowing its cases
             return found
 
         ran = {result.id for result in report.results}
-        excused = self.left_out | {need.reason for need in SINCE_THE_FIRST_RELEASE if self.of_first_release}
-        newly_left_out = {case for case, why in scope.left_out.items() if why not in excused}
+        newly_left_out = {case for case in scope.left_out if scope.unmet_needs.get(case) not in self.left_out}
         expected = (newly_left_out if self.passed is None else self.passed) | self.failed.keys() | self.refused
         for case in sorted(expected - ran):
             if not scope.selects(case):

@@ -9,11 +9,12 @@ import tomlkit
 
 from tqconf.report.baseline import Baseline, ExpectedFailure
 from tqconf.report.files import MOST_REPORT_MIB, parse_report, report_file
-from tqconf.report.identity import identity_by_reasons
+from tqconf.report.migrate import upgrade_expectations
 from tqconf.report.model import Report
 from tqconf.text.bad_input import BadInput
-from tqconf.text.user_files import SCHEMA, Section, parse_toml, read_text, replace_file, spelled, validate
+from tqconf.text.user_files import Section, parse_toml, read_text, replace_file, spelled, validate
 
+SCHEMA = 2
 _NEW_FILE = f"""\
 # What is known to go wrong. Every other case must pass. `tqconf baseline REPORT` updates this, and keeps comments.
 schema = {SCHEMA}
@@ -22,6 +23,7 @@ schema = {SCHEMA}
 
 class _Expected(Section):
     fails: str | None = None
+    signature: str = ""
     measured: float | None = None
     refused: bool = False
 
@@ -41,6 +43,14 @@ class _ExpectationsFile(Section):
     speeds: dict[str, dict[str, float]] = {}  # noqa: RUF012
 
 
+def _parse(text: str, path: Path) -> tuple[tomlkit.TOMLDocument, _ExpectationsFile]:
+    """Return a file as a document that keeps its comments, and as checked values."""
+    document = parse_toml(text, path)
+    validate(_ExpectationsFile, document.unwrap(), path, SCHEMA)
+    upgrade_expectations(document)
+    return document, validate(_ExpectationsFile, document.unwrap(), path, SCHEMA)
+
+
 def load_baseline(path: Path) -> Baseline:
     """Read a baseline from a report, its folder, or an expectations file."""
     path = report_file(path)
@@ -50,17 +60,21 @@ def load_baseline(path: Path) -> Baseline:
         if not report.results:
             raise BadInput(f"{path} is no baseline: its run has no results")
         return Baseline.of(report, path.name)
-    file = validate(_ExpectationsFile, parse_toml(read_text(path), path).unwrap(), path)
+    _, file = _parse(read_text(path), path)
     cases = {case.lower(): entry for case, entry in file.cases.items()}
     return Baseline(
         path.name,
         seed=file.seed,
         gpu=file.card,
-        failed={case: ExpectedFailure(entry.fails, entry.measured) for case, entry in cases.items() if entry.fails},
+        failed={
+            case: ExpectedFailure(entry.fails, entry.signature, entry.measured)
+            for case, entry in cases.items()
+            if entry.fails
+        },
         refused={case for case, entry in cases.items() if entry.refused},
         speeds={case.lower(): speeds for case, speeds in file.speeds.items()},
-        left_out=set(file.left_out),
-        made_for={name.lower(): value for name, value in file.made_for.items()} or identity_by_reasons(file.left_out),
+        left_out={name.lower() for name in file.left_out},
+        made_for={name.lower(): value for name, value in file.made_for.items()},
     )
 
 
@@ -81,22 +95,25 @@ def _update(document: Any, name: str, entries: Mapping[str, Mapping[str, object]
             table[key] = entry
 
 
+def _entry(failure: ExpectedFailure) -> dict[str, object]:
+    fields = {"fails": failure.name, "signature": failure.signature or None, "measured": failure.measured}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def write_expectations(report: Report, path: Path) -> Baseline:
     """Write or update an expectations file. Entries for cases that the report did not judge stay as they are."""
     settled = {result.id for result in report.results if result.outcome not in ("error", "skipped")}
     if not settled:
         raise BadInput("the report has no results to expect")
-    document = parse_toml(read_text(path) if path.exists() else _NEW_FILE, path)
-    old = validate(_ExpectationsFile, document.unwrap(), path)
+    document, old = _parse(read_text(path) if path.exists() else _NEW_FILE, path)
     new = Baseline.of(report, path.name)
-    reasons = new.left_out | set(old.left_out if report.scope.deselected or report.scope.paths else ())
-    settings = {"seed": new.seed, "card": new.gpu, "left_out": sorted(reasons), "made_for": new.made_for}
+    left_out = new.left_out | set(old.left_out if report.scope.deselected or report.scope.paths else ())
+    settings = {"seed": new.seed, "card": new.gpu, "left_out": sorted(left_out), "made_for": new.made_for}
     for key, value in settings.items():
         if value != getattr(old, key):
             document[spelled(document, key)] = value
     cases: dict[str, dict[str, object]] = {
-        case: {"fails": failure.way} | ({} if failure.measured is None else {"measured": failure.measured})
-        for case, failure in sorted(new.failed.items(), key=lambda item: item[1].way)
+        case: _entry(failure) for case, failure in sorted(new.failed.items(), key=lambda item: str(item[1]))
     }
     _update(document, "cases", cases | {case: {"refused": True} for case in sorted(new.refused)}, settled)
     _update(document, "speeds", new.speeds, settled)

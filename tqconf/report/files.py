@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from tqconf.report import causes, markdown, summary, tables
+from tqconf.report.migrate import upgrade_report
 from tqconf.report.model import Report
 from tqconf.report.plots import plots
 from tqconf.text.bad_input import BadInput
@@ -58,6 +59,7 @@ def parse_report(text: str, path: Path) -> Report:
     report = validate(Report, data, path)
     if "results" not in data or "name" not in report.subject:
         raise BadInput(f"{path} is not a whole report.json: it has no results, or no subject")
+    upgrade_report(report, data)
     return report
 
 

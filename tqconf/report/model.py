@@ -40,6 +40,7 @@ class Result:
     speeds: dict[str, float] = field(default_factory=dict)  # higher is better
     series: dict[str, list[float]] = field(default_factory=dict)  # tokens/s in each run
     variant: str | None = None  # the deployment or the server that it ran with; None for a case of the whole build
+    signature: str = ""  # what tells a failure from others with its symptom; see signatures.py
 
     @property
     def function(self) -> str:
@@ -80,6 +81,8 @@ class Scope:
     narrowed_by: list[str] = field(default_factory=list)  # options such as --lf, which drop cases without naming them
     made_for: dict[str, str] = field(default_factory=dict)  # what a run has to share to use this one as its baseline
     quantization: Quantization | None = None  # of a served model's cache
+    unmet_needs: dict[str, str] = field(default_factory=dict)  # case id: the name of the need that left it out
+    also_excused: list[str] = field(default_factory=list)  # more such names, for when this report is a baseline
 
     def selects(self, case: str) -> bool:
         return is_under(case, self.paths) and case not in self.not_selected

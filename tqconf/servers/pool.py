@@ -171,6 +171,7 @@ class ServerPool(ServerSource):
                     "crash",
                     f"{failure}; its control boots, and this was a second try, with warm caches",
                     fault=failure.fault,
+                    signature=failure.signature,
                 )
             return DoesNotBoot(f"{failure}; no control has booted in time, so the limit may be too short here")
         if not spec.explains_failures:
@@ -244,9 +245,11 @@ class ServerPool(ServerSource):
         process = self._started[recipe].process
         self._stop_failed(recipe)
         if recipe not in self._failures:
-            cause, fault = process.root_cause(recipe.engine.owned_by)
+            cause, fault, error = process.root_cause(recipe.engine.owned_by)
             message = f"the server does not boot: {'; '.join(filter(None, [overdue, cause]))}"
-            self._failures[recipe] = (_OutOfTime if overdue else Violation)("crash", message, fault=fault)
+            signature = ": ".join(filter(None, ["boot timeout" if overdue else "boot", error]))
+            kind = _OutOfTime if overdue else Violation
+            self._failures[recipe] = kind("crash", message, fault=fault, signature=signature)
 
     def _stop_failed(self, recipe: Recipe) -> None:
         """Stop a server that failed. If the machine is at fault, it would fail again, so it stays down."""

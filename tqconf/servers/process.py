@@ -157,8 +157,8 @@ class ServerProcess:
             self._guard.wait()
             self._copier.join(5)
 
-    def root_cause(self, engine: str | None = ANY_ENGINE) -> tuple[str, str | None]:
-        """Return what the log gives as the cause of a failure, and its name if that engine has such a known fault.
+    def root_cause(self, engine: str | None = ANY_ENGINE) -> tuple[str, str | None, str]:
+        """Return a sentence on why the server failed, the name of that engine's known fault, and the log's own error.
 
         Raise a HarnessError if the cause is the machine's. Ask this only of a server that has failed.
         """
@@ -171,8 +171,9 @@ class ServerProcess:
             raise HarnessError(f"{problem} (log: {self.log})")
         for finding in found.of_kind("fault"):
             if finding.fault.can_be_in(engine) and not finding.fault.of_the_machine:
-                return f"{finding.text} (log: {self.log})", finding.fault.slug
-        cause = found.failure.lines[-1] if found.failure else f"its last words were {self.last_line!r}"
+                return f"{finding.text} (log: {self.log})", finding.fault.slug, finding.text
+        error = found.failure.lines[-1] if found.failure else ""
+        cause = error or f"its last words were {self.last_line!r}"
         if ended := _ENDED_FROM_OUTSIDE.search(cause):
             raise HarnessError(f"{ended[0]} from outside, as by a scheduler or a `ulimit` (log: {self.log})")
-        return f"{cause} (log: {self.log})", None
+        return f"{cause} (log: {self.log})", None, error

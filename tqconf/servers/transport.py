@@ -16,7 +16,7 @@ from tqconf.outcomes.errors import HarnessError, Inconclusive, Violation
 from tqconf.servers.deadline import Deadline
 from tqconf.text.output import excerpt
 
-Explain = Callable[[], tuple[str, str | None]]  # why the server may have failed, and the known fault if it is one
+Explain = Callable[[], tuple[str, str | None, str]]  # as `ServerProcess.root_cause`
 MOST_ANSWER_MIB = 64  # the longest answer that a case asks for has about 2
 # Each so many tokens of a prompt add the limit for a silence once more. A prefill of 262K was reported at 311 s.
 TOKENS_PER_LIMIT = 32768
@@ -38,6 +38,8 @@ class Gone(Inconclusive):
 class ControlFailed(Inconclusive):
     """The control crashed or hung, which says nothing about the server that it is compared with."""
 
+    signature = ""  # as that of a Violation
+
 
 class _AnswerTooLong(httpx.HTTPError):
     pass
@@ -52,7 +54,7 @@ class Transport:
         self.is_watched = True  # whether the suite started it, and so can tell a crash from a stop
         self.broken = False  # it has crashed or hung, even if it still reports itself healthy
         self.health_paths: set[str] = set()  # a server whose engine is dead answers these with a server error
-        self._explain = explain or (lambda: ("", None))
+        self._explain = explain or (lambda: ("", None, ""))
         try:
             self._http = httpx.Client(
                 base_url=self.url.copy_with(query=None),
@@ -120,12 +122,19 @@ class Transport:
             if unfinished.partition(b":")[2].strip() != b"[DONE]":
                 raise httpx.ReadError("")
 
-    def failure(self, symptom: str, what: str) -> Exception:
-        """Mark the server as broken, and return the exception for that, with the cause from its log."""
+    def failure(self, symptom: str, what: str, event: str = "", answer: str = "") -> Exception:
+        """Mark the server as broken, and return the exception for that, with the cause from its log.
+
+        Its signature is the name of the `event`, and the error in the log or else in the server's `answer`.
+        """
         self.broken = True
-        cause, fault = self._explain()
-        violation = Violation(symptom, ": ".join(filter(None, [what, cause])), fault=fault)
-        return blame_by_control(violation, control_passes=not self.is_control, if_shared=ControlFailed)
+        cause, fault, error = self._explain()
+        signature = ": ".join(filter(None, [event, error or answer]))
+        violation = Violation(symptom, ": ".join(filter(None, [what, cause])), fault=fault, signature=signature)
+        blamed = blame_by_control(violation, control_passes=not self.is_control, if_shared=ControlFailed)
+        if isinstance(blamed, ControlFailed):
+            blamed.signature = signature or symptom
+        return blamed
 
     def _limit(self, prompt_tokens: int) -> float:
         return self.seconds * (1 + prompt_tokens / TOKENS_PER_LIMIT)
@@ -185,7 +194,8 @@ class Transport:
                 self.broken = True
                 found = "the server no longer takes connections, and no request of the suite was under way"
                 raise Gone(f"{found}. Its log tells whether it crashed or was stopped: tqconf diagnose LOG") from None
-            raise self.failure("crash", f"{after}the server stopped answering ({type(error).__name__})") from None
+            what = f"{after}the server stopped answering ({type(error).__name__})"
+            raise self.failure("crash", what, "disconnected") from None
 
     def _error_in_stream(self, text: str, *, has_begun: bool) -> Exception:
         """vLLM sends HTTP 200 before it looks at a request, so the status of a refusal comes within the stream."""
@@ -201,7 +211,7 @@ class Transport:
             return _too_busy(said)
         if status < 500 or status == 501 or "--jinja" in text:  # llama-server answers 500 to tools without that flag
             return Rejected(f"the server rejected a request: {said}")
-        return self.failure("crash", after + said)
+        return self.failure("crash", after + said, f"HTTP {status}", text)
 
     def _is_only_busy(self, text: str) -> bool:
         """Tell a full queue or a gateway's error from a dead engine. A gateway may pass on only the paths of /v1."""

@@ -8,7 +8,7 @@ from enum import Enum
 class Need(Enum):
     """Each member has its meaning, and the reason that a report gives when it is not met.
 
-    Expectations files store those reasons, so their wording must not change.
+    Baselines store a member's name, so renaming one takes an entry in report/migrate.py. The texts may change freely.
     """
 
     KERNELS = "store and decode can be called", "only requests reach this server's build"
@@ -46,8 +46,12 @@ class Need(Enum):
     def reason(self) -> str:
         return str(self.value[1])
 
+    @property
+    def slug(self) -> str:
+        """The name as files have it, such as `may-crash`."""
+        return self.name.lower().replace("_", "-")
 
-SINCE_THE_FIRST_RELEASE = (Need.LINKS, Need.DICE, Need.BALLAST)  # whose files cannot list these as reasons
+
 OF_THE_SUBJECT = list(Need)[: list(Need).index(Need.GPU) + 1]  # the others are for a server to meet
 
 
@@ -57,6 +61,7 @@ class MinContext:
 
     tokens: int
     reason = "the server's context is shorter"
+    slug = "min-context"
 
 
 def unmet(needs: Iterable[Need | MinContext], met: Set[Need], context: int | None) -> list[Need | MinContext]:

@@ -21,7 +21,7 @@ from tqconf.text.redaction import redact
 
 T = TypeVar("T")
 MIB = 2**20
-SCHEMA = 1  # of reports, expectations, floors and recipes alike
+SCHEMA = 1  # of reports, floors and recipes
 
 MOST_MIB = 1  # of a file, unless its reader allows more
 MOST_NESTING = 32  # the suite's own files have 5 levels
@@ -214,13 +214,13 @@ class Section(pydantic.BaseModel):
         return lowered
 
 
-def validate(kind: type[T], data: Any, path: Path) -> T:
+def validate(kind: type[T], data: Any, path: Path, newest_schema: int = SCHEMA) -> T:
     """Check a file's schema number and contents, and return them as an instance of `kind`."""
     if isinstance(data, dict):
         data = dict(data)
         schema = data.pop(next((key for key in data if str(key).lower() == "schema"), None), SCHEMA)
-        if str(schema) != str(SCHEMA):
-            message = f"{path} has schema {schema!r}, and this release reads {SCHEMA}: upgrade the suite"
+        if str(schema) not in map(str, range(1, newest_schema + 1)):
+            message = f"{path} has schema {schema!r}, and this release reads up to {newest_schema}: upgrade the suite"
             raise BadInput(one_line(message))
     try:
         return pydantic.TypeAdapter(kind).validate_python(data)

@@ -74,7 +74,8 @@ class GgmlSubject:
                 raise blamed from None
             said = Path(self._log.name).read_text(errors="replace").strip().splitlines()
             words = " ".join(said[-4:]) or "without a word, as on a segmentation fault"
-            raise Violation("crash", f"ggml ended its process: {words} (at its end, it {died.death})") from None
+            message = f"ggml ended its process: {words} (at its end, it {died.death})"
+            raise Violation("crash", message, signature=words if said else died.death.signature) from None
 
     def offers(self, preset: str) -> bool:
         """Ask whether the build has attention for a pair. If asking aborts, the pair is left for cases to fail."""

@@ -199,7 +199,7 @@ class _Graph(ExitStack):
         for tensor, data in self._inputs.items():
             ggml.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
         if status := ggml.backend_graph_compute(ggml.backend, graph):
-            raise Violation("crash", f"ggml's graph ended with status {status}")
+            raise Violation("crash", f"ggml's graph ended with status {status}", signature=f"status {status}")
         ggml.backend_tensor_get(output, into.ctypes.data, 0, into.nbytes)
         return into
 
