@@ -18,6 +18,7 @@ from tests import llama
 from tests.installing import clone, environment_over, output
 from tests.listing import SUBJECTS, case_lines, planned_report
 from tests.support import ROOT, Ran, outcomes
+from tqconf.report.expectations import load_baseline
 
 DATA = Path(__file__).with_name("data")
 FLAWED = [
@@ -123,9 +124,7 @@ def test_report_keeps_its_keys_and_a_stored_one_opens_whole(run, tqconf, folder)
         assert keys_of(old) <= keys_of(ran.report)
     assert tqconf("compare", "report.json", "report").stdout.startswith("THE SAME: 0 worse, 0 fixed, 3 failing")
     assert tqconf("baseline", "report.json", "-o", "new.toml").returncode == 0
-    assert set((DATA / "expectations.toml").read_text().splitlines()) <= set(
-        (folder / "new.toml").read_text().splitlines()
-    )
+    assert load_baseline(folder / "new.toml").failed.keys() == load_baseline(DATA / "expectations.toml").failed.keys()
 
 
 def test_stored_recipe_is_served_and_held_to_its_stored_floor(run):
