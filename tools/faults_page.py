@@ -14,8 +14,12 @@ def _name(fault: Fault) -> str:
 
 
 def _faults(members: Iterable[Fault]) -> str:
-    rows = [[_name(fault), f"{fault.summary} {fault.users_see}".strip(), fault.workaround] for fault in members]
-    return table(["Name", "What happens", "Workaround"], rows)
+    return table(["Name", "What happens", "Workaround"], [[_name(f), f.summary, f.workaround] for f in members])
+
+
+def _faults_of_cases(members: Iterable[Fault]) -> str:
+    rows = [[_name(fault), fault.users_see, fault.summary, fault.workaround] for fault in members]
+    return table(["Name", "What users see", "Cause", "Workaround"], rows)
 
 
 def release_marks(failure: str) -> dict[str, str]:
@@ -59,8 +63,8 @@ def _public_bugs() -> list[str]:
     parts = [
         "## Other public bugs, and whether the suite catches them",
         "A model collected these bugs from issue trackers and from the changes between vLLM's releases. "
-        "Where the column *Seen to fail on* is empty, the bug was not reproduced, and the case is expected to catch it "
-        "only from reading the report. A name with a slash is a fault that was planted by `tools/mutants/`.",
+        "Where the column *Seen to fail on* is empty, the bug was not reproduced, and the case was chosen only "
+        "by reading the report. A name with a slash is a fault that was planted by `tools/mutants/`.",
     ]
     for project, bugs in load_fixture("public-bugs").items():
         caught = [
@@ -79,15 +83,15 @@ def faults_page() -> str:
     from_logs = [fault for fault in known if not fault.seen_as and fault.kind == "fault"]
     parts = [
         "# Known faults",
-        "Reports and `tqconf diagnose` use the names on this page. A failure gets its name from how the build behaves, "
-        "never from its version. `make docs` generates the page from `fixtures/`.",
+        "Reports and `tqconf diagnose` use the names on this page. A failure is named by how the build behaves, "
+        "never by the build's version. `make docs` generates the page from `fixtures/`.",
         "## Faults that the cases find",
-        _faults(fault for fault in known if fault.seen_as),
+        _faults_of_cases(fault for fault in known if fault.seen_as),
         *_releases(),
         "## Faults that a server's log shows",
         _faults(fault for fault in from_logs if not fault.of_the_machine),
         "## Faults of the machine",
-        "These say nothing about the build, so a case that meets one ends as `error`, and not as `failed`.",
+        "These faults say nothing about the build, so a case that meets one ends as `error`, and not as `failed`.",
         _faults(fault for fault in from_logs if fault.of_the_machine),
         "## Errors that hide their cause",
         _faults(fault for fault in known if fault.kind == "echo"),

@@ -23,6 +23,20 @@ never:
 
 only on sm86: []
 
+# Of the 150 mutants that were drawn with seed 0, these six change a result and fail no case:
+#
+# backend:119-drop-1      A loop never ends, so the run ends by its time limit, and never passes.
+# backend:621-bound-1     It cuts the lengths on the device, which this path reads only if vLLM passes none on the host.
+# store:115-bound-1, store:301-bound-1
+#                         With a head size such as 96, one more byte is written, which the scale or the norm overwrites.
+# decode:367-bound-1      A token's dequantized key spills into the next token's. On a GPU the two writes would race,
+#                         but the CPU runs them in order.
+# backend:258-constant-1  It reserves twice the workspace, so the cache is smaller and every answer stays right.
+#
+# Two other kinds of change are known to pass. One is a kernel that reads an unused slot, clamps its NaN to a finite value
+# and gives it no weight. The other rounds the scores of rotated keys to the layer's dtype, which is no larger an error
+# than rounding a key's norm.
+
 # Mutants that do not count, each with its reason. They are run all the same, and no case may fail on them.
 change no result:
   backend:165-constant-4: The kernel block size 128 becomes 129, so vLLM splits such blocks into blocks of 64.

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.e2e.test_llama_canary import gguf, url  # noqa: F401
-from tests.faulty_proxy import drop_logprobs, proxy
+from tests.faulty_proxy import drop_logprobs, proxy, unchanged
 from tests.plugin.test_verdict import SLOT_SIZES, planted
 from tests.support import ROOT, Ran
 
@@ -46,7 +46,8 @@ RUNS = {
     "The baseline or the floors": running(planted("AllNan"), ONE_CASE, baseline='made_for = {subject = "vllm"}'),
     "Nothing showed": served("-k", "first_and_last or is_active"),
     "Nothing failed, but a plugin": running(planted("AllNan"), ONE_CASE, "-p", "tests.plugin.failed_plugin", cwd=ROOT),
-    "The case's stimulus": running(planted("AllNan"), ONE_CASE),
+    "Something that matters": served("-k", "first_and_last or is_active or requests_side", change=unchanged),
+    "The case's scenario": running(planted("AllNan"), ONE_CASE),
     "The subject gave a wrong result": running(planted("Refuses"), ONE_CASE),
     "The subject raised": running(planted("EndsItsProcess"), ONE_CASE),
     "The subject refused": running(planted("Refuses"), "-k", "scoring_option and window"),
