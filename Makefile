@@ -3,26 +3,18 @@
 #
 #   make conformance               all three layers on the reference
 #   make conformance VLLM=0.35.0   the same on that release; ARGS='-m sm86 --tq-device=cpu' adds pytest options
-#   make test                      the project's own tests
-#   make test-releases             install eight vLLM releases, check fixtures/findings.yaml against them, and bisect them
-#   make test-servers              the slow tests of a real server, and of a trained model; those that time it need an idle machine
-#   make test-workflows            most cases on stock vLLM, and what takes several runs of it: baselines, `matrix`, plugins and scripts
-#   make test-verdicts             each row of the tables of verdicts and outcomes, what a run leaves out, and what counts as evidence
-#   make test-check                the answers of `tqconf check` for each sample launch file, and on other builds
-#   make test-requirements         run a subject that passes each requirement, and one that fails it; and all of ggml's pairs
-#   make test-installing           the README's install commands, the action and the examples, in a vLLM image's packages
-#   make test-versions             the main job on Python 3.10 and 3.12, and with the oldest packages that pyproject.toml allows
-#   make test-browser              open report.html in Chromium, which has to be on PATH with chromedriver
-#   make test-gpu                  the same for the requirements that need a GPU, and the scripts of `repro --script`
+#   make test                      the project's own tests, as CI runs them
+#   make test-long MARKERS=check   slower tests, by the markers that pyproject.toml lists; by default all but `gpu`
+#   make test-versions             the main job on Python 3.10 and 3.12, and with the oldest packages that are allowed
 #   make mutants                   plant every fault of tools/mutants/, one at a time
 #   make wheels                    fill wheels/ for an offline machine that has vLLM
 #   make lint, make docs
 
 PYTHON ?= python3
 JOBS ?= 2
+MARKERS ?= not gpu
 TESTED_VLLM := 0.35.0
-NEWEST_VLLM := 0.36.0
-RELEASES := 0.20.0 0.21.0 0.23.0 0.24.0 0.26.0 0.30.0 $(TESTED_VLLM) $(NEWEST_VLLM)
+OTHER_VLLMS := .venvs/vllm-0.21.0/ready .venvs/vllm-0.36.0/ready
 QUICK_TESTS := tests/spec tests/report tests/text/test_redaction.py tests/recipes/test_recipes.py tests/recipes/launch_files/test_samples.py
 WHEEL_PYTHONS := 3.10 3.11 3.12 3.13 3.14
 WHEEL_CPUS := x86_64 aarch64
@@ -41,8 +33,7 @@ ifeq ($(MAKECMDGOALS),conformance)
 MAKEFLAGS += --question
 endif
 
-.PHONY: conformance test test-releases test-servers test-workflows test-verdicts test-check test-requirements
-.PHONY: test-installing test-versions test-browser test-gpu mutants lint docs wheels
+.PHONY: conformance test test-long test-versions mutants lint docs wheels
 
 conformance:
 	+@MAKEFLAGS= $(MAKE) --silent PYTHON='$(PYTHON)' $(ENV)/ready
@@ -54,45 +45,14 @@ test: .venv/ready
 	@$(MAKE) --silent $(COMPOSE) || echo "docker-compose cannot be installed here, so its tests cannot run"
 	.venv/bin/python -m pytest tests -n $(JOBS) --dist=worksteal -rsfE --ignore=tests/long $(ARGS)
 
-test-releases: .venv/ready .venvs/vllm-0.21.0/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-$(NEWEST_VLLM)/ready
-	.venv/bin/python -m tqconf matrix $(RELEASES) --output .venvs/matrix -- -m sm86 --tq-device=cpu -n $(JOBS) \
-	    > .venvs/release-table.md || test $$? = 1
-	.venv/bin/python -m pytest tests/long/test_releases.py tests/long/test_bisect.py $(ARGS)
-
-test-servers: .venv/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_servers.py tests/long/test_llama_hybrid.py tests/long/test_real_model.py \
-	    tests/long/test_llama_families.py tests/long/test_dflash.py tests/long/test_blame.py tests/long/test_first_boot.py \
-	    tests/long/test_secrets.py tests/long/test_prefix_hits.py $(ARGS)
-
-test-workflows: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
-	.venv/bin/python -m pytest tests/long/test_workflows.py tests/long/test_stock_release.py -n $(JOBS) --dist=worksteal $(ARGS)
-	.venv/bin/python -m pytest tests/long/test_vllm_plugins.py $(ARGS)
-	.venv/bin/python -m pytest tests/long/test_scripts.py -k 'not gpu' $(ARGS)
-
-test-verdicts: .venv/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_tables.py tests/long/test_scope.py tests/long/test_left_out.py \
-	    tests/long/test_machine_limits.py tests/long/test_evidence.py tests/long/test_runs.py -n $(JOBS) --dist=worksteal $(ARGS)
-
-test-check: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready .venvs/vllm-0.21.0/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_check.py $(ARGS)
-
-test-requirements: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA)
-	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_ggml_pairs.py -n $(JOBS) --dist=worksteal \
-	    -k 'not gpu' $(ARGS)
-
-test-installing: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
-	.venv/bin/python -m pytest tests/long/test_installing.py tests/long/test_images.py $(ARGS)
+# One at a time, since some of them time a server. Those that need a GPU run only if MARKERS names them.
+test-long: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready $(LLAMA) $(if $(filter releases check not,$(MARKERS)),$(OTHER_VLLMS))
+	.venv/bin/python -m pytest tests/long -m '($(MARKERS))$(if $(filter gpu,$(MARKERS)),, and not gpu)' $(ARGS)
 
 test-versions: .venvs/oldest/ready .venvs/python-3.12/ready .venvs/python-3.10/ready
 	set -e; for environment in $(^D); do \
-	    $$environment/bin/python -m pytest tests/long/test_main_job.py $(QUICK_TESTS) $(ARGS); \
+	    $$environment/bin/python -m pytest tests/test_main_job.py $(QUICK_TESTS) $(ARGS); \
 	done
-
-test-browser: .venv/ready
-	.venv/bin/python -m pytest tests/long/test_browser.py $(ARGS)
-
-test-gpu: .venv/ready .venvs/vllm-$(TESTED_VLLM)/ready
-	.venv/bin/python -m pytest tests/long/test_requirements.py tests/long/test_scripts.py -k gpu $(ARGS)
 
 mutants: .venvs/vllm-$(TESTED_VLLM)/ready
 	$(<D)/bin/python -m tools.mutate --jobs $(JOBS) $(ARGS)

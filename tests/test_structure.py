@@ -30,3 +30,9 @@ def test_nothing_outside_engines_asks_which_engine_it_has():
     }
 
     assert questions == {"option.tq_subject not in ('auto', 'vllm')", "file.parts[0] == 'vllm'"}  # an option; a folder
+
+
+def test_each_long_test_file_has_a_marker():
+    files = (ROOT / "tests" / "long").glob("test_*.py")
+
+    assert [file.name for file in files if "\npytestmark = pytest.mark." not in file.read_text()] == []

@@ -13,6 +13,8 @@ from tools.patches import BACKEND
 from tqconf.builds.installing import locate
 from tqconf.spec.catalog import faults
 
+pytestmark = pytest.mark.releases
+
 BUILT = ["_version.py", "*.so", "vllm-rs", "third_party", "__pycache__"]  # what the commits have to borrow
 EMULATED = ["--", "-m", "sm86", "--tq-device=cpu"]
 

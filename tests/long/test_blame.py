@@ -1,10 +1,14 @@
-"""Whose fault a wrong answer is. `make test-servers` runs this."""
+"""Whose fault a wrong answer is."""
 
 import sys
+
+import pytest
 
 from tests.faulty_proxy import double_the_brace, proxy, replacing, unchanged
 from tests.long.test_real_model import url  # noqa: F401
 from tests.support import ROOT, Ran, outcomes, tqconf
+
+pytestmark = pytest.mark.servers
 
 
 def test_fault_of_the_control_too_is_not_turboquants(url, tmp_path):  # noqa: F811

@@ -10,6 +10,8 @@ from tests.support import ROOT
 from tqconf.report.files import read_report, write_report
 from tqconf.spec.catalog import faults
 
+pytestmark = pytest.mark.browser
+
 # What is left of a 1366 x 768 laptop and of a small phone, inside the browser's own bars.
 SCREENS = {"laptop": (1366, 650), "phone": (360, 560)}
 TEXT_ON_SCREEN = """(() => {

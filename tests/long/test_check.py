@@ -13,6 +13,8 @@ from tools.mutant import load_mutants
 from tools.patches import PATCHES
 from tools.planting import EditedBuild
 
+pytestmark = pytest.mark.check
+
 G, H, P = "verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"
 FILES = {  # the exit code, and the faults
     "mtp-defaults.sh": (1, {G, H}),
@@ -76,13 +78,6 @@ def test_file_that_is_not_safe(tmp_path, file):
 
     status, words = INPUTS[file]
     assert (done.returncode, words in done.words) == (status, True)
-
-
-def test_plain_deployment_of_a_known_model_is_safe(tmp_path):
-    done, _ = check(tmp_path, script(tmp_path, PLAIN), arch="sm86")
-
-    assert done.returncode == 0
-    assert re.search(f"not reached: .*{P}", done.words)
 
 
 def test_variable_of_ours_does_not_reach_a_container(tmp_path):

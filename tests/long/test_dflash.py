@@ -1,4 +1,4 @@
-"""The DFlash drafter in the layers of transformers' Qwen3, on the hybrid canary: `make test-servers`."""
+"""The DFlash drafter in the layers of transformers' Qwen3, on the hybrid canary."""
 
 from functools import cache
 
@@ -11,6 +11,8 @@ from tqconf.canaries import CANARIES, dflash
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.tasks import copy_task
+
+pytestmark = pytest.mark.servers
 
 HYBRID = CANARIES["hybrid"]
 

@@ -2,12 +2,16 @@
 
 import sys
 
+import pytest
+
 from tests import llama
 from tests.e2e.test_llama_canary import SMALL, gguf, symptoms, url  # noqa: F401
 from tests.faulty_proxy import drop_logprobs, proxy, replacing
 from tests.support import ROOT, Ran, outcomes
 from tqconf.canaries import CANARIES, dense
 from tqconf.canaries.files import write_canary
+
+pytestmark = pytest.mark.verdicts
 
 
 def endings(ran):

@@ -1,4 +1,4 @@
-"""A first run with a real llama-server, behind a wrapper that stands for the download: `make test-servers`."""
+"""A first run with a real llama-server, behind a wrapper that stands for the download."""
 
 from statistics import median
 
@@ -8,6 +8,8 @@ from tests import llama, scripted_gpus
 from tests.plugin.test_serving import boots, shipped_recipe_on_a_stand_in
 from tests.support import Ran, outcomes
 from tqconf.spec.floors import SpeedFloor, record_floors
+
+pytestmark = pytest.mark.servers
 
 TIMEOUT = 4
 

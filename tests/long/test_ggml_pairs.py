@@ -5,6 +5,8 @@ import pytest
 from tests import llama
 from tests.support import Ran, outcomes
 
+pytestmark = pytest.mark.requirements
+
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_every_pair_of_upstream_ggml_passes(tmp_path, seed):

@@ -1,6 +1,6 @@
 """The action and the examples as they are written, with real vLLM and a stand-in for Docker.
 
-`make test-installing` runs this. To be quick, each run is given a few cases.
+To be quick, each run is given a few cases.
 """
 
 import json
@@ -20,6 +20,8 @@ from tests import scripted_images
 from tests.installing import clone, commands_under, files_in, output, write_empty_wheel
 from tests.support import ROOT, faults
 from tqconf.machine.gpus import LOCKS
+
+pytestmark = pytest.mark.installing
 
 WORKFLOW = yaml.safe_load((ROOT / "examples" / "workflow.yml").read_text())
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())

@@ -1,4 +1,4 @@
-"""The README's install commands, beside real vLLM. `make test-installing` runs this."""
+"""The README's install commands, beside real vLLM."""
 
 import os
 import shutil
@@ -11,6 +11,8 @@ import tomlkit
 from tests.installing import UV, clone, commands_under, files_in, output
 from tests.support import ROOT, Ran, faults
 from tqconf.builds.installing import TOOLS
+
+pytestmark = pytest.mark.installing
 
 WITHOUT_NETWORK = ["unshare", "--map-root-user", "--net"]
 

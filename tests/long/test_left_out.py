@@ -11,6 +11,8 @@ from tqconf.plugin.markers import needs, needs_of
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import MinContext, Need, unmet
 
+pytestmark = pytest.mark.verdicts
+
 OWN_PRESETS = {
     "own-layout": ["one", "two"],
     "llama-canary": ["q4_0"],

@@ -1,10 +1,12 @@
-"""The Gemma 4 and Nemotron-H canaries in a real llama-server: `make test-servers`."""
+"""The Gemma 4 and Nemotron-H canaries in a real llama-server."""
 
 import pytest
 
 from tests import llama
 from tests.long.test_llama_hybrid import assert_fault_in_the_state_is_named
 from tests.support import Ran, outcomes, tqconf
+
+pytestmark = pytest.mark.servers
 
 FLAGS = f"{llama.QUANTIZED} -c 1024"
 

@@ -1,4 +1,4 @@
-"""The hybrid canary in a real llama-server, as it is and with faults in its recurrent state: `make test-servers`."""
+"""The hybrid canary in a real llama-server, as it is and with faults in its recurrent state."""
 
 import subprocess
 from pathlib import Path
@@ -7,6 +7,8 @@ import pytest
 
 from tests import llama
 from tests.support import Ran, outcomes, tqconf
+
+pytestmark = pytest.mark.servers
 
 FLAGS = f"{llama.QUANTIZED} -c 1024"
 

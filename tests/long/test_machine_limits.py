@@ -3,8 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests import llama
 from tests.support import Ran, unavailable
+
+pytestmark = pytest.mark.verdicts
 
 SAVES_A_SLOT = "-k", "cache_has_the_types"
 RUN = sys.executable, "-m", "tqconf", "run"

@@ -17,6 +17,8 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.remote import RemoteServers, probe
 
+pytestmark = pytest.mark.servers
+
 
 def ending(address, *, started_by_the_suite=False):
     spec = probe(address, None, 60, may_crash=True)

@@ -6,6 +6,8 @@ from tests import llama
 from tests.faulty_proxy import double_the_brace, drop_arguments, drop_third_delta, proxy, replacing, unchanged
 from tests.support import Ran, outcomes
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):

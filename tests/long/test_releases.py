@@ -1,25 +1,37 @@
-"""Which known faults each vLLM release has, in the reports that `make test-releases` has just written."""
+"""Which known faults each vLLM release has."""
 
 import json
 import re
 import subprocess
+from functools import cache
 
 import pytest
 
 from tests.long.test_scripts import NOT_EMULATED
-from tests.support import ROOT, faults, outcomes, vllm_python
+from tests.support import ROOT, faults, outcomes, tqconf, vllm_python
 from tests.vllm_edits import WORKSPACE_RESERVED
 from tools.patches import NO_VERIFY_GRAPHS
 from tools.planting import EditedBuild
 from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.spec.catalog import load_fixture
 
+pytestmark = pytest.mark.releases
+
 FINDINGS = load_fixture("findings")
 NEWEST = ["0.35.0", "0.36.0"]
 
 
+@cache
+def matrix():
+    """Install and test each release. A report is reused while neither the release nor the suite has changed."""
+    folder = ROOT / ".venvs" / "matrix"
+    done = tqconf("matrix", *FINDINGS["releases"], "--output", folder, "--", "-m", "sm86", "--tq-device=cpu", "-n", "2")
+    assert done.returncode == 1, done.stderr
+    return folder
+
+
 def report_of(version):
-    return json.loads((ROOT / ".venvs" / "matrix" / version / "report.json").read_text())
+    return json.loads((matrix() / version / "report.json").read_text())
 
 
 @pytest.mark.parametrize("version", FINDINGS["releases"])

@@ -5,8 +5,10 @@ import pytest
 from tests.requirements.subjects import MUTANTS, PAIRS, STOCK, build, mutant, outcomes_of
 from tools.planting import Edit
 
+pytestmark = pytest.mark.requirements
+
 EACH = pytest.mark.parametrize(
-    "requirement", [pytest.param(id, id=f"{id}-gpu" if pair.needs_gpu else id) for id, pair in PAIRS.items()]
+    "requirement", [pytest.param(id, marks=[pytest.mark.gpu] if pair.needs_gpu else []) for id, pair in PAIRS.items()]
 )
 
 

@@ -2,9 +2,13 @@
 
 import shlex
 
+import pytest
+
 from tests import llama
 from tests.plugin.test_verdict import SLOT_SIZES, planted
 from tests.support import ROOT, Ran, outcomes
+
+pytestmark = pytest.mark.verdicts
 
 
 def test_failure_is_the_same_under_xdist_and_its_rerun_line_works(tmp_path):

@@ -8,6 +8,8 @@ import pytest
 from tests.plugin.test_verdict import SLOT_SIZES, planted
 from tests.support import ROOT, Ran, outcomes, tqconf
 
+pytestmark = pytest.mark.verdicts
+
 EARLIER = ("report.json", "report.md", "report.html", "logs/1-server.log")
 TWO_FILES = "suites/kernels/test_memory.py", "suites/kernels/test_distortion.py"
 

@@ -21,6 +21,8 @@ from tools.planting import EditedBuild
 from tqconf.machine.gpus import GIB, visible_gpus
 from tqconf.scripts.assembly import assemble, scripted_faults
 
+pytestmark = pytest.mark.workflows
+
 SLUGS = list(scripted_faults())
 SILENT = {
     "verify-graph-drops-context",
@@ -95,6 +97,7 @@ def gpu_runs(request):
         yield runs
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("build", ["stock", "fixed"])
 def test_scripts_as_tests_of_one_pytest_run_on_a_gpu(gpu_runs, build):
     _, output = gpu_runs[build, None].result()
@@ -106,6 +109,7 @@ def test_scripts_as_tests_of_one_pytest_run_on_a_gpu(gpu_runs, build):
     assert {name.replace("_", "-") for name in convicted} == set(SLUGS) - ABSENT[build]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("slug", SLUGS)
 @pytest.mark.parametrize("build", EDITS)
 def test_script_on_a_gpu(gpu_runs, build, slug):

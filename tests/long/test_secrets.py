@@ -2,8 +2,12 @@
 
 import os
 
+import pytest
+
 from tests import llama
 from tests.support import ROOT, Ran, tqconf
+
+pytestmark = pytest.mark.servers
 
 
 def test_server_that_prints_its_variables_leaves_none_in_any_file(tmp_path):

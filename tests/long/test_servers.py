@@ -1,4 +1,4 @@
-"""What takes long or depends on timing, with a real llama-server: `make test-servers`."""
+"""What takes long or depends on timing, with a real llama-server."""
 
 import os
 import zipfile
@@ -8,6 +8,8 @@ import pytest
 from tests import llama, scripted_gpus
 from tests.faulty_proxy import paced, proxy
 from tests.support import Ran, outcomes, tqconf
+
+pytestmark = pytest.mark.servers
 
 TOKEN_SECONDS = 0.02  # about twice what one core takes
 

@@ -10,9 +10,11 @@ from tools.planting import Edit, EditedBuild
 from tqconf.scripts.assembly import assemble
 from tqconf.spec.catalog import faults as known_faults
 
+pytestmark = pytest.mark.workflows
+
 
 def test_stock_release_fails_and_names_its_faults(python, tmp_path):  # noqa: F811
-    """`make test-releases` runs the cases that are passed over here."""
+    """test_releases.py runs the cases that are passed over here."""
     cases = (
         "not (test_decode or test_format or architecture or replay_follows or one_request or twice or inner_product)"
     )

@@ -9,6 +9,8 @@ from tests.faulty_proxy import drop_logprobs, proxy, unchanged
 from tests.plugin.test_verdict import SLOT_SIZES, planted
 from tests.support import ROOT, Ran
 
+pytestmark = pytest.mark.verdicts
+
 ONE_CASE = f"{SLOT_SIZES}[preset=k8v4]"
 PAGE = (ROOT / "docs" / "interface.md").read_text()
 

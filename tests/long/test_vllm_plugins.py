@@ -15,6 +15,8 @@ from tools.planting import EditedBuild
 from tqconf.outcomes.errors import HarnessError
 from tqconf.spec.target import Target
 
+pytestmark = pytest.mark.workflows
+
 BACKEND = "vllm/v1/attention/backends/turboquant_attn.py"
 ENTRY_POINTS = """
 [vllm.general_plugins]

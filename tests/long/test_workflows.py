@@ -12,6 +12,8 @@ from tools.patches import BACKEND, NO_VERIFY_GRAPHS
 from tools.planting import Edit, EditedBuild
 from tqconf.spec.catalog import faults
 
+pytestmark = pytest.mark.workflows
+
 CASES = ["--tq-device=cpu", "-k", "(change_nothing and 4) or (one_request and 19) or (scoring_option and soft_cap)"]
 
 

@@ -1,4 +1,4 @@
-"""`make test-requirements` and `make test-gpu` run every pair. These are the ones that no other test here covers."""
+"""tests/long/test_requirements.py runs every pair. These are the ones that no other test here covers."""
 
 import pytest
 

@@ -29,7 +29,7 @@ def test_reference_passes_each_layer():
     ],
 )
 def test_planted_fault_is_caught(name, requirement):
-    """`make test-requirements` has a planted fault for each requirement."""
+    """tests/long/test_requirements.py has a planted fault for each requirement."""
     assert hunt(MUTANTS[f"reference/{name}"]).text.split()[0] == requirement
 
 

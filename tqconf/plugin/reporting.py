@@ -16,6 +16,7 @@ from tqconf.plugin.scope import add_target, empty_report
 from tqconf.plugin.state import Run
 from tqconf.recipes.variants import UNCHANGED
 from tqconf.report import screen, summary
+from tqconf.report.causes import counted
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
 from tqconf.report.junit import add_open_questions
@@ -130,7 +131,7 @@ class Reporter:
         if (file := self._options.file) and option.tq_change in ([], [UNCHANGED]):
             questions += file.open_questions(report, self._run.target.gpu, self._options.arch)
         if spared := [case for case, need in report.scope.unmet_needs.items() if need == Need.MAY_CRASH.slug]:
-            found = f"{len(spared)} cases did not run, since long prompts and batches can crash a faulty server."
+            found = f"{counted(len(spared), 'case')} did not run, since batches and long prompts can crash a server."
             command = shlex.join(["tqconf", "run", *report.scope.rerun_options, "--tq-may-crash"])
             questions.append(OpenQuestion(found, f"when a crash would do no harm: {command}"))
         if "judges_deployments" in option.tq_marked and (

@@ -1,0 +1,50 @@
+"""A safe and an unsafe `tqconf check`, and a script of `tqconf repro`, on real vLLM with an emulated GPU."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.scripts.fixes import FIXES
+from tests.support import ROOT, faults, tqconf, vllm_python
+from tools.planting import EditedBuild
+
+PLAIN = "vllm serve a/Qwen3.8-27B-W4A16 --max-model-len 32768 --max-num-seqs 1 --kv-cache-dtype turboquant_"
+
+
+def check(folder, command):
+    (folder / "run.sh").write_text(f"{command}\n")
+    options = ["-m", "sm86", "--tq-device=cpu", "--tq-report=report"]
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = tqconf("check", "run.sh", "--", *options, python=vllm_python("0.35.0"), cwd=folder, env=variables)
+    return done, json.loads((folder / "report" / "report.json").read_text())
+
+
+def test_plain_deployment_is_safe(tmp_path):
+    done, report = check(tmp_path, f"{PLAIN}4bit_nc")
+
+    assert (done.returncode, report["verdict"], done.stdout.split()[0]) == (0, "pass", "SAFE:"), done.stdout
+    assert "prefill-drops-cached-prefix" in report["deployment"]["faults_not_reached"]
+
+
+def test_deployment_that_reaches_a_fault_is_unsafe_and_gets_its_change(tmp_path):
+    done, report = check(tmp_path, f"{PLAIN}k8v4")
+
+    assert (done.returncode, faults(report), done.stdout.split()[0]) == (1, {"ampere-key-clip"}, "UNSAFE:"), done.stdout
+    assert f"\n+{PLAIN}4bit_nc\n" in done.stdout
+    assert report["deployment"]["diff"] in done.stdout
+
+
+@pytest.mark.parametrize(("edits", "status"), [((), 1), (FIXES, 0)], ids=["stock", "fixed"])
+def test_repro_script_fails_until_its_fault_is_fixed(tmp_path, edits, status):
+    python = vllm_python("0.35.0")
+    assert tqconf("repro", "prefill-drops-cached-prefix", "--script", tmp_path / "test_fault.py").returncode == 0
+    if edits:
+        EditedBuild("vllm", edits, python).write(tmp_path / "build")
+
+    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{tmp_path / 'build'}", "HF_HUB_OFFLINE": "1", "VLLM_PLUGINS": ""}
+    command = [python, "-m", "tests.scripts.emulated", "test_fault.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    assert f"exit code {status}: test_fault.py" in done.stdout, done.stdout + done.stderr
