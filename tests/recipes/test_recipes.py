@@ -73,7 +73,7 @@ def test_both_forms_give_one_recipe(tmp_path, text, save):
         ("vllm serve --a", "names no model"),
         ("echo hello", "no `vllm serve`"),
         ("", "is empty"),
-        (b"\xff\x00\xfe" * 9, "not UTF-8"),
+        (b"\xff\x00\xfe" * 9, "not a text file"),
         pytest.param("#" * (2**20 + 1), "limit of 1 MiB", id="large"),
     ],
 )

@@ -1,11 +1,12 @@
 """Read, check and replace the files that users write or keep, within the limits that this module states."""
 
-import codecs
 import difflib
 import json
+import math
 import os
 import re
 import shutil
+import string
 import sys
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import pydantic
 import tomlkit
 import yaml
+from charset_normalizer import CharsetMatch, from_bytes
 from tomlkit.exceptions import TOMLKitError
 
 from tqconf.text.bad_input import BadInput
@@ -34,17 +36,30 @@ MOST_DOTTED_KEYS = 200
 MOST_DOTTED_TABLES = 2_000
 LONGEST_MESSAGE = 600
 
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+LEAST_ASCII_SHARE = 0.5  # of a file whose encoding is a guess; random bytes have 0.39
+
 _TOML_TEXT = re.compile(r"""#.*|\"\"\"(?s:.*?)(?:"{3,5}|\Z)|'''(?s:.*?)(?:'{3,5}|\Z)|"[^"\n]*"?|'[^'\n]*'?""")
 
 
+def _ascii_share(reading: CharsetMatch) -> float:
+    text = str(reading)
+    return sum(map(text.count, string.printable)) / max(len(text), 1)
+
+
+def _best_reading(data: bytes) -> CharsetMatch | None:
+    """Return the bytes as text, or None if they are no text. Of several readings, the one with most ASCII counts.
+
+    The library's own ranking is made for prose. It takes a short UTF-8 script with an arrow in it for Windows-1252.
+    """
+    best = max(from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf), key=_ascii_share, default=None)
+    return best if best and (best.bom or best.encoding == "utf_8" or _ascii_share(best) > LEAST_ASCII_SHARE) else None
+
+
 def encoding_of(start: bytes) -> str:
-    """Tell a file's encoding from its first bytes. PowerShell saves as UTF-16, and some editors mark UTF-8."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for offset, name in enumerate(["utf-16-be", "utf-16-le"]):  # with no mark, every other byte of ASCII is zero
-        if start[offset::2].count(0) > len(start) // 4 + start[1 - offset :: 2].count(0):
-            return name
-    return "utf-8-sig"
+    """Return a log's encoding, from its first bytes. They may end within a character, which must not rule out UTF-8."""
+    reading = _best_reading(start)
+    return reading.encoding if reading and reading.encoding.startswith("utf_16") else "utf-8-sig"
 
 
 def read_text(path: Path, most_mib: int = MOST_MIB, *, may_be_empty: bool = False) -> str:
@@ -60,10 +75,10 @@ def decoded(data: bytes, path: Path, most_mib: int = MOST_MIB) -> str:
     """Return the text of a file's bytes, with plain newlines."""
     if len(data) > most_mib * MIB:
         raise BadInput(f"{path} is larger than the limit of {most_mib} MiB")
-    try:
-        text = data.decode(encoding_of(data[:256]))
-    except UnicodeError:
-        raise BadInput(f"{path} is not UTF-8 or UTF-16 text") from None
+    reading = _best_reading(data)
+    if reading is None:
+        raise BadInput(f"{path} is not a text file, or its encoding is unknown: save it as UTF-8")
+    text = str(reading)
     if not text.strip():
         raise BadInput(f"{path} is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
