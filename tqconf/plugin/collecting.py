@@ -163,7 +163,7 @@ class Collector:
                 collected.selected_requirements.append(requirement_of(item))
                 if reason := reasons[item]:
                     collected.left_out[item.nodeid] = reason
-                    collected.unmet_needs[item.nodeid] = self._unmet_needs(item)[0].slug
+                    collected.unmet_needs[item.nodeid] = [need.slug for need in self._unmet_needs(item)]
         collected.presets_left_out = self._presets_left_out(reasons)
         config.hook.pytest_deselected(items=[item for item in items if reasons[item]])
         items[:] = sorted((item for item in items if not reasons[item]), key=lambda item: place_of(item, self._run))

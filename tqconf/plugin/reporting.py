@@ -130,7 +130,7 @@ class Reporter:
         questions: list[OpenQuestion] = []
         if (file := self._options.file) and option.tq_change in ([], [UNCHANGED]):
             questions += file.open_questions(report, self._run.target.gpu, self._options.arch)
-        if spared := [case for case, need in report.scope.unmet_needs.items() if need == Need.MAY_CRASH.slug]:
+        if spared := [case for case, needs in report.scope.unmet_needs.items() if needs[0] == Need.MAY_CRASH.slug]:
             found = f"{counted(len(spared), 'case')} did not run, since batches and long prompts can crash a server."
             command = shlex.join(["tqconf", "run", *report.scope.rerun_options, "--tq-may-crash"])
             questions.append(OpenQuestion(found, f"when a crash would do no harm: {command}"))

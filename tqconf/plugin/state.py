@@ -19,7 +19,7 @@ class Collected:
     cases: dict[str, str] = field(default_factory=dict)  # id: requirement
     groups: dict[str, str] = field(default_factory=dict)  # id: the name of the cases that one process has to run
     left_out: dict[str, str] = field(default_factory=dict)  # id: reason
-    unmet_needs: dict[str, str] = field(default_factory=dict)  # id: the name of the need behind that reason
+    unmet_needs: dict[str, list[str]] = field(default_factory=dict)  # id: their names; the reason is the first one's
     presets_left_out: dict[str, dict[str, str]] = field(default_factory=dict)
     deselected: int = 0
     not_selected: list[str] = field(default_factory=list)

@@ -64,7 +64,7 @@ class Baseline:
             failed={result.id: ExpectedFailure.of(result) for result in report.failures()},
             refused={result.id for result in report.results if result.outcome == "unsupported"},
             speeds={result.id: result.speeds for result in report.results if result.speeds},
-            left_out={*report.scope.unmet_needs.values(), *report.scope.also_excused},
+            left_out=set(report.scope.also_excused).union(*report.scope.unmet_needs.values()),
             passed={result.id for result in report.results if result.outcome == "passed"},
             made_for=report.scope.made_for,
         )
@@ -116,7 +116,7 @@ class Baseline:
             return found
 
         ran = {result.id for result in report.results}
-        newly_left_out = {case for case in scope.left_out if scope.unmet_needs.get(case) not in self.left_out}
+        newly_left_out = {case for case in scope.left_out if self.left_out.isdisjoint(scope.unmet_needs.get(case, ()))}
         expected = (newly_left_out if self.passed is None else self.passed) | self.failed.keys() | self.refused
         for case in sorted(expected - ran):
             if not scope.selects(case):

@@ -132,15 +132,24 @@ def _recipe_in(command: str) -> str:
         values += 1
         if (not flag or values > 1) and flag not in _FLAGS_WITH_SEVERAL_NAMES and not re.fullmatch(r"[\d.]+", word):
             model = index
-    recipe = identity_of("", None, words[model:], {})["recipe"]
-    return recipe.replace(_FORCED_BY_46F07DD, f"[{_FORCED_BY_46F07DD}]") if "hybrid-canary" in recipe else recipe
+    return identity_of("", None, words[model:], {})["recipe"]
+
+
+def _on_todays_canary(recipe: str) -> str:
+    """Return a recipe of 46f07dd with what the suite itself has since changed about its canary."""
+    if found := re.match(r"(dense|hybrid)-canary-\d+x\d+(?= |$)", recipe):
+        recipe = f"{found[0]}-v2{recipe[found.end() :]}"
+    if found and found[1] == "hybrid":  # which now has twice the attention layers
+        recipe = re.sub(r"(?<=--kv-cache-memory-bytes )\d+", lambda size: str(2 * int(size[0])), recipe)
+        recipe = recipe.replace(_FORCED_BY_46F07DD, f"[{_FORCED_BY_46F07DD}]")
+    return recipe
 
 
 def _made_for(stored: dict[str, str]) -> dict[str, str]:
     """Upgrade an identity. One that goes back to 46f07dd has a whole `command` in place of its `recipe`."""
     made_for = {name.lower(): value for name, value in stored.items()}
     if "command" in made_for:
-        made_for["recipe"] = _recipe_in(made_for.pop("command"))
+        made_for["recipe"] = _on_todays_canary(_recipe_in(made_for.pop("command")))
     if "recipe" in made_for:
         made_for["recipe"] = redact(made_for["recipe"])
     if "=" in made_for.get("variables", ""):
@@ -162,9 +171,8 @@ def upgrade_report(report: Report, stored: dict[str, Any]) -> None:
     if "unmet_needs" in stored["scope"]:
         return
     scope = report.scope
-    scope.unmet_needs = {case: _NEEDS_BY_REASON.get(reason, [reason])[0] for case, reason in scope.left_out.items()}
-    excused = _needs(scope.left_out.values()).union(() if scope.made_for else _UNKNOWN_TO_46F07DD)
-    scope.also_excused = sorted(excused - set(scope.unmet_needs.values()))
+    scope.unmet_needs = {case: sorted(_needs([reason])) for case, reason in scope.left_out.items()}
+    scope.also_excused = [] if scope.made_for else list(_UNKNOWN_TO_46F07DD)
     scope.made_for = _made_for(scope.made_for or _made_for_in_46f07dd(report))
     for result in report.failures():
         result.signature = _signature(str(result.symptom), result.message) if result.limit is None else ""

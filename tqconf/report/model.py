@@ -81,7 +81,7 @@ class Scope:
     narrowed_by: list[str] = field(default_factory=list)  # options such as --lf, which drop cases without naming them
     made_for: dict[str, str] = field(default_factory=dict)  # what a run has to share to use this one as its baseline
     quantization: Quantization | None = None  # of a served model's cache
-    unmet_needs: dict[str, str] = field(default_factory=dict)  # case id: the name of the need that left it out
+    unmet_needs: dict[str, list[str]] = field(default_factory=dict)  # case id: the names of the needs that left it out
     also_excused: list[str] = field(default_factory=list)  # more such names, for when this report is a baseline
 
     def selects(self, case: str) -> bool:
