@@ -33,9 +33,3 @@ def planned_report(
     search_path = f"{folder}:{os.environ.get('PYTHONPATH', '')}"
     variables = scripted_gpus.variables([gpu]) | {"PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": "0"}
     return Ran(folder, "--setup-plan", *SUBJECTS[subject], *arguments, command=command, **variables).report
-
-
-def case_lines(report):
-    """Return each case's id, with the requirement of one that runs or the reason why it is left out."""
-    cases = {result["id"]: result["requirement"] for result in report["results"]} | report["scope"]["left_out"]
-    return sorted(f"{case.removeprefix('suites/')}  {remark}" for case, remark in cases.items())

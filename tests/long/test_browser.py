@@ -80,8 +80,8 @@ def test_name_leads_to_its_fault_whose_cases_unfold(browser, screen, show):
 
 @pytest.mark.parametrize(
     "report",
-    [stock(), saying("w" * 500), read_report(ROOT / "tests" / "released" / "data" / "report.json")],
-    ids=["stock", "long words", "first release"],
+    [stock(), saying("w" * 500), read_report(ROOT / "tests" / "released" / "data" / "16d9681" / "vllm.json")],
+    ids=["stock", "long words", "stored"],
 )
 def test_page_needs_no_network_and_is_no_wider_than_the_screen(browser, screen, show, tmp_path, report):
     show(report)

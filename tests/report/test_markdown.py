@@ -11,7 +11,7 @@ import yaml
 from tests.report.samples import KNOWN, MARKUP, UNNAMED, against, failure, parsed, report_of, saying, stock
 from tests.support import ROOT
 from tqconf.report import markdown
-from tqconf.report.files import read_report, write_report
+from tqconf.report.files import write_report
 from tqconf.report.model import Result
 from tqconf.spec.catalog import faults
 
@@ -97,17 +97,6 @@ def test_secret_is_hidden_before_its_text_is_cut(tmp_path):
     write_report(report, tmp_path)
 
     assert [file.name for file in tmp_path.iterdir() if "hf_Zq7" in file.read_text()] == []
-
-
-def test_report_of_the_first_release_is_told_whole(tmp_path):
-    report = read_report(ROOT / "tests" / "released" / "data" / "report.json")
-
-    write_report(report, tmp_path)
-
-    for name in ("report.md", "report.html"):
-        text = (tmp_path / name).read_text()
-        assert "3 faults in 3 cases, 3 with no name" in text
-        assert all(result.id in text for result in report.failures())
 
 
 def test_job_summary_is_the_markdown(tmp_path):

@@ -122,8 +122,8 @@ def test_leaves_real_logs_fixtures_and_case_ids():
     for pattern in (
         "tests/logs/**/*.log",
         "fixtures/**/*.*",
-        "tests/released/data/cases/*",
-        "tests/released/data/*.json",
+        "tests/released/data/*/cases/*",
+        "tests/released/data/*/*.json",
     ):
         for path in ROOT.glob(pattern):
             text = path.read_text(errors="replace")  # llama-server cuts a character in two
