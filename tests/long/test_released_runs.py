@@ -10,6 +10,8 @@ from tests.installing import output
 from tests.released.files import ARGUMENTS, RELEASES, assert_each_baseline_excuses
 from tests.support import ROOT, Ran, outcomes, unavailable, vllm_python
 
+pytestmark = pytest.mark.workflows
+
 CASES = [
     "suites/e2e/test_active.py",
     "suites/e2e/test_canary.py::test_copies",

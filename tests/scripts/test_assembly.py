@@ -10,7 +10,8 @@ from collections import Counter
 import pytest
 
 from tqconf.scripts.assembly import assemble, scripted_faults
-from tqconf.scripts.parts.verdict import Observation, control, exit_code, judge, unless_refused
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.verdict import Observation, control, exit_code, judge
 from tqconf.spec.catalog import faults, load_fixture
 from tqconf.text.redaction import redact
 

@@ -1,10 +1,10 @@
-"""Join a fault's module and the parts that it uses into the text of one script."""
+"""Join a fault's module and the parts that it imports into the text of one script."""
 
 import ast
+import re
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from tqconf.spec.catalog import faults
@@ -33,90 +33,46 @@ if __name__ == "__main__":
 
 
 @dataclass(frozen=True)
-class _Definition:
-    """A function, class or constant at the top of a module."""
-
-    name: str
-    text: str  # with its decorators and the comment above it
-    uses: frozenset[str]
-    is_constant: bool
+class _Module:
+    docstring: str
+    imports: list[tuple[str, str]]  # each module with a name from it, or with "" for a plain `import`
+    code: str  # all that follows the imports
 
 
-@dataclass(frozen=True)
-class _Import:
-    module: str
-    member: str  # empty for a plain `import`
-
-    @property
-    def name(self) -> str:
-        return self.member or self.module
-
-    @property
-    def is_standard(self) -> bool:
-        return self.module.partition(".")[0] in sys.stdlib_module_names
-
-
-class _Source:
-    def __init__(self, path: Path) -> None:
-        text = path.read_text(encoding="utf-8")
-        self._lines = text.splitlines()
-        self._tree = ast.parse(text)
-        self.docstring = ast.get_docstring(self._tree)
-
-    def imports(self) -> Iterator[_Import]:
-        for node in self._tree.body:
-            if isinstance(node, ast.Import):
-                yield from (_Import(alias.name, "") for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (_Import(str(node.module), alias.name) for alias in node.names)
-
-    def definitions(self) -> Iterator[_Definition]:
-        for node in self._tree.body:
-            if isinstance(node, ast.Assign):
-                name, first_line = ast.unparse(node.targets[0]), node.lineno
-            elif isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-                name, first_line = node.name, min(part.lineno for part in [node, *node.decorator_list])
-            else:
-                continue
-            while self._lines[first_line - 2].startswith("#"):
-                first_line -= 1
-            text = "\n".join(self._lines[first_line - 1 : node.end_lineno])
-            uses = frozenset(part.id for part in ast.walk(node) if isinstance(part, ast.Name))
-            yield _Definition(name, text, uses, is_constant=isinstance(node, ast.Assign))
+def _read(path: Path) -> _Module:
+    text = path.read_text(encoding="utf-8")
+    tree = ast.parse(text)
+    nodes = [node for node in tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
+    imports = [
+        (str(node.module), alias.name) if isinstance(node, ast.ImportFrom) else (alias.name, "")
+        for node in nodes
+        for alias in node.names
+    ]
+    code = "\n".join(text.splitlines()[nodes[-1].end_lineno :]).strip()
+    return _Module(ast.get_docstring(tree) or "", imports, code)
 
 
-def _with_its_parts(path: Path, found: dict[Path, _Source]) -> dict[Path, _Source]:
-    """Add a module to `found`, after the parts that it imports."""
-    if path not in found:
-        source = _Source(path)
-        for imported in source.imports():
-            if imported.module.startswith(_PARTS):
-                _with_its_parts(_FOLDER / "parts" / f"{imported.module.removeprefix(_PARTS)}.py", found)
-        found[path] = source
-    return found
+def _with_its_parts(path: Path) -> dict[Path, _Module]:
+    """Return a module after the parts that it imports, and those after their own."""
+    module = _read(path)
+    found: dict[Path, _Module] = {}
+    for name, _ in module.imports:
+        if name.startswith(_PARTS):
+            found |= _with_its_parts(_FOLDER / "parts" / f"{name.removeprefix(_PARTS)}.py")
+    return found | {path: module}
 
 
-def _names_in_use(roots: set[str], definitions: list[_Definition]) -> set[str]:
-    """Return these names, and all that their definitions use in turn."""
-    names = roots.union(*(definition.uses for definition in definitions if definition.name in roots))
-    return names if names == roots else _names_in_use(names, definitions)
+def _import_lines(imports: set[tuple[str, str]]) -> list[str]:
+    plain = sorted(f"import {module}" for module, name in imports if not name)
+    groups = groupby(sorted(pair for pair in imports if pair[1]), key=lambda pair: pair[0])
+    return plain + [f"from {module} import {', '.join(name for _, name in pairs)}" for module, pairs in groups]
 
 
-def _import_lines(imports: set[_Import]) -> list[str]:
-    members: dict[str, list[str]] = defaultdict(list)
-    for imported in imports:
-        if imported.member:
-            members[imported.module].append(imported.member)
-    plain = sorted(f"import {imported.module}" for imported in imports if not imported.member)
-    return plain + [f"from {module} import {', '.join(sorted(members[module]))}" for module in sorted(members)]
-
-
-def _import_section(sources: list[_Source], names: set[str]) -> str:
-    imports = {imported for source in sources for imported in source.imports() if imported.name in names}
-    standard = {imported for imported in imports if imported.is_standard} | {_Import("sys", "")}
-    others = {imported for imported in imports - standard if not imported.module.startswith(_PARTS)}
-    guarded = _GUARDED_IMPORTS.format(imports="\n".join(f"    {line}" for line in _import_lines(others)))
-    return "\n".join([*_import_lines(standard), "", guarded])
+def _import_section(modules: list[_Module]) -> str:
+    imports = {pair for module in modules for pair in module.imports if not pair[0].startswith(_PARTS)}
+    standard = {pair for pair in imports if pair[0].partition(".")[0] in sys.stdlib_module_names}
+    others = "\n".join(f"    {line}" for line in _import_lines(imports - standard))
+    return "\n".join([*_import_lines(standard | {("sys", "")}), "", _GUARDED_IMPORTS.format(imports=others)])
 
 
 def scripted_faults() -> dict[str, Path]:
@@ -126,16 +82,9 @@ def scripted_faults() -> dict[str, Path]:
 
 def assemble(slug: str) -> str:
     """Return the script for one of `scripted_faults`."""
-    found = _with_its_parts(_FOLDER / "parts" / "verdict.py", {})
-    sources = list(_with_its_parts(scripted_faults()[slug], found).values())
-    definitions = [definition for source in sources for definition in source.definitions()]
-    (test,) = (definition.name for definition in definitions if definition.name.startswith("test_"))
-    names = _names_in_use({test, "exit_code"}, definitions)
-    used = [definition for definition in definitions if definition.name in names]
-
+    modules = list(_with_its_parts(scripted_faults()[slug]).values())
+    fault = modules[-1]
+    (test,) = re.findall(r"(?m)^def (test_\w+)", fault.code)
     link = f"\nSee {faults()[slug].link}" if slug in faults() and faults()[slug].link else ""
-    docstring = f'"""{sources[-1].docstring}{link}\n\n{_USAGE.format(slug=slug)}\n"""'
-    constants = "\n".join(definition.text for definition in used if definition.is_constant)
-    head = "\n\n".join(filter(None, [docstring, _import_section(sources, names), constants]))
-    code = [definition.text for definition in used if not definition.is_constant]
-    return "\n\n\n".join([head, *code, _MAIN.format(test=test)]) + "\n"
+    head = f'"""{fault.docstring}{link}\n\n{_USAGE.format(slug=slug)}\n"""\n\n{_import_section(modules)}'
+    return "\n\n\n".join([head, *(module.code for module in modules), _MAIN.format(test=test)]) + "\n"

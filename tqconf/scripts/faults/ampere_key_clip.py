@@ -16,8 +16,9 @@ from vllm.v1.attention.ops import triton_turboquant_decode
 
 from tqconf.scripts.parts.config import engine_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import set_scores, weights_match
-from tqconf.scripts.parts.verdict import Observation, control, judge, unless_refused
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.verdict import Observation, control, judge
+from tqconf.scripts.parts.weights import set_scores, weights_match
 
 
 @contextmanager

@@ -5,8 +5,9 @@ Prefill always calls FlashAttention, which TurboQuant forces to version 2, and t
 
 from tqconf.scripts.parts.config import engine_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import serves_each_path
-from tqconf.scripts.parts.verdict import control, judge, unless_refused
+from tqconf.scripts.parts.paths import serves_each_path
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.verdict import control, judge
 
 
 def test_head_size_512_is_served_or_refused() -> None:

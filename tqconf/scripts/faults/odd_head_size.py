@@ -5,8 +5,9 @@ The Hadamard matrix that rotates the keys is built for the next power of two.
 
 from tqconf.scripts.parts.config import engine_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import serves_each_path
-from tqconf.scripts.parts.verdict import control, judge, unless_refused
+from tqconf.scripts.parts.paths import serves_each_path
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.verdict import control, judge
 
 
 def test_head_size_96_is_served_or_refused() -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams
 
-from tqconf.scripts.parts.config import require_gpu
+from tqconf.scripts.parts.gpu import require_gpu
 from tqconf.scripts.parts.verdict import Observation, control, judge
 
 VOCABULARY = 256

@@ -6,7 +6,7 @@ when one fresh prompt is at least as long as each other request with its context
 
 from tqconf.scripts.parts.config import engine_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import positions_seen
+from tqconf.scripts.parts.positions import positions_seen
 from tqconf.scripts.parts.verdict import control, judge
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from tqconf.scripts.parts.config import engine_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import set_scores, weights_match
-from tqconf.scripts.parts.verdict import Observation, control, judge, unless_refused
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.verdict import Observation, control, judge
+from tqconf.scripts.parts.weights import set_scores, weights_match
 
 SCORES = [4.0, 2.0, 1.0, 1.0]
 

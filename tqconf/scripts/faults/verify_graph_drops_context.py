@@ -7,10 +7,11 @@ graphs, but picks its first-chunk path from lengths on the host, so the graph ho
 import torch
 from vllm.config import CUDAGraphMode
 
-from tqconf.scripts.parts.config import speculating_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import positions_seen
-from tqconf.scripts.parts.verdict import control, judge, unless_refused
+from tqconf.scripts.parts.positions import positions_seen
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.speculation import speculating_config
+from tqconf.scripts.parts.verdict import control, judge
 
 
 def test_replayed_verify_step_reads_the_cached_context() -> None:

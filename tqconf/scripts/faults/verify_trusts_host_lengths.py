@@ -4,10 +4,11 @@ Under async scheduling, `seq_lens_cpu_upper_bound` assumes that every draft toke
 the device is exact. After a rejection, the backend's tokens therefore attend to positions that come after their own.
 """
 
-from tqconf.scripts.parts.config import speculating_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.readout import positions_seen
-from tqconf.scripts.parts.verdict import control, judge, unless_refused
+from tqconf.scripts.parts.positions import positions_seen
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.speculation import speculating_config
+from tqconf.scripts.parts.verdict import control, judge
 
 
 def test_verify_step_after_rejected_drafts() -> None:

@@ -9,7 +9,8 @@ from vllm.v1.worker import workspace
 
 from tqconf.scripts.parts.config import engine_config
 from tqconf.scripts.parts.layer import OneLayer
-from tqconf.scripts.parts.verdict import Observation, control, judge, unless_refused
+from tqconf.scripts.parts.refusal import unless_refused
+from tqconf.scripts.parts.verdict import Observation, control, judge
 
 
 def start(chunked_prefill: bool) -> OneLayer:

@@ -1,1 +1,1 @@
-"""What the scripts share. A script gets only the definitions that it uses, and no docstring of these modules."""
+"""What the scripts share. A script gets all of each part that it imports, so keep each part small."""

@@ -4,15 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import SkipTest
 
 from vllm.engine.arg_utils import EngineArgs
-from vllm.platforms import current_platform
 
-
-def require_gpu() -> None:
-    if not current_platform.is_cuda_alike() or current_platform.device_count() == 0:
-        raise SkipTest("this test needs a GPU")
+from tqconf.scripts.parts.gpu import require_gpu
 
 
 def engine_config(kv_cache_dtype: str, model: dict[str, Any] | None = None, **flags: Any) -> Any:
@@ -25,9 +20,3 @@ def engine_config(kv_cache_dtype: str, model: dict[str, Any] | None = None, **fl
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(qwen3 | sizes | heads | (model or {})))
         return EngineArgs(model=folder, kv_cache_dtype=kv_cache_dtype, **flags).create_engine_config()
-
-
-def speculating_config(kv_cache_dtype: str) -> Any:
-    """Return a config with three draft tokens, so that a verify step has four."""
-    drafter = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
-    return engine_config(kv_cache_dtype, speculative_config=drafter)

@@ -2,9 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 
 class FaultIsPresent(AssertionError):
@@ -32,17 +30,6 @@ def judge(*observations: Observation) -> None:
     print(*observations, sep="\n")
     if wrong := [str(observation) for observation in observations if not observation.right]:
         raise FaultIsPresent("\n".join(wrong))
-
-
-def unless_refused(start: Callable[[], T]) -> T | None:
-    """Return what `start` makes, or None if vLLM declines to use TurboQuant for it. That is a fix, too."""
-    try:
-        return start()
-    except (ValueError, NotImplementedError) as error:
-        if "turboquant" not in str(error).lower():
-            raise
-        print(f"Refused before serving: ok\n  got:      {error}")
-        return None
 
 
 def exit_code(test: Callable[[], None]) -> int:
