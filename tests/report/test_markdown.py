@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import yaml
@@ -13,7 +14,7 @@ from tests.support import ROOT
 from tqconf.report import markdown
 from tqconf.report.files import write_report
 from tqconf.report.model import Result
-from tqconf.spec.catalog import faults
+from tqconf.spec.catalog import faults, requirements
 
 LIMIT = 65_536
 
@@ -56,7 +57,7 @@ def test_long_run_keeps_each_fault_with_a_case_and_counts_the_cases_left_out():
     text = markdown.render(report)
 
     shown = [result for result in report.failures() if f"{result.id}\n" in text]
-    assert LIMIT - 2000 < len(text) <= LIMIT
+    assert len(text) <= LIMIT
     assert {result.cause for result in shown} == set(KNOWN + UNNAMED)
     assert f"**Left out, to fit a GitHub comment:** {1100 - len(shown)} failed cases." in text
     assert "## Subject and machine" in text
@@ -88,9 +89,27 @@ def test_any_run_fits_a_comment_and_says_what_it_left_out(report, told):
     assert tags(text).count("<details") == tags(text).count("</details")
 
 
+@pytest.mark.parametrize("character", ["`", "|", "<", "\N{PILE OF POO}", "\ud800"], ids=ascii)
+def test_report_that_is_too_long_in_every_part_fits(character):
+    texts = [character * 2000 + str(index) for index in range(50)]
+    results = []
+    for text, requirement in zip(texts, cycle(requirements())):
+        facts = {"model": text, "preset": text, "head size": text}
+        results += [Result(f"suites/x::a[b={text}]", requirement, "failed", None, text, text, facts=facts)]
+        results += [Result(f"suites/x::{text}", requirement, "error", message=text)]
+    presets = {requirement: dict.fromkeys(texts, texts[0]) for requirement in requirements()}
+    report = report_of(results, left_out={text: text for text in texts}, presets_left_out=presets)
+    report = replace(report, subject={"name": texts[0]} | {text: text for text in texts})
+
+    text = markdown.render(report)
+
+    assert len(text.encode(errors="replace")) <= LIMIT
+    assert re.search(r"Left out.* \d+ faults, 50 failed cases", text)
+
+
 def test_secret_is_hidden_before_its_text_is_cut(tmp_path):
     secret = "hf_" + "Zq7" * 12
-    starts = (markdown.LONGEST_SPAN - 10, markdown.LONGEST_TEXT - 10)
+    starts = (markdown.LONGEST_NAME - 10, markdown.FULL.text_bytes - 10)
     report = replace(stock(), problems=[f"{'.' * start} {secret}" for start in starts])
     report.results += [failure("ENG-2 wrong", message=report.problems[0])]
 

@@ -2,17 +2,35 @@
 
 import html
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from tqconf.report import summary, tables
 from tqconf.report.causes import Cause, broken_requirement, causes_of, counted, tally
-from tqconf.report.fitting import Page, Part, left_out, size
-from tqconf.report.model import Report, Result, Scope
+from tqconf.report.model import Report, Scope
 
+T = TypeVar("T")
 COMMENT_LIMIT = 65_536  # GitHub's, in characters. The page keeps to it in bytes, so no way of counting gives more.
-NOTE_ROOM = 500  # for the sentence that says what was left out
-LONGEST_TEXT = 1_500
-LONGEST_SPAN = 200
+LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class Detail:
+    """How much a page shows at most. None stands for all."""
+
+    faults: int | None
+    cases: int | None  # of each fault
+    rows: int | None  # of each other list or table
+    observations: int | None
+    text_bytes: int
+
+
+FULL = Detail(faults=None, cases=None, rows=None, observations=None, text_bytes=1_500)
+SHORT = Detail(faults=30, cases=3, rows=100, observations=0, text_bytes=500)
+# This fits whatever the report holds. Escaping at most triples a text, so a fault takes under 3 KB and a row under 2.
+BRIEF = Detail(faults=12, cases=0, rows=4, observations=0, text_bytes=150)
 
 
 def _ticks(text: str, at_least: int) -> str:
@@ -45,96 +63,104 @@ def _words(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
 
 
-def _cut(text: str, length: int = LONGEST_TEXT) -> str:
-    return text if len(text) <= length else f"{text[:length]} [{len(text) - length} more characters in report.html]"
-
-
 def _fold(title_html: str, body: str) -> str:
     return f"<details><summary>{title_html}</summary>\n\n{body}\n\n</details>"
 
 
-def _table_part(noun: str, title: str, rows: tables.Rows) -> Part:
-    """Return a section for a table of the suite's own words, whose first row is the header."""
-    cells = [[_words(_cut(cell)) for cell in row] for row in rows]
-    return Part(noun, cells[1:], lambda kept: f"## {title}\n\n{table(cells[0], kept)}")
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
-def _fault(cause: Cause) -> str:
-    name = _span(_cut(cause.name, LONGEST_SPAN))
-    title = f"[{name}]({cause.link})" if cause.link else name
-    lines = [f"- **{title}** ({', '.join([*cause.marks, cause.extent])}): {_words(_cut(cause.users_see))}"]
-    if not cause.is_named and cause.cases[0].message.strip():
-        lines.append(f"Found: {_span(_cut(cause.cases[0].message, LONGEST_SPAN))}")
-    lines += [f"Reached with: {_words(_cut(cause.settings))}", f"Workaround: {_words(cause.workaround)}"]
-    return "\n  - ".join(lines)
+class _Page:
+    """Renders a report at one level of detail, and counts what it leaves out."""
 
+    def __init__(self, detail: Detail) -> None:
+        self._detail = detail
+        self._left_out: Counter[str] = Counter()
 
-def _faults(causes: list[Cause]) -> Part:
-    """Return the opening: all names in one paragraph, which fits any screen, and then an entry for each."""
+    def _first(self, most: int | None, items: list[T], noun: str) -> list[T]:
+        self._left_out[noun] += len(items) - len(items[:most])
+        return items[:most]
 
-    def frame(kept: list[Cause]) -> str:
-        names = ", ".join(_span(_cut(cause.name, LONGEST_SPAN)) for cause in kept)
-        return "\n".join([f"**{tally(causes)}:** {names}", "", *map(_fault, kept)])
+    def _cut(self, text: str, most_bytes: int = FULL.text_bytes) -> str:
+        kept = _bytes(text)[: min(most_bytes, self._detail.text_bytes)].decode(errors="ignore")
+        return text if len(kept) == len(text) else f"{kept} [{len(text) - len(kept)} more characters in report.html]"
 
-    return Part("faults", causes, frame)
+    def _name(self, text: str) -> str:
+        return _span(self._cut(text, LONGEST_NAME))
 
+    def _fault(self, cause: Cause) -> str:
+        title = f"[{self._name(cause.name)}]({cause.link})" if cause.link else self._name(cause.name)
+        lines = [f"- **{title}** ({', '.join([*cause.marks, cause.extent])}): {_words(self._cut(cause.users_see))}"]
+        if not cause.is_named and cause.cases[0].message.strip():
+            lines.append(f"Found: {self._name(cause.cases[0].message)}")
+        lines += [f"Reached with: {_words(self._cut(cause.settings))}", f"Workaround: {_words(cause.workaround)}"]
+        return "\n  - ".join(lines)
 
-def _cases(cause: Cause, scope: Scope) -> Part:
-    first = cause.cases[0]
-    name = html.escape(" ".join(_cut(cause.name, LONGEST_SPAN).split()))
-    title = f"<code>{name}</code>: {cause.extent}"
-    head = f"{broken_requirement(first)}\nrerun: {summary.rerun_command(first.id, scope)}"
+    def _opening(self, causes: list[Cause], shown: list[Cause]) -> str:
+        """Return all names in one paragraph, which fits any screen, and then an entry for each fault."""
+        names = ", ".join(self._name(cause.name) for cause in shown)
+        return "\n".join([f"**{tally(causes)}:** {names}", "", *map(self._fault, shown)]) if shown else ""
 
-    def frame(kept: list[Result]) -> str:
-        told = [f"{result.id}\n  {summary.evidence(cause, result)}" for result in kept]
-        shown = f", {len(kept)} shown" if len(kept) < len(cause.cases) else ""
-        return _fold(title + shown, block("\n\n".join(map(_cut, [head, *told]))))
+    def _cases(self, cause: Cause, scope: Scope) -> str:
+        if not (shown := self._first(self._detail.cases, cause.cases, "failed cases")):
+            return ""
+        name = html.escape(" ".join(self._cut(cause.name, LONGEST_NAME).split()))
+        title = f"<code>{name}</code>: {cause.extent}" + (f", {len(shown)} shown" if shown != cause.cases else "")
+        head = f"{broken_requirement(shown[0])}\nrerun: {summary.rerun_command(shown[0].id, scope)}"
+        told = [f"{result.id}\n  {summary.evidence(cause, result)}" for result in shown]
+        return _fold(title, block("\n\n".join(map(self._cut, [head, *told]))))
 
-    return Part("failed cases", cause.cases, frame)
+    def _texts(self, texts: list[str], noun: str, separator: str) -> str:
+        shown = self._first(self._detail.rows, texts, noun)
+        return block(separator.join(map(self._cut, shown))) if shown else ""
 
+    def _table(self, title: str, rows: tables.Rows, noun: str) -> str:
+        """Return a section for a table of the suite's own words, whose first row is the header."""
+        if not (shown := self._first(self._detail.rows, rows[1:], noun)):
+            return ""
+        columns = len(self._first(self._detail.rows, rows[0], "columns"))
+        header, *cells = [[_words(self._cut(cell)) for cell in row[:columns]] for row in [rows[0], *shown]]
+        return f"## {title}\n\n{table(header, cells)}"
 
-def _about(report: Report) -> Part:
-    rows = [[code(_cut(name)), code(_cut(value))] for name, value in tables.about(report).items()]
-    return Part("facts about the machine", rows, lambda kept: f"## Subject and machine\n\n{table(['', ''], kept)}")
+    def _about(self, report: Report) -> str:
+        shown = self._first(self._detail.rows, list(tables.about(report).items()), "facts about the machine")
+        rows = [[code(self._cut(text)) for text in row] for row in shown]
+        return f"## Subject and machine\n\n{table(['', ''], rows)}"
 
+    def _observations(self, report: Report) -> str:
+        shown = self._first(self._detail.observations, list(tables.observations(report).items()), "observations")
+        rows = [
+            [code(self._cut(case)), "; ".join(code(self._cut(f"{name}: {value}")) for name, value in facts.items())]
+            for case, facts in shown
+        ]
+        folded = _fold(counted(len(rows), "case"), table(["Case", "Observed"], rows))
+        return f"## Observations\n\n{folded}" if rows else ""
 
-def _observations(report: Report) -> Part:
-    rows = [
-        [code(_cut(case)), "; ".join(code(_cut(f"{name}: {value}")) for name, value in facts.items())]
-        for case, facts in tables.observations(report).items()
-    ]
-
-    def frame(kept: tables.Rows) -> str:
-        return f"## Observations\n\n{_fold(counted(len(kept), 'case'), table(['Case', 'Observed'], kept))}"
-
-    return Part("observations", rows, frame)
+    def render(self, report: Report) -> str:
+        causes = causes_of(report)
+        shown = self._first(self._detail.faults, causes, "faults")
+        self._left_out["failed cases"] += sum(len(cause.cases) for cause in causes[len(shown) :])
+        sections = [
+            f"# TurboQuant conformance: {report.verdict}",
+            block(self._cut(summary.headline(report))),
+            self._opening(causes, shown),
+            self._texts(summary.notices(report), "notices", "\n\n"),
+            *(self._cases(cause, report.scope) for cause in shown),
+            self._texts(summary.remarks(report), "remarks", "\n"),
+            self._table("Requirements", tables.by_requirement(report), "requirements"),
+            self._table("Support by model", tables.support(report), "models"),
+            self._about(report),
+            self._observations(report),
+        ]
+        if missing := ", ".join(f"{count} {noun}" for noun, count in self._left_out.items() if count):
+            sections.append(f"**Left out, to fit a GitHub comment:** {missing}. `report.html` has them.")
+        return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def render(report: Report) -> str:
-    """Return the page. What does not fit a GitHub comment is left out, the least important first, and counted."""
-    causes = causes_of(report)
-    title = f"# TurboQuant conformance: {report.verdict}\n\n{block(_cut(summary.headline(report)))}"
-    faults = _faults(causes)
-    cases = [_cases(cause, report.scope) for cause in causes]
-    notices = Part("notices", summary.notices(report), lambda kept: block("\n\n".join(map(_cut, kept))))
-    remarks = Part("remarks", summary.remarks(report), lambda kept: block("\n".join(map(_cut, kept))))
-    requirements = _table_part("requirements", "Requirements", tables.by_requirement(report))
-    support = _table_part("models", "Support by model", tables.support(report))
-    about = _about(report)
-    observations = _observations(report)
-
-    page = Page(room=COMMENT_LIMIT - size(title) - NOTE_ROOM)
-    page.fill([faults], most=40)
-    page.fill([notices, remarks], most=5)
-    page.fill([about], most=20)
-    page.fill(cases[: faults.kept], most=1)
-    page.fill([faults, requirements, support, remarks, about, notices])
-    page.fill(cases[: faults.kept], most=5)
-    page.fill(cases[: faults.kept])
-    page.fill([observations])
-
-    parts = [faults, notices, *cases, remarks, requirements, support, about, observations]
-    texts = [title, *(part.text for part in parts if part.text)]
-    if missing := ", ".join(f"{count} {noun}" for noun, count in left_out(parts).items()):
-        texts.append(f"**Left out, to fit a GitHub comment:** {missing}. `report.html` and `report.json` have them.")
-    return "\n\n".join(texts) + "\n"
+    """Return the page at the highest level of detail that fits a GitHub comment."""
+    for detail in (FULL, SHORT):
+        if len(_bytes(page := _Page(detail).render(report))) <= COMMENT_LIMIT:
+            return page
+    return _Page(BRIEF).render(report)
