@@ -156,6 +156,22 @@ def test_update_upgrades_the_entries_that_it_keeps_with_their_comments(tmp_path)
     assert all(kept in text for kept in ("schema = 2", "# mine", "# for now"))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'cases."a".fails = "crash: KeyError: N"\nseed = 1\ncases."b".refused = true\nmade_for.Subject = "vllm"',
+        '[cases."a"]\nfails = "crash: KeyError: N"\n[made_for]\nSubject = "vllm"\n[cases."b"]\nrefused = true',
+    ],
+    ids=["dotted keys", "tables out of order"],
+)
+def test_file_is_upgraded_in_any_layout_of_toml(tmp_path, text):
+    loaded = stored_expectations(tmp_path, text)
+    updated = write_expectations(report_of([]), tmp_path / "old.toml")
+
+    assert loaded.made_for == {"subject": "vllm"}
+    assert [(str(one.failed["a"]), one.refused) for one in (loaded, updated)] == [("crash: KeyError: N...", {"b"})] * 2
+
+
 def test_path_that_was_cut_short_still_excuses_its_crash(tmp_path):
     entry = "crash: ggml ended its process: /home/conda/feedstock_root/build_art"
     baseline = stored_expectations(tmp_path, f'[cases]\n"{CASE}" = {{fails = "{entry}"}}')

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tqconf.report import summary, tables
 from tqconf.report.baseline import Baseline
+from tqconf.report.causes import counted, out_of_reach
 from tqconf.report.files import read_report
 from tqconf.report.model import EXIT_CODES, Comparison, Report
 from tqconf.text.bad_input import BadInput
@@ -26,14 +27,14 @@ def _differences(old: Report, new: Report) -> list[str]:
 def main(options: Namespace) -> int:
     old, new = read_report(options.old), read_report(options.new)
     if not old.results:
-        raise BadInput(f"{options.old} has no results to compare with")
+        raise BadInput(f"{options.old} has no results to compare with: give the report of a run that finished")
     found = Baseline.of(old, str(options.old)).compare(new)
     new = replace(new, baseline=found)
     parts = [_answer(new, found, old.environment.get("gpu") == new.environment.get("gpu")), *summary.findings(new)]
     if found.not_selected:
-        parts.append(f"{found.not_selected} cases of the old run were not selected in the new one.")
+        parts.append(f"The new run did not select {counted(found.not_selected, 'case')} of the old one.")
     if new.scope.recipe:
-        names = sorted({result.cause for result in new.failures() if not summary.out_of_reach(result, new.scope)})
+        names = sorted({result.cause for result in new.failures() if not out_of_reach(result, new.scope)})
         parts.append(f"Failures that {new.scope.recipe} can reach: {', '.join(names) or 'none'}")
     if found.speeds:
         lines = [f"  {summary.short(c.id)}: {c.old:g} -> {c.new:g} {c.name}" for c in found.speeds]

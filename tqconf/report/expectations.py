@@ -58,7 +58,7 @@ def load_baseline(path: Path) -> Baseline:
     if text.lstrip().startswith("{"):
         report = parse_report(text, path)
         if not report.results:
-            raise BadInput(f"{path} is no baseline: its run has no results")
+            raise BadInput(f"{path} cannot be a baseline, since no case ran: give the report of a run that finished")
         return Baseline.of(report, path.name)
     _, file = _parse(read_text(path), path)
     cases = {case.lower(): entry for case, entry in file.cases.items()}
@@ -104,7 +104,7 @@ def write_expectations(report: Report, path: Path) -> Baseline:
     """Write or update an expectations file. Entries for cases that the report did not judge stay as they are."""
     settled = {result.id for result in report.results if result.outcome not in ("error", "skipped")}
     if not settled:
-        raise BadInput("the report has no results to expect")
+        raise BadInput("no case of this report was judged: give the report of a run that finished")
     document, old = _parse(read_text(path) if path.exists() else _NEW_FILE, path)
     new = Baseline.of(report, path.name)
     left_out = new.left_out | set(old.left_out if report.scope.deselected or report.scope.paths else ())

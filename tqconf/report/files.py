@@ -55,7 +55,7 @@ def parse_report(text: str, path: Path) -> Report:
     except ValueError as error:
         raise BadInput(f"{path} is not a whole report.json: {error}") from None
     if not isinstance(data, dict) or "schema" not in data:
-        raise BadInput(f"{path} is not a report.json: it has no schema")
+        raise BadInput(f"{path} is not a report.json, since it has no schema: give a folder that --tq-report wrote")
     report = validate(Report, data, path)
     if "results" not in data or "name" not in report.subject:
         raise BadInput(f"{path} is not a whole report.json: it has no results, or no subject")

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from tqconf.report.causes import Cause, broken_requirement, causes_of, counted
-from tqconf.report.causes import out_of_reach as out_of_reach
+from tqconf.report.causes import Cause, broken_requirement, causes_of, counted, out_of_reach
 from tqconf.report.deployment import facts_of, remedies_of
 from tqconf.report.model import NOT_JUDGED, Change, Comparison, Report, Result, Scope, Verdict, layer_of
 

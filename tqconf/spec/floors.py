@@ -84,8 +84,9 @@ class FloorsFile(Section):
         if not any(ratio != _Ratios() for ratio in ratios) and not any(floor.key in keys for floor in self.speeds):
             has = [*self.ratios, *(f"{floor.recipe} on {floor.card}, {floor.workload}" for floor in self.speeds)]
             raise HarnessError(
-                f"No entry of --tq-floors is for this run. It is for sm{arch}, and serves {', '.join(recipes[:4])} on "
-                f"the GPU {gpu!r}. The file has {'; '.join(has[:4]) or 'nothing'}."
+                f"No entry of --tq-floors is for this run. The run is for sm{arch}, and serves "
+                f"{', '.join(recipes[:4])} on the GPU {gpu!r}. The file has {'; '.join(has[:4]) or 'nothing'}. "
+                "Record floors for this run with `tqconf calibrate`, or drop --tq-floors."
             )
 
 
