@@ -7,9 +7,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from tqconf.diagnosis import Diagnosis, Finding, diagnose
+from tqconf.diagnosis import Diagnosis, diagnose
 from tqconf.diagnosis.errors import Kind
 from tqconf.diagnosis.origin import ENGINES
+from tqconf.diagnosis.signatures import Finding
 from tqconf.diagnosis.silent_faults import silent_faults
 from tqconf.diagnosis.timeline import FirstError
 from tqconf.spec.catalog import faults

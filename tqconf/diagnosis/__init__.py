@@ -13,8 +13,6 @@ from tqconf.diagnosis.settings import SettingsReader
 from tqconf.diagnosis.signatures import Finding, SignatureReader, faults_of_error, most_specific, with_spelling_checked
 from tqconf.diagnosis.timeline import FirstError, LogTimeline
 
-__all__ = ["Diagnosis", "Finding", "diagnose"]
-
 
 @dataclass(frozen=True)
 class Diagnosis:

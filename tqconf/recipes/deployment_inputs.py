@@ -11,7 +11,7 @@ from tqconf.recipes.launch_files.launch import Launch
 from tqconf.recipes.which_build import has_our_plugin, is_inside_its_image
 from tqconf.servers.engines.base import Recipe
 from tqconf.spec.deployment import Deployment
-from tqconf.text.redaction import is_secret
+from tqconf.text.secret_patterns import is_secret
 from tqconf.text.tuning import is_tuning
 
 BACKEND = "TQCONF_BACKEND"

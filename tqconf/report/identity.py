@@ -6,7 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from tqconf.text.redaction import HIDDEN, is_secret, redact, redact_settings
+from tqconf.text.redaction import HIDDEN, redact, redact_settings
+from tqconf.text.secret_patterns import is_secret
 
 
 def _portable(words: Sequence[str]) -> str:

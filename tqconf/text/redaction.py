@@ -16,8 +16,6 @@ from tqconf.text.harmless import is_harmless, is_made_of, is_ordinary, pieces, r
 from tqconf.text.secret_patterns import HEAD, find_secrets, is_secret
 from tqconf.text.tuning import is_tuning
 
-__all__ = ["HIDDEN", "TERMINAL_CODE", "hide", "is_secret", "redact", "redact_settings", "remember", "secrets_in"]
-
 HIDDEN = "***"
 SHORTEST_SECRET = 6  # remembering a shorter value, or a common word, would blank out parts of every message
 _COMMON_WORD = re.compile(r"[a-z]{,7}|\d{,7}")

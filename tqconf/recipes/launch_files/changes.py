@@ -15,7 +15,8 @@ from tqconf.recipes.launch_files.places import assignment
 from tqconf.recipes.launch_files.yaml_tree import InList
 from tqconf.servers.engines.base import Recipe
 from tqconf.text.bad_input import BadInput
-from tqconf.text.redaction import HIDDEN, is_secret, redact, remember
+from tqconf.text.redaction import HIDDEN, redact, remember
+from tqconf.text.secret_patterns import is_secret
 
 Item = tuple[str, ...]
 _LINE = r".*\n|.+"

@@ -29,7 +29,8 @@ from tqconf.servers.flags import Flags, is_flag
 from tqconf.servers.recipe_secrets import remember_secrets
 from tqconf.spec.models import model_named_in
 from tqconf.text.bad_input import BadInput
-from tqconf.text.redaction import is_secret, redact, remember
+from tqconf.text.redaction import redact, remember
+from tqconf.text.secret_patterns import is_secret
 from tqconf.text.tuning import is_tuning
 from tqconf.text.user_files import one_line
 
