@@ -37,7 +37,7 @@ def _beside_a_fair_control(timing: Timing, floor: Floor) -> Timing:
     note("fallback", cost)
     if floor.interval(timing).low >= floor.least:
         return timing
-    fair = timed(timing.served.with_control_changed(workaround), timing.workload, timing.seed, timing.gpu)
+    fair = timing.against_control_of(timing.served.with_control_changed(workaround))
     note("fallback", f"{cost}; a control with that setting {'decides' if fair.control.rates else 'does not boot'}")
     return fair
 

@@ -7,12 +7,15 @@ from statistics import fmean
 from reference_kernels.formats import PRESETS
 from tqconf.canaries.tasks import Task, copy_task
 from tqconf.e2e import text_prompts
+from tqconf.e2e.control_record import UpcomingCase, recorded
 from tqconf.e2e.copying import assert_copies, one_by_one
 from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary
 from tqconf.e2e.server_under_test import NoControl, ServerUnderTest
+from tqconf.e2e.text import reply_to
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import assert_at_least, assert_at_most, assert_within, note
-from tqconf.plugin.markers import judges_deployments, needs, requirement
+from tqconf.plugin.markers import asks_control, judges_deployments, needs, requirement
+from tqconf.servers.api import Reply
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
 from tqconf.spec.needs import Need
 
@@ -28,8 +31,10 @@ ROW_BYTES = {"f32": [512], "f16": [256], "bf16": [256], "q8_0": [136], "q5_1": [
 ROW_BYTES |= {"q4_0": [72], "iq4_nl": [72], "turbo4": [66, 68], "turbo3": [50, 56], "turbo2": [34, 40]}
 ROW_BYTES |= {"turbo3_tcq": [52], "turbo2_tcq": [36]}
 TOKEN_RECORD_BYTES = 32  # at most, for a saved token's id, position and sequence
+OPENINGS = [(text_prompts.openings(), 24), (text_prompts.more_openings(), 2)]  # prompts, and tokens of each answer
 
 
+@recorded
 def readout(served: ServerUnderTest, length: int, requests: int, seed: int) -> Readout:
     """Read the canary's logits. Where drafts hide them, ask for two tokens at a time, which leaves no room to draft."""
     tasks = [copy_task(length, 48, (seed, request)) for request in range(requests)]
@@ -44,14 +49,27 @@ def readout(served: ServerUnderTest, length: int, requests: int, seed: int) -> R
     return read_canary(served.canary, replies)
 
 
+def readout_of_scores(server: ServerUnderTest, context: int, seed: int) -> Readout:
+    """At this length the soft heads give the answer half their weight, so its logit follows their scores."""
+    return readout(server, min(2000, context // 2), 1, seed)
+
+
+def replies_with_logprobs(server: ServerUnderTest, prompts: list[str], count: int) -> list[Reply]:
+    return [reply_to(server, prompt, count, logprobs=TOP) for prompt in prompts]
+
+
+def record_openings(case: UpcomingCase) -> None:
+    for prompts, count in OPENINGS:
+        replies_with_logprobs(case.control, prompts, count)
+
+
 @cache
 def divergence_from_control(served: ServerUnderTest) -> float:
     """Return the mean divergence at decode steps. A build that is wrong at once gives one step for each prompt."""
     first, later = [], []
-    for prompts, count in [(text_prompts.openings(), 24), (text_prompts.more_openings(), 2)]:
-        replies = [served.connect().generate(prompt, count, logprobs=TOP) for prompt in prompts]
-        control = served.require_control().connect()
-        control_replies = [control.generate(prompt, count, logprobs=TOP) for prompt in prompts]
+    for prompts, count in OPENINGS:
+        replies = replies_with_logprobs(served, prompts, count)
+        control_replies = replies_with_logprobs(served.require_control(), prompts, count)
         decode_steps(replies)
         for steps in map(divergences, control_replies, replies):
             first += steps[:1]
@@ -78,6 +96,7 @@ def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-5")
 @needs(Need.COMPLETIONS, Need.REAL_MODEL, Need.CACHE_EVIDENCE)
+@asks_control(record_openings)
 def test_real_model_has_a_quantized_cache(served: ServerUnderTest) -> None:
     info = served.connect().info()
     note("KV cache", f"{info.cache_type or 'of unknown type'}, {served.describe_cache_size()}")
@@ -121,11 +140,12 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
 
 @requirement("E2E-11")
 @needs(Need.CANARY, Need.CONTROL)
+@asks_control(lambda case: readout_of_scores(case.control, case.served.context_length(), case.seed))
 def test_scores_are_the_controls(served: ServerUnderTest, seed: int) -> None:
-    """At this length the soft heads give the answer half their weight, so its logit follows their scores."""
-    length = min(2000, served.context_length() // 2)
+    context = served.context_length()
 
-    strength, expected = (readout(one, length, 1, seed).strength for one in (served, served.require_control()))
+    strength = readout_of_scores(served, context, seed).strength
+    expected = readout_of_scores(served.require_control(), context, seed).strength
 
     # 3-bit keys shrink a score of 8 nats by 1.7%, and the logit by 2.3%; noise adds 1%. A scale 10% off gives 13%.
     assert_within("logit of the answer over the control's", strength / expected, 1, 0.07, "scores-differ")
@@ -133,6 +153,7 @@ def test_scores_are_the_controls(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-11")
 @needs(Need.COMPLETIONS, Need.REAL_MODEL, Need.CONTROL)
+@asks_control(record_openings)
 def test_probabilities_are_near_the_controls(served: ServerUnderTest) -> None:
     assert_at_most(
         "divergence from the control", divergence_from_control(served), MOST_DIVERGENCE, "probabilities-differ"

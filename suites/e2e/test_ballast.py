@@ -9,18 +9,20 @@ from tqconf.attention.device import copy_rate
 from tqconf.canaries import ballast
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.measurements import note, note_series
-from tqconf.plugin.markers import needs, requirement, sets_floors
+from tqconf.plugin.markers import asks_control, needs, requirement, sets_floors
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need
 from tqconf.spec.target import Target
 from tqconf.speed.ballast_workloads import DEPTHS, RUNS, TOKENS_PER_STEP, Continuation, DecodingAtDepth, WholePrompt
-from tqconf.speed.timing import Timing
+from tqconf.speed.timing import Timing, Workload, record_series
 from tqconf.speed.verdict import Floor
 from tqconf.subjects import load_subject
 
 from .speed_checks import assert_fast_enough, share_of_the_control
 
 pytestmark = [pytest.mark.slow, pytest.mark.throughput, sets_floors, needs(Need.HTTP_SERVER, Need.BALLAST)]
+# In this order, since new prompts push the long context out of the cache.
+FIRST_TOKENS: dict[str, Workload] = {"continuation": Continuation(), "prompt": WholePrompt()}
 
 
 @cache
@@ -52,6 +54,7 @@ def derived_floor(run: Run, attention_seconds: float) -> Floor:
 @requirement("E2E-4")
 @pytest.mark.parametrize("concurrency", [1, 4])
 @pytest.mark.parametrize("depth", DEPTHS)
+@asks_control(lambda case: record_series(case, DecodingAtDepth(**case.parameters)))
 def test_decode_speed_at_depth(
     served: ServerUnderTest, run: Run, case_id: str, seed: int, depth: str, concurrency: int
 ) -> None:
@@ -69,9 +72,9 @@ def test_decode_speed_at_depth(
 
 
 @requirement("E2E-4")
-@pytest.mark.parametrize("kind", ["continuation", "prompt"])  # new prompts push the long context out of the cache
+@pytest.mark.parametrize("kind", FIRST_TOKENS)
+@asks_control(lambda case: record_series(case, FIRST_TOKENS[case.parameters["kind"]]))
 def test_time_to_the_first_token(served: ServerUnderTest, run: Run, case_id: str, seed: int, kind: str) -> None:
     note_ballast(served)
 
-    workload = WholePrompt() if kind == "prompt" else Continuation()
-    assert_fast_enough(served, run, case_id, seed, workload, share_of_the_control(run))
+    assert_fast_enough(served, run, case_id, seed, FIRST_TOKENS[kind], share_of_the_control(run))

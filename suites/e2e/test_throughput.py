@@ -6,11 +6,11 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.blame import blame_by_control
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import note
-from tqconf.plugin.markers import needs, ranks_variants, requirement, sets_floors
+from tqconf.plugin.markers import asks_control, needs, ranks_variants, requirement, sets_floors
 from tqconf.plugin.state import Run
 from tqconf.spec.needs import Need
 from tqconf.speed.steadiness import unsteadiness
-from tqconf.speed.timing import Decoding
+from tqconf.speed.timing import Decoding, record_series
 
 from .speed_checks import assert_fast_enough, share_of_the_control, timed
 
@@ -26,11 +26,13 @@ HEAVY = [("deep", 1), ("shallow", 2), ("shallow", 4)]
         *(pytest.param(*row, marks=needs(Need.MAY_CRASH)) for row in HEAVY),
     ],
 )
+@asks_control(lambda case: record_series(case, Decoding(**case.parameters)))
 def test_decode_speed(served: ServerUnderTest, run: Run, case_id: str, seed: int, depth: str, concurrency: int) -> None:
     assert_fast_enough(served, run, case_id, seed, Decoding(depth, concurrency), share_of_the_control(run))
 
 
 @requirement("E2E-12")
+@asks_control(lambda case: record_series(case, Decoding("shallow", 1)))
 def test_speed_is_steady(served: ServerUnderTest, run: Run, seed: int) -> None:
     timing = timed(served, Decoding("shallow", 1), seed, run.target.gpu)
     if unsteadiness(timing.tested.rates):  # a busy moment on the machine can bend one series

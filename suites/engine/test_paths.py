@@ -10,7 +10,7 @@ from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
 from tqconf.machine.gpus import GIB
 from tqconf.outcomes.measurements import note
-from tqconf.plugin.markers import needs, requirement, with_presets
+from tqconf.plugin.markers import large, needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.needs import Need
 
@@ -95,6 +95,7 @@ def assert_serves_each_path(engine: EngineDriver) -> None:
 
 
 @requirement("ENG-2")
+@large
 def test_cache_beyond_4_gib_on_each_path(drivers: Drivers) -> None:
     assert_serves_each_path(
         drivers.engine(EngineConfig(Layer(query_heads=1, kv_heads=1)), Placement(offset_bytes=4 * GIB))

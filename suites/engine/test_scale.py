@@ -13,12 +13,14 @@ import torch
 from tqconf.attention.checks.steps import assert_matches_oracle, assert_replay_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
-from tqconf.plugin.markers import needs, requirement, with_presets
+from tqconf.plugin.markers import large, needs, requirement, with_presets
 from tqconf.spec.attention import EngineConfig, Layer
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 
 from .shared_checks import assert_workspace_holds_longest_context
+
+pytestmark = large
 
 CONTEXT, CHUNK, REQUESTS = 262_144, 32_768, 256
 HYBRID_BLOCK = 2080  # tokens, for Qwen3.6-27B with k8v4

@@ -22,8 +22,8 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-def assert_compiles_and_fits(subject_process: SubjectProcess, layer: Layer, arch: int) -> None:
-    kernels = subject_process.call(compile_kernels, layer)
+def assert_compiles_and_fits(compiler_process: SubjectProcess, layer: Layer, arch: int) -> None:
+    kernels = compiler_process.call(compile_kernels, layer)
 
     for k in kernels:
         note(k.kernel, f"{k.registers} registers, {k.spilled_bytes} B spilled, {k.shared_bytes} B shared")

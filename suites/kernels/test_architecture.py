@@ -24,8 +24,8 @@ from .shared_checks import assert_compiles_and_fits
     ],
 )
 def test_kernels_compile_and_fit(
-    subject_process: SubjectProcess, run: Run, preset: str, head_size: int, dtype: torch.dtype
+    compiler_process: SubjectProcess, run: Run, preset: str, head_size: int, dtype: torch.dtype
 ) -> None:
     layer = Layer(preset, head_size, query_heads=24, kv_heads=4, dtype=dtype, splits=32)
 
-    assert_compiles_and_fits(subject_process, layer, run.target.arch)
+    assert_compiles_and_fits(compiler_process, layer, run.target.arch)

@@ -6,7 +6,7 @@ from tqconf.attention.cache import Placement
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.kernel_driver import KernelDriver
 from tqconf.machine.gpus import GIB
-from tqconf.plugin.markers import by_preset, needs, requirement
+from tqconf.plugin.markers import by_preset, large, needs, requirement
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need
 
@@ -27,6 +27,7 @@ def test_padding_tokens_and_neighbours_are_left_alone(drivers: Drivers, preset: 
 @requirement("KER-9")
 @needs(Need.BLOCKS)
 @by_preset("preset", ["k8v4", "4bit_nc"])
+@large
 def test_cache_beyond_4_gib(drivers: Drivers, preset: str) -> None:
     """Just past 4 GiB, a 32-bit offset wraps to the cache's start, so it is wrong without killing the process."""
     assert_stores_and_decodes(drivers.kernels(Layer(preset), Placement(slots_dtype=torch.int32, offset_bytes=4 * GIB)))

@@ -18,7 +18,8 @@ def server_whose_prefill_gives(probability):
         word = " " + CLOZE.answer[len(prompt) - len(CLOZE.prompt) :].split()[0]
         return Reply(word, logprobs=[{word: math.log(probability)}])
 
-    return SimpleNamespace(connect=lambda: SimpleNamespace(generate=generate), ask_control=lambda passes: None)
+    server, spec = SimpleNamespace(generate=generate), SimpleNamespace(is_control=False)
+    return SimpleNamespace(spec=spec, connect=lambda: server, ask_control=lambda passes: None)
 
 
 @pytest.mark.parametrize(

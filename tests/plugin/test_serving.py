@@ -1,6 +1,5 @@
-"""A real model and its control take turns, and the cases share each boot."""
+"""A real model and its control take turns, and the control's answers are recorded so that it seldom boots."""
 
-import ast
 import sys
 from contextlib import closing
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ import pytest
 import yaml
 
 from tests import scripted_gpus
+from tests.own_cases import project_with_cases
 from tests.plugin.test_ordering import case
 from tests.support import ROOT, Ran, load_recipe, outcomes
 from tqconf.plugin.serving import Serving
@@ -16,6 +16,53 @@ from tqconf.plugin.state import Run
 from tqconf.recipes.recipe_files import SHIPPED
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.target import Target
+
+NOTES_THE_LOCK = """
+import fcntl
+from tqconf.outcomes.measurements import note
+
+def lock_on(gpu):
+    with gpu.lock_file().open() as file:
+        for held, wanted in [("exclusive", fcntl.LOCK_SH), ("shared", fcntl.LOCK_EX)]:
+            try:
+                fcntl.flock(file, wanted | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return held
+"""
+TAKING_TURNS = """
+from tqconf.e2e.control_record import recorded
+from tqconf.e2e.text import reply_to
+
+pytestmark = requirement("E2E-13")
+
+@recorded
+def lock_while_it_answers(server, gpu):
+    reply_to(server, "known beforehand", 1)
+    note("leaked", "from the record")
+    return lock_on(gpu)
+
+def test_first(served):
+    reply_to(served, "first", 1)
+    reply_to(served.require_control(), "first", 1)
+
+@pytest.mark.skip
+def test_skipped(served):
+    pathlib.Path("skipped case ran").touch()
+
+def test_with_a_fixture(served, tmp_path):
+    reply_to(served, "second", 1)
+    note("during", os.environ["PYTEST_CURRENT_TEST"])
+
+@asks_control(lambda case: lock_while_it_answers(case.control, case.gpu))
+def test_on_record(served, run):
+    reply_to(served, "third", 1)
+    note("lock while recording", lock_while_it_answers(served.require_control(), run.target.gpu))
+    note("lock", lock_on(run.target.gpu))
+
+def test_not_on_record(served):
+    reply_to(served, "fourth", 1)
+    note("answer", reply_to(served.require_control(), "fourth", 1).text)
+"""
 
 
 def shipped_recipe_on_a_stand_in(folder, more_flags=""):
@@ -46,8 +93,7 @@ def test_cases_that_all_ask_the_control_share_its_boot(tmp_path):
 
 def test_servers_stop_before_the_cases_that_need_their_memory(tmp_path):
     spec = ServerSpec.of(load_recipe(str(shipped_recipe_on_a_stand_in(tmp_path))))
-    served, kernel = case("served", "e2e/test_real_model.py", served=spec), case("kernel", "test_decode.py")
-    served.iter_markers, served.get_closest_marker = lambda name: [], lambda name: None
+    served, kernel = case("served", served=spec), case("kernel")
     config = SimpleNamespace(
         option=SimpleNamespace(tq_timeout=30, tq_boot_timeout=None), pluginmanager=pytest.PytestPluginManager()
     )
@@ -62,11 +108,15 @@ def test_servers_stop_before_the_cases_that_need_their_memory(tmp_path):
         assert not server.healthy()
 
 
-def test_served_cases_take_only_what_they_can_be_given_ahead_of_their_turn():
-    for file in (ROOT / "suites" / "e2e").glob("test_*.py"):
-        for node in ast.parse(file.read_text()).body:
-            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
-                decorators = " ".join(map(ast.unparse, node.decorator_list))
-                fixtures = {argument.arg for argument in node.args.args if argument.arg not in decorators}
+def test_each_case_runs_in_its_own_turn_and_only_a_new_question_boots_the_control_again(tmp_path):
+    variables = project_with_cases(tmp_path, NOTES_THE_LOCK + TAKING_TURNS)
+    variables |= scripted_gpus.variables([scripted_gpus.RTX_5090]) | {"CUDA_VISIBLE_DEVICES": "0"}
 
-                assert fixtures <= {"served", "run", "seed", "case_id"}, f"see Serving._call, for {node.name}"
+    ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path)}", **variables)
+
+    _, skipped, with_a_fixture, on_record, not_on_record = ran.report["results"]
+    assert (skipped["outcome"], (tmp_path / "skipped case ran").exists()) == ("skipped", False), ran.output
+    assert with_a_fixture["facts"] == {"during": f"{with_a_fixture['id']} (call)"}
+    assert on_record["facts"] == {"lock while recording": "exclusive", "lock": "shared"}
+    assert not_on_record["facts"] == {"answer": " word0"}
+    assert boots(ran) == ["tested", "control", "tested", "control"]

@@ -10,7 +10,6 @@ from tests.support import load_recipe
 from tqconf.e2e.built_in import ballast_server, ballast_width, built_in_servers
 from tqconf.machine import host_memory
 from tqconf.machine.gpus import GIB, Gpu, all_gpus
-from tqconf.plugin.ordering import fit_side_by_side
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer
@@ -44,7 +43,6 @@ def plan(monkeypatch, tmp_path):
 @pytest.mark.parametrize("host_gib", [64, 120])
 def test_large_machine_boots_the_whole_gate_side_by_side(plan, host_gib):
     assert plan(H100, host_gib) == (8, "")
-    assert fit_side_by_side(TESTED, H100, 6)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +63,6 @@ def test_scarcest_memory_sets_the_number_of_servers(plan, gpu, host_gib, other_p
     assert found == capacity
     assert f"room for {capacity} of 8 servers" in said
     assert scarce in said
-    assert not fit_side_by_side(TESTED, gpu, 6)
 
 
 @pytest.mark.parametrize(("gpu", "host_gib"), [(replace(H100, free_bytes=3 * GIB), 120), (H100, 3)])

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tqconf.e2e.built_in import canary_server
 from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
@@ -40,7 +39,7 @@ def room_for(count):
     )
 
 
-def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None, **options):
+def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, progress=lambda line: None):
     class Scripted:
         boots_side_by_side = True
 
@@ -48,7 +47,7 @@ def servers(logs, tested="good", control="good", wanted=(TESTED,), seconds=30, p
             return Command([sys.executable, SCRIPT, str(port), tested if recipe.settings.cache else control])
 
     limits = TimeLimits(seconds)
-    return closing(ServerPool(Scripted(), room_for(2), wanted, logs, limits, progress, **options))
+    return closing(ServerPool(Scripted(), room_for(2), wanted, logs, limits, progress))
 
 
 def started(logs):
@@ -91,17 +90,6 @@ def test_first_servers_can_boot_before_a_case_waits_for_them(tmp_path):
         assert [line.split()[0] for line in lines] == ["starting", "starting"]
         assert running.get(TESTED).generate([7], 1).tokens == [7]
     assert len(started(tmp_path)) == 4
-
-
-def test_among_other_processes_a_case_waits_only_for_its_own_server(tmp_path):
-    of_another_canary = canary_server("dense", "4bit_nc", 2400)
-    wanted = [TESTED, of_another_canary, CONTROL]
-    lines = []
-    with servers(tmp_path, control="never-ready", wanted=wanted, progress=lines.append, among_others=True) as running:
-        assert running.get(TESTED).generate([7], 1).tokens == [7]
-
-    assert [line.split(";")[0] for line in lines[:2]] == ["starting server 4bit_nc", "starting server 4bit_nc-control"]
-    assert len(lines) == 3
 
 
 def test_the_least_recently_used_server_makes_room(tmp_path):

@@ -32,11 +32,11 @@ class SteadyWorkload:
 def fails(gpu, rate, together=True):
     served = SimpleNamespace(
         source=SimpleNamespace(fits_with_control=lambda spec: together, wait_for_boots=lambda: None),
-        spec=None,
+        spec=SimpleNamespace(is_control=False),
         settings=SimpleNamespace(gpus=1, context=100),
         context_length=lambda: 100,
         connect=lambda: None,
-        boot_control=lambda: None,
+        find_control=lambda: None,
     )
     timing = Timing(served, SteadyWorkload(gpu, rate), 0, gpu)
     timing.add_series()

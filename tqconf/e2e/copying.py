@@ -25,6 +25,7 @@ LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read 
 NEVER_TOGETHER = "the requests never ran at the same time: does the server, or a proxy, take one at a time?"
 STUCK_TOKENS = 64  # of an answer: enough to tell whether another server gets stuck too
 Send = Callable[[Server, Sequence[Task]], Iterable[Reply]]  # sends tasks to a server, in some way
+_stuck_with_ballast: set[ServerSpec] = set()  # the servers with ballast that only speculation makes repeat one token
 
 
 def one_by_one(**options: Any) -> Send:
@@ -91,6 +92,12 @@ def _diagnose(
         return Inconclusive(f"{miss}; the answer is right as far as it goes, and the server does not tell its context")
     if served.spec.is_control and isinstance(served.spec.source, str):
         return Inconclusive(f"the server of --tq-control is wrong, so it cannot be compared with: {miss}")
+
+    stuck = _is_stuck(task, reply)
+    stuck_after_prefill = stuck and tokens[:1] == task.answer[:1]
+    # Such servers fill the GPU, and all their cases send the same kind of task. Asking again would cost three boots.
+    if stuck_after_prefill and served.spec in _stuck_with_ballast:
+        return seen_as("stuck-under-speculation", "it repeats one token, as in an earlier case")
     lost = what_was_lost(task, tokens)
     control_copies = served.ask_control(lambda control: copies(control.connect()))
     if control_copies is False:
@@ -98,9 +105,10 @@ def _diagnose(
     others = "; an unquantized cache gets it right" if control_copies else ""
     if POISON in tokens:
         return seen_as("reads-stale-slot", f"it answers with what an earlier request left in the cache{others}")
-    stuck = _is_stuck(task, reply)
     if (plain := served.spec.without_speculation()) and _copies_there(served, plain, copies):
-        if stuck and tokens[:1] == task.answer[:1]:
+        if stuck_after_prefill:
+            if served.canary.width:
+                _stuck_with_ballast.add(served.spec)
             return seen_as("stuck-under-speculation", f"it repeats one token, but not without speculation{others}")
         others += "; it is right without speculation"
     if stuck:

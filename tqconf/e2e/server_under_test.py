@@ -87,19 +87,25 @@ class ServerUnderTest:
             raise
         self.source.assert_alive(self.spec)
 
-    def boot_control(self) -> "ServerUnderTest | None":
-        """Return the control, or None if there is none or it does not boot: unquantized, a model may not fit."""
+    def find_control(self) -> "ServerUnderTest | None":
+        """Return the control, or None if there is none or it does not boot: unquantized, a model may not fit.
+
+        A control that has booted once does not boot again until it gets a question whose answer is not on record.
+        """
         if self.spec.control is None:
             return None
+        if not self.source.fits_with_control(self.spec):
+            self.source.assert_alive(self.spec)  # its death would go unseen once it has made room
         try:
-            self.source.get(self.spec.control)
+            if not self.source.has_booted(self.spec.control):
+                self.source.get(self.spec.control)
         except DoesNotBoot as failure:
             note("control", failure)
             return None
         return ServerUnderTest(self.source, self.spec.control)
 
     def require_control(self) -> "ServerUnderTest":
-        if (control := self.boot_control()) is None:
+        if (control := self.find_control()) is None:
             raise NoControl("the unquantized control does not boot, so there is nothing to compare with")
         return control
 
@@ -119,7 +125,7 @@ class ServerUnderTest:
         if self.spec.is_control:
             return False  # the check has just failed on it
         try:
-            control = self.boot_control()
+            control = self.find_control()
             return passes(control) if control else None
         except HarnessError as failure:
             note("control", failure)

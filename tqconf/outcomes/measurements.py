@@ -29,12 +29,6 @@ def take_notes() -> Notes:
     return taken
 
 
-def resume_notes(notes: Notes) -> None:
-    """Go on with the notes of a case that was paused."""
-    global _notes
-    _notes = notes
-
-
 def note(name: str, value: object) -> None:
     """Put a fact that is not judged into the case's result."""
     _notes.facts[name] = str(value)

@@ -8,7 +8,7 @@ import pytest
 
 from reference_kernels.formats import PRESETS
 from tqconf.paths import ROOT, SUITES
-from tqconf.plugin.markers import needs_of, presets_of, requirement_of, server_of
+from tqconf.plugin.markers import child_process_of, needs_of, presets_of, requirement_of, server_of
 from tqconf.plugin.options import named_paths
 from tqconf.plugin.ordering import groups_of, place_of
 from tqconf.plugin.state import Collected, Run
@@ -38,7 +38,7 @@ def _without_presets(names: Sequence[str], rows: list[Any]) -> tuple[list[str], 
 def _shows_a_known_fault(item: pytest.Item) -> bool:
     """Tell whether this is a known fault's smallest case, and one that needs neither a server nor a second process."""
     cases = {f"suites/{fault.case}" for fault in faults().values() if fault.seen_as and not fault.target}
-    return item.nodeid in cases and {"served", "subject_process"}.isdisjoint(getattr(item, "fixturenames", ()))
+    return item.nodeid in cases and not (server_of(item) or child_process_of(item))
 
 
 class Collector:

@@ -10,9 +10,8 @@ import pytest
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.machine.gpus import lock_gpu
 from tqconf.outcomes.watchdog import deadline
-from tqconf.plugin.markers import presets_of, server_of
+from tqconf.plugin.markers import child_process_of, is_timed, presets_of, server_of
 from tqconf.plugin.options import path_option
-from tqconf.plugin.ordering import is_timed
 from tqconf.plugin.serving import Serving
 from tqconf.plugin.state import RUN, Run
 from tqconf.servers.engines.base import Recipe
@@ -43,13 +42,31 @@ def case_id(request: pytest.FixtureRequest) -> str:
     return str(request.node.nodeid)
 
 
-@pytest.fixture(scope="module")
-def subject_process(run: Run) -> Iterator[SubjectProcess]:
-    """Start the subject in a second process. Each file gets its own, since planning leaves one unfit for compiling."""
+def _child_process(run: Run) -> Iterator[SubjectProcess]:
     with closing(SubjectProcess(run.target)) as process:
         with deadline():
             run.subject = process.call(methodcaller("describe"))
         yield process
+
+
+@pytest.fixture(scope="session")
+def subject_process(run: Run) -> Iterator[SubjectProcess]:
+    """Start the subject in a second process, for the cases that plan a cache or run a scheduler."""
+    yield from _child_process(run)
+
+
+@pytest.fixture(scope="session")
+def compiler_process(run: Run) -> Iterator[SubjectProcess]:
+    """Start another such process for compiling kernels, since planning leaves a process unfit for that."""
+    yield from _child_process(run)
+
+
+def pytest_runtest_teardown(item: pytest.Function, nextitem: pytest.Item | None) -> None:
+    """Stop a child process after the last of its cases, to give its memory back."""
+    name = child_process_of(item)
+    if name and nextitem and child_process_of(nextitem) != name and (process := item.funcargs.get(name)):
+        assert isinstance(process, SubjectProcess)
+        process.close()
 
 
 @pytest.fixture
@@ -111,15 +128,18 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
         if not foreign_plugins():  # which may rewrite the build's files while the subject is loaded
             servers.begin_with(request.param)
         request.getfixturevalue("_subject_described")
+    if serving := request.config.pluginmanager.get_plugin(Serving.NAME):
+        serving.record_control(request.node)
     yield ServerUnderTest(servers, request.param)
     run.subject = run.subject or servers.describe(request.param)
 
 
 @pytest.fixture(autouse=True)
 def _gpu_lock(request: pytest.FixtureRequest, run: Run) -> Iterator[None]:
+    """Keep other processes off the GPU during a timed case, and while a control is recorded, which times it too."""
     spec = server_of(request.node)
     gpus = gpus_of(spec.source, run.target.gpu) if spec and isinstance(spec.source, Recipe) else []
     serving = request.config.pluginmanager.get_plugin(Serving.NAME)
-    times = is_timed(request.node) or (isinstance(serving, Serving) and serving.may_time_during(request.node))
+    times = is_timed(request.node) or bool(serving and serving.displaced_by_control(request.node))
     with lock_gpu(run.target.gpu, *gpus, exclusive=times):
         yield

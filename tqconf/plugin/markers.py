@@ -1,11 +1,12 @@
 """The decorators with which a case says what it tests and needs, and the reading of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import pytest
 
 from reference_kernels.formats import DEFAULT_PRESET
+from tqconf.e2e.control_record import UpcomingCase
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import OF_THE_SUBJECT, MinContext, Need
@@ -21,7 +22,11 @@ INTERNAL_MARKERS = {
     "ranks_variants": "the speed case by which `tqconf isolate` ranks the variants that are right",
     "shows_a_known_fault": "the smallest case of a known fault, by which `tqconf check` tells what else a build has",
     "sets_floors": "a speed case that `tqconf calibrate` runs",
+    "large": "a case that needs much of the GPU's memory, so it runs after the servers have stopped",
+    "asks_control(ask)": "a served case whose questions to the control can be asked beforehand",
 }
+CHILD_PROCESSES = ("compiler_process", "subject_process")  # the fixtures that start one, which their cases share
+large = pytest.mark.large
 sets_floors = pytest.mark.sets_floors
 judges_deployments = pytest.mark.judges_deployments
 for_deployments = pytest.mark.for_deployments
@@ -56,6 +61,20 @@ def with_presets(*presets: str) -> pytest.MarkDecorator:
     return pytest.mark.with_presets(*presets)
 
 
+def asks_control(ask: Callable[[UpcomingCase], object]) -> pytest.MarkDecorator:
+    """Name a function that asks the control the case's `@recorded` questions. It only saves boots."""
+    return pytest.mark.asks_control.with_args(ask)
+
+
+def is_timed(item: pytest.Item) -> bool:
+    return item.get_closest_marker("throughput") is not None
+
+
+def child_process_of(item: pytest.Item) -> str | None:
+    """Return the name of the fixture that gives a case a child process, if it takes one."""
+    return next((name for name in CHILD_PROCESSES if name in getattr(item, "fixturenames", ())), None)
+
+
 def requirement_of(item: pytest.Item) -> str:
     (marker,) = item.iter_markers("requirement")
     return str(marker.args[0])
@@ -70,18 +89,18 @@ def needs_of(item: pytest.Item) -> list[Need | MinContext]:
     return [*(need for need in OF_THE_SUBJECT if need in listed), *(n for n in listed if n not in OF_THE_SUBJECT)]
 
 
-def _parameters(item: pytest.Item) -> dict[str, Any]:
+def parameters_of(item: pytest.Item) -> dict[str, Any]:
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def server_of(item: pytest.Item) -> ServerSpec | None:
     """Return the server that an end-to-end case runs on."""
-    return _parameters(item).get("served")
+    return parameters_of(item).get("served")
 
 
 def variant_of(item: pytest.Item) -> str | None:
     """Return the name of the server or the deployment that a case runs with."""
-    given = server_of(item) or _parameters(item).get("deployment")
+    given = server_of(item) or parameters_of(item).get("deployment")
     return given.name if given else None
 
 
@@ -89,8 +108,8 @@ def presets_of(item: pytest.Item) -> tuple[str, ...]:
     """Return the presets, or the server's cache type, that a case runs with."""
     if server := server_of(item):
         return (server.settings.cache or "the server's own",)
-    if deployment := _parameters(item).get("deployment"):
+    if deployment := parameters_of(item).get("deployment"):
         return (deployment.preset,)
-    if "preset" in _parameters(item):
-        return (_parameters(item)["preset"],)
+    if "preset" in parameters_of(item):
+        return (parameters_of(item)["preset"],)
     return marker.args if (marker := item.get_closest_marker("with_presets")) else (DEFAULT_PRESET,)

@@ -13,7 +13,7 @@ from tqconf.machine.gpus import GIB, Gpu, choose_gpus, gpus_with_room
 from tqconf.outcomes.errors import HarnessError
 from tqconf.paths import ROOT
 from tqconf.plugin.launch_file import LaunchFile
-from tqconf.plugin.ordering import fit_side_by_side
+from tqconf.plugin.ordering import runs_alone
 from tqconf.plugin.selection import parse_selection
 from tqconf.plugin.state import Run
 from tqconf.recipes.hami import memory_limits
@@ -220,7 +220,5 @@ class RunOptions:
         run.only_marked = tuple(self._option.tq_marked)
         if self._option.tq_change:
             run.wrong_servers = set()
-        if target.gpu:
-            selected = [server for server in servers if self._slow or not server.slow]
-            run.side_by_side = fit_side_by_side(selected, target.gpu, self._processes)
+        run.servers_that_run_alone = {server for server in servers if runs_alone(server, gpus, self._processes)}
         return run

@@ -1,23 +1,23 @@
-"""Run the served cases on the servers that the suite starts, and stop those after the last such case."""
+"""Give the served cases the servers that the suite starts, and stop those after the last such case."""
 
-import inspect
 import sys
 from collections.abc import Generator
-from contextlib import closing, nullcontext
-from functools import partial
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import pytest
 
+from tqconf.e2e.control_record import UpcomingCase
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.plugin.markers import server_of
-from tqconf.plugin.ordering import is_timed, other_processes, servers_wanted
+from tqconf.outcomes.errors import HarnessError, Refused, Violation
+from tqconf.outcomes.measurements import take_notes
+from tqconf.plugin.markers import parameters_of, server_of
+from tqconf.plugin.ordering import other_processes, servers_wanted
 from tqconf.plugin.state import Run
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.memory_budget import MemoryBudget
-from tqconf.servers.turns import PausableCase, TurnTakingPool
+from tqconf.servers.pool import ServerPool
 
 
 class Serving:
@@ -27,18 +27,18 @@ class Serving:
         self._config = config = session.config
         self._run = run
         self._items = session.items
-        self._cases: dict[pytest.Item, PausableCase] = {}
         gpu = run.target.gpu
         processes = getattr(config, "workerinput", {}).get("workercount", 1)
         wanted = servers_wanted(self._items)
-        self.pool = TurnTakingPool(
+        if processes > 1 and run.servers_that_run_alone.intersection(wanted):
+            self._say("the servers leave no memory for the other processes of -n, so one process runs all cases")
+        self.pool = ServerPool(
             Launcher(gpu),
             MemoryBudget.now(gpu, other_processes(run, processes), {spec.recipe for spec in wanted}),
             wanted,
             logs,
             TimeLimits(config.option.tq_timeout, config.option.tq_boot_timeout),
             self._say,
-            among_others=run.side_by_side,
         )
 
     def _say(self, line: str) -> None:
@@ -46,34 +46,29 @@ class Serving:
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
 
-    def _sharing_turns(self, item: pytest.Item) -> list[pytest.Item]:
-        """Return this case and the later ones of its server, if they take turns with other servers."""
+    def displaced_by_control(self, item: pytest.Item) -> ServerUnderTest | None:
+        """Return this case's server, if an earlier case has left a control running in its place."""
         spec = server_of(item)
-        if spec is None or not self.pool.takes_turns(spec):
-            return []
-        return [later for later in self._items[self._items.index(item) :] if server_of(later) == spec]
-
-    def may_time_during(self, item: pytest.Item) -> bool:
-        """Tell whether a timed case may run while this one is paused."""
-        return any(map(is_timed, self._sharing_turns(item)))
-
-    def _call(self, item: Any) -> None:
-        """Call a case, for which pytest may not have set up any fixture yet."""
-        served = ServerUnderTest(self.pool, item.callspec.params["served"])
-        fixtures = {"served": served, "run": self._run, "seed": self._config.option.tq_seed, "case_id": item.nodeid}
-        arguments = item.callspec.params | fixtures
-        with served.staying_alive():
-            item.function(**{name: arguments[name] for name in inspect.signature(item.function).parameters})
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
-        if not (items := self._sharing_turns(pyfuncitem)):
+        if spec is None or self.pool.fits_with_control(spec) or not self.pool.has_booted(spec):
             return None
-        for item in items:
-            self._cases.setdefault(item, PausableCase(item.name, partial(self._call, item)))
-        case, *later = (self._cases[item] for item in items)
-        self.pool.finish(case, later)
-        return True
+        served = ServerUnderTest(self.pool, spec)
+        workaround = served.own_workaround()  # a speed case may have given the control this setting too
+        candidates = [served, served.with_control_changed(workaround)] if workaround else [served]
+        return next((one for one in candidates if one.spec.control and self.pool.is_up(one.spec.control)), None)
+
+    def record_control(self, item: pytest.Item) -> None:
+        """Before a control makes room for this case's server, ask it what this case and the later ones may ask."""
+        served = self.displaced_by_control(item)
+        if served is None or (control := served.find_control()) is None:
+            return
+        seed, gpu = self._config.option.tq_seed, self._run.target.gpu
+        for later in self._items[self._items.index(item) :]:
+            marker = later.get_closest_marker("asks_control")
+            if marker and server_of(later) == server_of(item) and self.pool.is_up(control.spec):  # it may crash
+                parameters = {name: value for name, value in parameters_of(later).items() if name != "served"}
+                with suppress(Violation, Refused, HarnessError):  # a failure is on record, for the case that asks
+                    marker.args[0](UpcomingCase(served, control, seed, gpu, parameters))
+        take_notes()  # they are about the control, and not about this case
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, None, None]:

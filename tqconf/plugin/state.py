@@ -35,7 +35,7 @@ class Run:
     floors: Floors
     baseline: Baseline | None
     assume_quantized: bool
-    side_by_side: bool = False  # whether all servers and the largest cases fit the GPU at once, with processes for them
+    servers_that_run_alone: set[ServerSpec] = field(default_factory=set)  # they need the other processes' memory
     deployments: list[Deployment] = field(default_factory=list)
     has_deployment: bool = False  # also true for an engine that only requests reach, which has no `deployments`
     only_marked: tuple[str, ...] = ()  # a command's run has only the cases with one of these markers

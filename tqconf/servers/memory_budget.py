@@ -13,10 +13,11 @@ from tqconf.servers.launcher import SPARE_BYTES
 from tqconf.servers.placement import gpus_of
 
 CORES_PER_SERVER = 2
+SERVERS_OF_A_CASE = 3  # a wrong answer is checked against the control, and against the server without speculation
 HOST_BYTES_PER_PROCESS = 2 * GIB  # an estimate, for one that runs kernel and engine cases
 
 
-def host_bytes_of(recipe: Recipe) -> int:
+def _host_bytes(recipe: Recipe) -> int:
     """Estimate the host memory of a server, beside its model."""
     return recipe.engine.host_bytes * recipe.settings.gpus
 
@@ -55,10 +56,11 @@ class MemoryBudget:
         return 1 // self.share(recipe)
 
     def _most_at_once(self, recipe: Recipe) -> int:
-        if self.gpu and recipe.canary:
-            return max(len(os.sched_getaffinity(0)) // CORES_PER_SERVER, 2)
-        if self.gpu is None and (recipe.canary or _file_bytes(recipe)):
-            with_model = host_bytes_of(recipe) + _file_bytes(recipe)
+        if recipe.canary:
+            by_cores = len(os.sched_getaffinity(0)) // CORES_PER_SERVER if self.gpu else 0
+            return max(by_cores, SERVERS_OF_A_CASE)
+        if self.gpu is None and _file_bytes(recipe):
+            with_model = _host_bytes(recipe) + _file_bytes(recipe)
             return 2 if 2 * with_model <= self.host_bytes else 1
         return 1  # a real model takes the GPU for itself, and one that is yet to come has any size
 
@@ -70,7 +72,7 @@ class MemoryBudget:
         return f"{recipe.name} takes about {needed / GIB:.1f} GiB of {kind}, and {left / GIB:.1f} GiB are left{beside}"
 
     def _needed_and_left(self, recipe: Recipe) -> dict[str, tuple[int, int]]:
-        on_host = host_bytes_of(recipe)
+        on_host = _host_bytes(recipe)
         kinds = {"the host's or the cgroup's memory": (on_host, self.host_bytes)}
         if self.gpu and recipe.canary:
             on_gpu = recipe.engine.canary_bytes(recipe)

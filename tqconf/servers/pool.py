@@ -50,14 +50,8 @@ class ServerPool(ServerSource):
         logs: Path,
         limits: TimeLimits,
         say: Callable[[str], None],
-        *,
-        among_others: bool = False,
     ) -> None:
-        """Plan for the `wanted` servers, in that order. `say` gets a line for each step of a boot.
-
-        With `among_others`, other processes serve the other canaries, and a case waits only for the boots it needs.
-        """
-        self._among_others = among_others
+        """Plan for the `wanted` servers, in that order. `say` gets a line for each step of a boot."""
         self._launcher = launcher
         self._budget = budget
         self._logs = logs
@@ -92,6 +86,13 @@ class ServerPool(ServerSource):
 
     def fits_with_control(self, spec: ServerSpec) -> bool:
         return self._fit(one.recipe for one in (spec, spec.control) if one)
+
+    def has_booted(self, spec: ServerSpec) -> bool:
+        return spec.recipe in self._clients and spec not in self._blamed
+
+    def is_up(self, spec: ServerSpec) -> bool:
+        server = self._started.get(spec.recipe)
+        return bool(server and server.ready and not server.client.transport.broken)
 
     def info(self, spec: ServerSpec) -> ServerInfo:
         client = self._clients.get(spec.recipe)
@@ -140,7 +141,7 @@ class ServerPool(ServerSource):
             elif budget.gpu and not recipe.canary:  # whether it fits is for the engine to say
                 for _, remark in recipe.engine.lint_on(recipe, gpus_of(recipe, budget.gpu)):
                     self._say(f"warning about {recipe.name}: {remark}")
-        if not self._fit(self._upcoming) and not self._among_others:
+        if not self._fit(self._upcoming):
             largest = min(self._upcoming, key=budget.capacity)
             why = budget.describe(largest) if largest.canary else "a real model runs alone"
             self._say(f"room for {self.capacity} of {len(self._upcoming)} servers at once, so they take turns: {why}")
@@ -189,10 +190,7 @@ class ServerPool(ServerSource):
             self._failures[recipe] = DoesNotBoot(f"there is no room for the server: {self._budget.describe(recipe)}")
         if recipe not in self._started and recipe not in self._failures:
             self._start_with_later_ones(recipe)
-        if not self._among_others:
-            self.wait_for_boots()
-        elif recipe in self._started and not self._started[recipe].ready:
-            self._wait(recipe)
+        self.wait_for_boots()
         return recipe in self._started
 
     def _start_with_later_ones(self, recipe: Recipe) -> None:
@@ -200,9 +198,8 @@ class ServerPool(ServerSource):
         while not self._fit([*self._started, recipe]):
             self._stop(next(iter(self._started)))
         self._start(recipe)
-        ahead = [other for other in self._upcoming if other.canary == recipe.canary or not self._among_others]
-        while self._launcher.boots_side_by_side and ahead and self._fit([*self._started, ahead[0]]):
-            self._start(ahead.pop(0))
+        while self._launcher.boots_side_by_side and self._upcoming and self._fit([*self._started, self._upcoming[0]]):
+            self._start(self._upcoming[0])
 
     def _start(self, recipe: Recipe) -> None:
         self._upcoming = [other for other in self._upcoming if other != recipe]

@@ -76,6 +76,10 @@ class ServerSource(ABC):
         """Tell whether the server and its control can be up at once."""
         return True
 
+    def has_booted(self, spec: ServerSpec) -> bool:
+        """Tell whether the server is known to boot, even if it has been stopped since."""
+        return False
+
     def info(self, spec: ServerSpec) -> ServerInfo:
         """Return what the server says of itself. One that has said so before is not booted again for that."""
         return self.get(spec).info()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tqconf.canaries.tasks import Task, copy_task
+from tqconf.e2e.control_record import UpcomingCase, recorded
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.e2e.text import TooWeak, assert_continued, looping, says
@@ -119,6 +120,77 @@ def decode_rate(replies: Sequence[Reply]) -> float:
     return sum(reply.count - 1 for reply in replies) / span
 
 
+@dataclass(frozen=True)
+class _SeriesPlan:
+    """Which runs a series has. A server and its control follow the same plan, and so get the same prompts."""
+
+    workload: Workload
+    seed: int
+    first_run: int
+    context: int  # of the server under test
+    watched_gpu: Gpu | None
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first_run, self.first_run + self.workload.runs)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the first series is over. More are only timed if it could not decide, and may raise an alarm."""
+        return self.first_run > 0
+
+    @contextmanager
+    def alone_on_the_gpu(self) -> Iterator[None]:
+        if not self.watched_gpu:
+            yield
+        elif self.is_in_doubt:
+            with undisturbed(self.watched_gpu):
+                yield
+        else:
+            yield
+            require_idle(self.watched_gpu)
+
+    def add_run(self, server: ServerUnderTest, series: Series, number: int) -> None:
+        """Time one run. A warm-up has a negative number, and is not kept."""
+        seeds = [(self.seed, number, request) for request in range(self.workload.concurrency)]
+        if number == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
+            del seeds[1:]
+        timed = self.workload.run(server, min(self.context, server.context_length()), seeds)
+        if self.watched_gpu and self.is_in_doubt and not server.spec.is_control:  # a burst can last just one series
+            require_idle_after_own_work(self.watched_gpu)
+            if number % RUNS_BETWEEN_PROBES == 0:
+                require_no_light_load(self.watched_gpu)
+        if number >= 0:
+            series.runs.append(timed)
+
+
+def _time_together(served: ServerUnderTest, plan: _SeriesPlan) -> tuple[Series, Series]:
+    """Time the server and its control, one run of each at a time, so that drift hits both."""
+    tested, control = Series(), Series()
+    with plan.alone_on_the_gpu():
+        control_server = served.find_control()
+        served.connect()
+        served.source.wait_for_boots()
+        for number in range(plan.first_run or -WARM_UPS, plan.numbers.stop):
+            if control_server:
+                plan.add_run(control_server, control, number)
+            plan.add_run(served, tested, number)
+    return tested, control
+
+
+@recorded
+def _time_alone(server: ServerUnderTest, plan: _SeriesPlan) -> Series:
+    """Time a whole series of one server, where it takes turns with the other."""
+    series = Series()
+    with plan.alone_on_the_gpu():
+        for number in [*range(-WARM_UPS, 0), *plan.numbers]:
+            plan.add_run(server, series, number)
+    return series
+
+
+_series_asked: dict[ServerUnderTest, int] = {}  # the most that a case has needed of each control
+
+
 @dataclass
 class Timing:
     """A server and its control under one workload."""
@@ -131,18 +203,8 @@ class Timing:
     control: Series = field(default_factory=Series)
 
     @property
-    def is_side_by_side(self) -> bool:
-        return self.served.source.fits_with_control(self.served.spec)
-
-    @property
-    def _watched_gpu(self) -> Gpu | None:
-        """The GPU, if it is idle whenever the server is. A rank that waits for another can keep its own busy."""
-        return self.gpu if self.gpu and self.served.settings.gpus == 1 else None
-
-    @property
-    def _is_in_doubt(self) -> bool:
-        """Whether the first series is over. More are only timed if it could not decide, and may raise an alarm."""
-        return bool(self.tested.runs)
+    def takes_turns(self) -> bool:
+        return not self.served.source.fits_with_control(self.served.spec)
 
     def speeds(self) -> list[float]:
         return self.tested.rates
@@ -153,54 +215,40 @@ class Timing:
 
     def add_series(self) -> None:
         """Time more runs, on new prompts. They are kept only if nothing else is using the GPU."""
-        done = len(self.tested.rates)
-        with self._alone_on_the_gpu():
-            tested, control = self._side_by_side(done) if self.is_side_by_side else self._in_turns(done)
+        index = len(self.tested.runs) // self.workload.runs
+        plan = _plan(self.served, self.workload, self.seed, self.gpu, index)
+        if self.takes_turns:
+            tested, control = _time_alone(self.served, plan), self._control_alone(index)
+        else:
+            tested, control = _time_together(self.served, plan)
         self.tested.runs += tested.runs
         self.control.runs += control.runs
 
-    @contextmanager
-    def _alone_on_the_gpu(self) -> Iterator[None]:
-        if not self._watched_gpu:
-            yield
-        elif self._is_in_doubt:
-            with undisturbed(self._watched_gpu):
-                yield
+    def against_control_of(self, served: ServerUnderTest) -> "Timing":
+        """Return a first series against another control. A server that would have to boot for it keeps its runs."""
+        other = Timing(served, self.workload, self.seed, self.gpu)
+        if other.takes_turns:
+            other.tested.runs += self.tested.runs[: self.workload.runs]
+            other.control.runs += other._control_alone(0).runs
         else:
-            yield
-            require_idle(self._watched_gpu)
+            other.add_series()
+        return other
 
-    def _side_by_side(self, done: int) -> tuple[Series, Series]:
-        """Time the server and its control, one run of each at a time, so that drift hits both."""
-        tested, control = Series(), Series()
-        control_server = self.served.boot_control()
-        self.served.connect()
-        self.served.source.wait_for_boots()
-        for run in range(done or -WARM_UPS, done + self.workload.runs):
-            if control_server:
-                self._add_run(control_server, control, run)
-            self._add_run(self.served, tested, run)
-        return tested, control
+    def _control_alone(self, index: int) -> Series:
+        if (control := self.served.find_control()) is None:
+            return Series()
+        _series_asked[control] = max(_series_asked.get(control, 1), index + 1)
+        return _time_alone(control, _plan(self.served, self.workload, self.seed, self.gpu, index))
 
-    def _in_turns(self, done: int) -> tuple[Series, Series]:
-        """Time a whole series of each. The one that is still up goes first."""
-        tested, control = Series(), Series()
-        for series in (control, tested) if done // self.workload.runs % 2 else (tested, control):
-            if served := self.served if series is tested else self.served.boot_control():
-                for run in [*range(-WARM_UPS, 0), *range(done, done + self.workload.runs)]:
-                    self._add_run(served, series, run)
-        return tested, control
 
-    def _add_run(self, served: ServerUnderTest, series: Series, run: int) -> None:
-        """Time one run. A warm-up has a negative number, and is not kept."""
-        context = min(self.served.settings.context or self.served.context_length(), served.context_length())
-        seeds = [(self.seed, run, request) for request in range(self.workload.concurrency)]
-        if run == -WARM_UPS:  # a server that is wrong for one request then fails in the same way every time
-            del seeds[1:]
-        timed = self.workload.run(served, context, seeds)
-        if self._watched_gpu and self._is_in_doubt and served is self.served:  # a burst can last just one series
-            require_idle_after_own_work(self._watched_gpu)
-            if run % RUNS_BETWEEN_PROBES == 0:
-                require_no_light_load(self._watched_gpu)
-        if run >= 0:
-            series.runs.append(timed)
+def _plan(served: ServerUnderTest, workload: Workload, seed: int, gpu: Gpu | None, index: int) -> _SeriesPlan:
+    # Only a lone GPU is idle whenever its server is. A rank that waits for another can keep its own busy.
+    watched_gpu = gpu if served.settings.gpus == 1 else None
+    context = served.settings.context or served.context_length()
+    return _SeriesPlan(workload, seed, index * workload.runs, context, watched_gpu)
+
+
+def record_series(case: UpcomingCase, workload: Workload) -> None:
+    """Time the control. Once one case has needed a second series, the others are likely to, so they get one too."""
+    for index in range(_series_asked.get(case.control, 1)):
+        _time_alone(case.control, _plan(case.served, workload, case.seed, case.gpu, index))

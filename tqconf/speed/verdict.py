@@ -9,7 +9,7 @@ from tqconf.speed.timing import Timing
 
 SERIES_FOR_AN_ALARM = 2  # a busy moment on the machine can slow a whole series
 MOST_SERIES = 5
-MOST_SERIES_IN_TURNS = 2  # where the server and its control take turns, each series costs a boot
+MOST_SERIES_IN_TURNS = 2  # where the server and its control take turns, each series costs boots
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Floor:
 
 def time_until_decided(timing: Timing, floors: Sequence[Floor]) -> list[Floor]:
     """Add runs until the floors can be judged, and return those that are missed. Raise Inconclusive at the limit."""
-    most_runs = timing.workload.runs * (MOST_SERIES if timing.is_side_by_side else MOST_SERIES_IN_TURNS)
+    most_runs = timing.workload.runs * (MOST_SERIES_IN_TURNS if timing.takes_turns else MOST_SERIES)
     while in_doubt := [floor for floor in floors if floor.interval(timing).low < floor.least]:
         runs = len(timing.tested.rates)
         missed = [floor for floor in in_doubt if floor.interval(timing).high < floor.least]
