@@ -50,15 +50,15 @@ def test_boot_that_only_talks_is_the_builds_fault_after_its_second_try(tmp_path)
     assert "the 15 s of --tq-boot-timeout" in ran.report["results"][0]["message"]
 
 
-@pytest.mark.parametrize(("flags", "symptom", "runs"), [("", None, 20), ("--slow-when-quantized", "too-slow", 40)])
-def test_vllm_recipes_own_cases_reach_a_verdict_in_three_boots(tmp_path, flags, symptom, runs):
+@pytest.mark.parametrize(("flags", "symptom", "series"), [("", None, 1), ("--slow-when-quantized", "too-slow", 2)])
+def test_control_boots_once_for_each_series_of_all_speed_cases(tmp_path, flags, symptom, series):
     ran = Ran(tmp_path, f"--tq-recipe={shipped_recipe_on_a_stand_in(tmp_path, flags)}")
 
     speeds = [result for result in ran.report["results"] if result["requirement"] == "E2E-4"]
-    assert boots(ran) == ["tested", "control", "tested"], ran.output
+    assert boots(ran) == ["tested", *series * ["control", "tested"]], ran.output
     assert [result["symptom"] for result in speeds] == [symptom] * 4, ran.output
     assert [result["facts"]["workload"] for result in speeds] == ["shallow x1", "deep x1", "shallow x2", "shallow x4"]
-    assert {len(series) for result in speeds for series in result["series"].values()} == {runs}
+    assert {len(rates) for result in speeds for rates in result["series"].values()} == {20 * series}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,15 @@ def test_giving_up_full_graphs_is_a_cost_and_hides_no_other_slowness(tmp_path, m
     assert result["symptom"] == symptom, ran.output
     assert f"the server chose -cc.cudagraph_mode={mode}, and has 0." in ran.output
     assert min(result["series"]["control"]) > 2 * median(result["series"]["control with the same fallback"])
+
+
+def test_control_that_gives_up_full_graphs_too_boots_once_for_all_speed_cases(tmp_path):
+    file = shipped_recipe_on_a_stand_in(tmp_path, "--gives-up-graphs=NONE")
+
+    ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", "decode_speed")
+
+    assert outcomes(ran.report) == {"passed"}, ran.output
+    assert len(boots(ran)) == 6, ran.output  # the server three times, its control twice, and the other control once
 
 
 def test_giving_up_full_graphs_is_not_judged_where_no_control_boots_without_them(tmp_path):
@@ -113,7 +122,7 @@ def test_speed_on_a_gpu_that_another_process_loads_is_not_judged(tmp_path):
     assert "another process keeps NVIDIA GeForce RTX 5090 97% busy" in result["message"]
 
 
-def test_trained_model_reaches_a_verdict_in_at_most_four_boots(tmp_path):
+def test_trained_model_reaches_a_verdict_in_at_most_five_boots(tmp_path):
     """The model is not there when the run starts, so its size is unknown, and the two servers take turns."""
     model = tmp_path / "model.gguf"
     file = recipe(tmp_path, f"ln -sf {llama.trained_model()} {model}", "-c 300", model)
@@ -122,7 +131,7 @@ def test_trained_model_reaches_a_verdict_in_at_most_four_boots(tmp_path):
     ran = Ran(tmp_path, f"--tq-recipe={file}", "-k", one_timed_workload)
 
     assert "room for 1 of 2 servers" in ran.output
-    assert boots(ran) == ["tested", "control", "tested", "control"][: len(boots(ran))], ran.output
+    assert boots(ran) == ["tested", "control", "tested", "control", "tested"][: len(boots(ran))], ran.output
     assert outcomes(ran.report, "E2E-5") == outcomes(ran.report, "E2E-11") == {"passed"}, ran.output
     assert outcomes(ran.report, "E2E-4") == {"passed"}, ran.output
     assert any("not TurboQuant's fault" in result["message"] for result in ran.report["results"]), ran.output
@@ -146,5 +155,5 @@ def test_canary_has_the_same_outcomes_where_only_one_server_fits(tmp_path):
         results.append({result["id"]: (result["outcome"], result["measured"]) for result in ran.report["results"]})
 
     assert "room for 1 of 2 servers" in ran.output
-    assert (ran.status, boots(ran)) == (0, ["tested", "control", "tested", "control"]), ran.output
+    assert (outcomes(ran.report), boots(ran)) == ({"passed"}, ["tested", "control", "tested"]), ran.output
     assert results[0] == results[1]

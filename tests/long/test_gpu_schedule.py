@@ -1,9 +1,13 @@
 """How cases share a GPU under `-n`. The GPU is scripted, and llama-server runs on the CPU."""
 
+import pytest
+
 from tests import llama, scripted_gpus
 from tests.own_cases import project_with_cases
 from tests.plugin.test_serving import NOTES_THE_LOCK
 from tests.support import Ran
+
+pytestmark = pytest.mark.servers
 
 CASES = """
 import psutil
