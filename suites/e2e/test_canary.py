@@ -75,7 +75,7 @@ def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: in
     assert_at_least("share of drafts accepted", accepted / drafted, 0.05, "wrong-acceptance")
     assert_at_least("rejected drafts", drafted - accepted, blocks // 2, "wrong-acceptance")
     if drafted == accepted:
-        raise Inconclusive("no draft was rejected, since the context is too short for a prompt that makes sure of it")
+        raise Inconclusive("no draft was rejected, since the prompt had to be short: give the server a longer context")
     if served.settings.speculation == "mtp":
         steps = max(sum(len(task.answer) - 1 for task in tasks) - accepted, 1)
         drafts = min(served.settings.drafts, drafted / steps)  # llama-server's builds differ in their default

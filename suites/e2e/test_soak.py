@@ -39,4 +39,4 @@ def test_output_speed_and_memory_hold(served: ServerUnderTest, seed: int) -> Non
     if (last := memory[-1]) and (middle := memory[ROUNDS // 2]):
         assert_at_most("MiB of growth in the second half", (last - middle) / 2**20, MOST_GROWTH_MIB, "memory-grows")
     else:
-        raise Inconclusive("output and speed hold, but the memory of a server that the suite did not start is not seen")
+        raise Inconclusive("output and speed hold, but the server's memory cannot be seen: start it with --tq-recipe")

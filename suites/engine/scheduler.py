@@ -120,4 +120,4 @@ def play_schedules(drivers: Drivers, config: EngineConfig, *, scripts: int, step
     machine: Any = hypothesis.seed(drivers.seed)(lambda: Scheduler(config, play))
     run_state_machine_as_test(machine, settings=hypothesis.settings(gate_settings(scripts), stateful_step_count=steps))
     if not played:
-        raise Inconclusive("no script had a step, so nothing was played")
+        raise Inconclusive("the generated schedules had no step: try another --tq-seed")

@@ -103,7 +103,7 @@ def test_boot_that_runs_out_of_time_twice_beside_a_control_is_the_builds_fault(t
 def test_boot_that_runs_out_of_time_convicts_nobody_unless_a_control_boots(tmp_path, spec):
     with servers(tmp_path, HANG, HANG, capacity=2) as running:
         for _ in range(2):
-            with pytest.raises(DoesNotBoot, match="the limit may be too short"):
+            with pytest.raises(DoesNotBoot, match="try a longer --tq-boot-timeout"):
                 running.get(spec)
 
     assert len(boots(tmp_path)) == 2

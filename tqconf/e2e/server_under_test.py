@@ -106,7 +106,7 @@ class ServerUnderTest:
 
     def require_control(self) -> "ServerUnderTest":
         if (control := self.find_control()) is None:
-            raise NoControl("the unquantized control does not boot, so there is nothing to compare with")
+            raise NoControl("the unquantized control does not boot, so there is nothing to compare with: see its log")
         return control
 
     def own_workaround(self) -> Workaround | None:

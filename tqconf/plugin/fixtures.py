@@ -86,7 +86,7 @@ def drivers(run: Run, seed: int, presets: tuple[str, ...]) -> Iterator["Drivers"
 
     run.subject = run.subject or subject.describe()
     if run.context_lost:
-        pytest.skip("an earlier case killed this process's CUDA context")
+        pytest.skip("an earlier case killed this process's CUDA context: run this case alone")
     drivers = Drivers(subject, run.target, seed, presets)
     yield drivers
     run.context_lost = not drivers.clean_up()

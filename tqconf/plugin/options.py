@@ -106,7 +106,7 @@ class RunOptions:
         option, recipe = self._option, self.file.recipe
         variants = {name: applied(recipe, variant_named(recipe, name)) for name in option.tq_change}
         if len({variant.environment for variant in variants.values()}) > 1:
-            raise BadInput("a change of variables needs a run of its own")
+            raise BadInput("these changes set different environment variables, so test each in a run of its own")
         return variants or {GIVEN: recipe}
 
     def _choose_subject(self) -> str:
@@ -125,9 +125,9 @@ class RunOptions:
         if option.tq_server and option.tq_recipe:
             raise BadInput("give either --tq-server or --tq-recipe")
         if option.tq_deployment and (option.tq_server or option.tq_recipe):
-            raise BadInput("a deployment is checked without --tq-server and --tq-recipe")
+            raise BadInput("the deployment's file names the server already: drop --tq-server and --tq-recipe")
         if (option.tq_server or has_file) and option.tq_subject not in ("auto", "vllm"):
-            raise BadInput(f"--tq-subject={option.tq_subject} is another subject than the server")
+            raise BadInput(f"--tq-subject={option.tq_subject} cannot go with a server or a launch file: drop it")
         if option.tq_control and not option.tq_server:
             raise BadInput("--tq-control goes with --tq-server")
         if option.tq_canary and not option.tq_recipe:
@@ -137,7 +137,7 @@ class RunOptions:
         if option.tq_gpu_memory is not None and not (option.tq_deployment and 0 < option.tq_gpu_memory < 4096):
             raise BadInput("--tq-gpu-memory goes with `tqconf check`, and is a number of GiB, such as 24")
         if option.tq_assume_quantized and option.tq_deployment:
-            raise BadInput("a deployment is not safe by assumption: drop --tq-assume-quantized")
+            raise BadInput("`tqconf check` has to see that the cache is quantized: drop --tq-assume-quantized")
         if option.tq_assume_quantized and not (option.tq_server or has_file):
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if "=" in option.keyword:

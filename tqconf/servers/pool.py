@@ -174,7 +174,7 @@ class ServerPool(ServerSource):
                     fault=failure.fault,
                     signature=failure.signature,
                 )
-            return DoesNotBoot(f"{failure}; no control has booted in time, so the limit may be too short here")
+            return DoesNotBoot(f"{failure}; no control has booted in time, so try a longer --tq-boot-timeout")
         if not spec.explains_failures:
             return failure
         if spec.control and isinstance(stopped := self._failures.get(spec.control.recipe), (DoesNotBoot, _OutOfTime)):

@@ -62,7 +62,7 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
     speculation = "unknown" if canary and _speculates(client) else None
     control = replace(probe(control_url, None, seconds, may_crash=may_crash), name=CONTROL) if control_url else None
     if control and control.canary != canary:
-        raise BadInput("--tq-control serves another model than --tq-server")
+        raise BadInput("--tq-control serves another model than --tq-server: start both with the same one")
     has_completions = engine.has_completions if engine else not client.transport.lacks("/v1/completions")
     met = {
         Need.TIMING: True,
@@ -94,7 +94,9 @@ class RemoteServers(ServerSource):
                 impatient = connect(url, min(self._seconds, 20), chat_only=chat_only)
                 impatient.generate("Hello" if chat_only else [16, 17], 1)
             except (Gone, Violation):
-                raise HarnessError("the server has not come back since an earlier case") from None
+                raise HarnessError(
+                    "the server has not come back since an earlier case: restart it, and run again"
+                ) from None
             client.transport.broken = False
         return client
 

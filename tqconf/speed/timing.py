@@ -23,6 +23,7 @@ from tqconf.text.output import excerpt
 WARM_UPS, RUNS = 2, 20
 RUNS_BETWEEN_PROBES = 5
 ANSWER_TOKENS, DEEP_PROMPT_TOKENS = 64, 8000
+_UNTIMED = 'Time a stronger model, or leave speed out with -m "not throughput"'
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def checked_run(served: ServerUnderTest, length: int, count: int, seeds: Sequenc
             try:
                 assert_continued(served, Cloze(cloze.prompt, cloze.answer[: len(reply.text)]), reply.text)
             except TooWeak as excuse:
-                raise Inconclusive(f"the model cannot count, so its speed is not taken: {excuse}") from None
+                raise Inconclusive(f"the model cannot count, so its speed is not taken: {excuse}. {_UNTIMED}") from None
             assert_at_least("characters in the answer", len(reply.text), count // 2, "wrong-text")
         elif looping(reply.text):
             raise Violation("loop", f"asked to repeat numbers, it says {excerpt(reply.text, 100)}")
