@@ -1,5 +1,4 @@
 from dataclasses import replace
-from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -66,16 +65,19 @@ def test_answer_that_an_unknown_context_may_have_cut_is_not_judged():
         assert_copies(ServerUnderTest(SimpleNamespace(get=lambda spec: server), tested), TASK)
 
 
-def test_other_servers_with_ballast_boot_only_for_the_first_answer_that_is_stuck():
+@pytest.mark.parametrize(("fit", "times_asked"), [(True, 3), (False, 1)])
+def test_servers_that_take_turns_boot_only_for_the_first_answer_that_is_stuck(monkeypatch, fit, times_asked):
     tested = ballast_server(1024, "mtp")
     servers = Scripted(tested, TASK, {"": STUCK})
+    monkeypatch.setattr(servers, "fit_together", lambda *specs: fit)
+    monkeypatch.setattr(copying, "_known_to_be_stuck", set())
 
     for _ in range(3):
         with pytest.raises(Violation) as caught:
             assert_copies(ServerUnderTest(servers, tested), TASK)
         assert caught.value.symptom == "stuck-under-speculation"
 
-    assert [name for name, _ in groupby(servers.asked)] == ["", "-control", "-no-speculation", ""]
+    assert servers.asked.count("-no-speculation") == times_asked
 
 
 def test_wrong_answer_of_one_token_is_no_loop():

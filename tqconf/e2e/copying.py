@@ -25,7 +25,8 @@ LEAST_SHARED_STEPS = 3  # fewer may only be the last steps of one request, read 
 NEVER_TOGETHER = "the requests never ran at the same time: does the server, or a proxy, take one at a time?"
 STUCK_TOKENS = 64  # of an answer: enough to tell whether another server gets stuck too
 Send = Callable[[Server, Sequence[Task]], Iterable[Reply]]  # sends tasks to a server, in some way
-_stuck_with_ballast: set[ServerSpec] = set()  # the servers with ballast that only speculation makes repeat one token
+# Servers that speculation was shown to make repeat one token, and for which showing that again would cost three boots.
+_known_to_be_stuck: set[ServerSpec] = set()
 
 
 def one_by_one(**options: Any) -> Send:
@@ -95,8 +96,7 @@ def _diagnose(
 
     stuck = _is_stuck(task, reply)
     stuck_after_prefill = stuck and tokens[:1] == task.answer[:1]
-    # Such servers fill the GPU, and all their cases send the same kind of task. Asking again would cost three boots.
-    if stuck_after_prefill and served.spec in _stuck_with_ballast:
+    if stuck_after_prefill and served.spec in _known_to_be_stuck:
         return seen_as("stuck-under-speculation", "it repeats one token, as in an earlier case")
     lost = what_was_lost(task, tokens)
     control_copies = served.ask_control(lambda control: copies(control.connect()))
@@ -107,8 +107,8 @@ def _diagnose(
         return seen_as("reads-stale-slot", f"it answers with what an earlier request left in the cache{others}")
     if (plain := served.spec.without_speculation()) and _copies_there(served, plain, copies):
         if stuck_after_prefill:
-            if served.canary.width:
-                _stuck_with_ballast.add(served.spec)
+            if not served.source.fit_together(served.spec, served.spec.control, plain):
+                _known_to_be_stuck.add(served.spec)
             return seen_as("stuck-under-speculation", f"it repeats one token, but not without speculation{others}")
         others += "; it is right without speculation"
     if stuck:

@@ -84,8 +84,8 @@ class ServerPool(ServerSource):
         server.client.transport.is_control = spec.is_control
         return server.client
 
-    def fits_with_control(self, spec: ServerSpec) -> bool:
-        return self._fit(one.recipe for one in (spec, spec.control) if one)
+    def fit_together(self, *specs: ServerSpec | None) -> bool:
+        return self._fit(spec.recipe for spec in specs if spec)
 
     def has_booted(self, spec: ServerSpec) -> bool:
         return spec.recipe in self._clients and spec not in self._blamed

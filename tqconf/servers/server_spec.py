@@ -72,9 +72,12 @@ class ServerSource(ABC):
     def get(self, spec: ServerSpec) -> Server:
         """Return the server, ready for requests. That may boot it, and stop another to make room."""
 
-    def fits_with_control(self, spec: ServerSpec) -> bool:
-        """Tell whether the server and its control can be up at once."""
+    def fit_together(self, *specs: ServerSpec | None) -> bool:
+        """Tell whether these servers can be up at once."""
         return True
+
+    def fits_with_control(self, spec: ServerSpec) -> bool:
+        return self.fit_together(spec, spec.control)
 
     def has_booted(self, spec: ServerSpec) -> bool:
         """Tell whether the server is known to boot, even if it has been stopped since."""
