@@ -41,7 +41,7 @@ def test_emulated_pass_says_so_everywhere(tmp_path):
         "speeds": {},
         "series": {},
         "variant": None,
-        "signature": None,
+        "signature": "",
     }
 
 

@@ -1,24 +1,13 @@
-"""A sample of `make mutants`, and the reference passing what its mutants fail."""
+"""A sample of `make mutants`. That the reference passes what its mutants fail is tested with the whole suite."""
 
 import pytest
 
-from tests.support import outcomes, vllm_python
+from tests.support import vllm_python
 from tools.mutant import load_mutants
 from tools.mutate import _compare, hunt
 from tools.planting import Edit, EditedBuild, StaleEdit
 
 MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
-
-
-def test_reference_passes_each_layer():
-    """`make conformance` runs every case."""
-    cases = "test_format or test_options or replayed_verify or any_schedule"
-    cases += " or (test_canary and (first_and_last or 200) and not 2000) or through_decode"
-    report = EditedBuild("reference").run("-m", "sm86", "--tq-device=cpu", "-k", cases)
-
-    assert (report["verdict"], outcomes(report)) == ("pass", {"passed"})
-    assert outcomes(report, "ENG-11") == {"passed"}
-    assert {result["requirement"][:3] for result in report["results"]} == {"KER", "ENG", "E2E"}
 
 
 @pytest.mark.parametrize(
