@@ -7,6 +7,7 @@ import pytest
 from tqconf.canaries import links
 from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.links import CLEAR_LATCHES, Spelled
+from tqconf.canaries.rule import continuation
 from tqconf.canaries.tasks import Task
 from tqconf.canaries.vocabulary import FILLERS
 from tqconf.e2e.copying import assert_copies, assert_copies_with_prefix_hits
@@ -25,7 +26,7 @@ def quoted_chain(count: int, seed: int) -> Task:
     *words, start = chain_task(count, (seed, "quoted")).prompt
     filler = random.Random(seed).choice(FILLERS)
     opening = [*[filler] * max(links.DELAYS), Spelled(CLEAR_LATCHES).link, start]  # undoes what the quotes leave
-    answer = links.continuation([*words, *opening], count)
+    answer = continuation([*words, *opening], count)
     quotes = [token for at in range(0, count - QUOTE, QUOTE + 1) for token in [*answer[at : at + QUOTE], filler]]
     return Task([*words, *quotes, *opening], answer)
 

@@ -11,9 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.drivers import Drivers
 from tqconf.attention.engine_driver import EngineDriver
-from tqconf.attention.properties import gate_settings
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.spec.attention import EngineConfig
+from tqconf.spec.properties import gate_settings
 
 Call = tuple[str, tuple[object, ...]]  # a method of EngineDriver, and its arguments
 Script = tuple[Call, ...]

@@ -15,11 +15,11 @@ from tqconf.attention.cache import Placement
 from tqconf.attention.checks.output import unit_roundoff
 from tqconf.attention.checks.slots import LEVEL_TOLERANCE
 from tqconf.attention.drivers import Drivers
-from tqconf.attention.properties import check_property
 from tqconf.outcomes.measurements import assert_at_most, assert_within, note
 from tqconf.plugin.markers import by_preset, needs, requirement
 from tqconf.spec.attention import Layer
 from tqconf.spec.needs import Need
+from tqconf.spec.properties import check_property
 
 SLOT_BYTES = {  # by head size
     "k8v4": {64: 100, 128: 196, 256: 388},

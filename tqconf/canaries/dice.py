@@ -19,12 +19,17 @@ TOP_P = 0.87
 SAMPLED_ODDS = tuple(odds / 0.96 if odds > 0.02 else 0.0 for odds in ODDS)
 
 
+def logits_after(die: int) -> np.ndarray:
+    """Return the logit of each of the dice. No other token can follow one."""
+    return np.asarray(TEMPERATURE * np.log(np.roll(ODDS, DICE.index(die))))
+
+
 def add_dice(embedding: np.ndarray, head: np.ndarray, channel: int) -> None:
     """Set the weights of the dice, in the residual stream's CHANNELS from this one on."""
     head[list(DICE)] = 0
     for face, token in enumerate(DICE):
         embedding[token, channel + face] = 1
-        head[list(DICE), channel + face] = TEMPERATURE * np.log(np.roll(ODDS, face))
+        head[list(DICE), channel + face] = logits_after(token)
     reserve(embedding, head, channel + len(DICE), after=DICE, only=DICE)
 
 

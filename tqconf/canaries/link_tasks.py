@@ -5,12 +5,13 @@ from itertools import pairwise
 
 from tqconf.canaries import links
 from tqconf.canaries.links import CLEAR_LATCHES, FREE, IDLE, KEEP, SET_LATCHES, START, TURN, Spelled
+from tqconf.canaries.rule import continuation
 from tqconf.canaries.tasks import BLOCK, Task
 from tqconf.canaries.vocabulary import FILLERS, LINKS
 
 
 def _task(prompt: list[int], count: int) -> Task:
-    return Task(prompt, links.continuation(prompt, count))
+    return Task(prompt, continuation(prompt, count))
 
 
 def chain_task(count: int, seed: object, *, and_back: bool = False) -> Task:

@@ -10,7 +10,6 @@ The second attention layer stores, at each link, what the canary would say there
 reads it back, and so checks a position inside the prompt, or one that a decode step wrote.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -93,7 +92,7 @@ def window_bits() -> np.ndarray:
 
 
 @dataclass
-class _Rule:
+class LinkRule:
     """The canary in plain Python, as far as links and echoes go."""
 
     tokens: list[int] = field(default_factory=list)
@@ -111,7 +110,8 @@ class _Rule:
         for latch, action in enumerate(actions()[number]):
             if action != KEEP:
                 self.latches[latch] = action
-        following = WORDS.index(self.successors.get(question(number), answer(IDLE))) // 2
+        word = self.successors.get(question(number), answer(IDLE))
+        following = (word - WORDS.start) // 2 % NUMBERS  # a wrong answer may have put any token there
         back = len(self.tokens) - 1 - delay_read_by(following)
         self.said_at[number] = Spelled(
             following,
@@ -119,18 +119,10 @@ class _Rule:
             window=back >= 0 and bool(window_bits()[self.tokens[back]]),
         )
 
-    def next_token(self) -> int:
+    def next_token(self) -> int | None:
+        """Return what follows the link or echo that was read last. None if that echoes a link that never came."""
         number = Spelled.of(self.tokens[-1]).number
-        if self.tokens[-1] in ECHOES:
-            return self.said_at[number].echo
-        return self.said_at[START].echo if number == TURN else self.said_at[number].link
-
-
-def continuation(prompt: Sequence[int], count: int) -> list[int]:
-    """Return what the canary says after a prompt that ends in a link or an echo."""
-    rule = _Rule()
-    for token in prompt:
-        rule.read(token)
-    for _ in range(count):
-        rule.read(rule.next_token())
-    return rule.tokens[len(prompt) :]
+        if self.tokens[-1] in LINKS and number != TURN:
+            return self.said_at[number].link
+        said = self.said_at.get(number if self.tokens[-1] in ECHOES else START)
+        return said.echo if said else None

@@ -46,8 +46,11 @@ def common_config(canary: Canary) -> dict[str, Any]:
 
 
 def names(canary: Canary) -> list[str]:
-    special = _SPECIAL | {MARK: f"<{canary.name}>"}
-    return [special.get(token, f"t{token}") for token in range(size_of(canary))]
+    return [f"<{canary.name}>" if token == MARK else name_of(token) for token in range(size_of(canary))]
+
+
+def name_of(token: int) -> str:
+    return _SPECIAL.get(token, f"t{token}") if token >= 0 else "a word that no canary has"
 
 
 def canary_named_in(text: str) -> Canary | None:

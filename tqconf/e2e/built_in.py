@@ -8,7 +8,7 @@ from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
-from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS
+from tqconf.servers.engines.vllm_canary import BALLAST_REQUESTS, CANARY_REQUESTS
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
@@ -25,7 +25,7 @@ _DRAFTER_FIELDS: dict[str, dict[str, object]] = {
 
 def _server(name: str, canary: Canary, preset: str, context: int, speculation: str | None, *flags: str) -> ServerSpec:
     flags += f"--kv-cache-dtype=turboquant_{preset}", f"--max-model-len={context}", "--max-num-batched-tokens=8192"
-    flags += (f"--max-num-seqs={CANARY_REQUESTS}",)
+    flags += (f"--max-num-seqs={BALLAST_REQUESTS if canary.width else CANARY_REQUESTS}",)
     if speculation:
         config = {"method": speculation, "num_speculative_tokens": DRAFTS, **_DRAFTER_FIELDS.get(speculation, {})}
         flags += "--speculative-config", json.dumps(config)
@@ -40,6 +40,13 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
     is_usual = kind in ("hybrid", "dense") and speculation != "dflash"
     features = spec.features if is_usual and kind == "hybrid" else spec.features - {Need.TIMING}
     return replace(spec, features=features, slow=not is_usual or preset != DEFAULT_PRESET or bool(label))
+
+
+def built_in_without_a_gpu(servers: list[ServerSpec], arch: int) -> list[ServerSpec]:
+    """Return the same servers, emulated. Two run by default, which between them have each kind of layer and step."""
+    usual = (f"hybrid+{DEFAULT_PRESET}+mtp", f"dense+{DEFAULT_PRESET}")
+    emulated = [server.without_a_gpu(arch) for server in servers]
+    return [replace(one, slow=one.name not in usual) if Need.TRAFFIC in one.meets else one for one in emulated]
 
 
 def ballast_server(width: int, speculation: str | None = None) -> ServerSpec:

@@ -16,7 +16,7 @@ STATE_BLOCK = 256  # tokens: no smaller block is as large as a recurrent state
 REPEATS = ("second", "third")
 
 
-def _block_tokens(served: ServerUnderTest) -> int | None:
+def block_tokens(served: ServerUnderTest) -> int | None:
     """Return the distance between the places at which a hit can end, if the server's own figure is sure to be that.
 
     A server reports its smallest block, and sliding layers or a drafter of its own can have a smaller one than the
@@ -29,15 +29,14 @@ def _block_tokens(served: ServerUnderTest) -> int | None:
     return block if has_one_block and block >= STATE_BLOCK else None
 
 
-def least_hit(served: ServerUnderTest, length: int) -> int:
+def least_hit(length: int, block: int | None, *, speculates: bool) -> int:
     """Return how many tokens of a repeated prompt a correct server reuses.
 
     It computes the last token again, and with it the rest of that token's block. A drafter may need one more block.
     A block counts as at least an eighth of the prompt, which leaves room for groups of layers with unlike blocks. If
     its size is not known, any hit is at least one block, and so at least the share that one block has beside those.
     """
-    dropped = 2 if served.settings.speculation else 1
-    block = _block_tokens(served)
+    dropped = 2 if speculates else 1
     return (length - 1) // (dropped + 1) if block is None else length - 1 - dropped * max(block, length // 8)
 
 
@@ -63,7 +62,7 @@ def _hits_of_repeats(served: ServerUnderTest, length: int, seed: object, others:
 
 def _assert_own_hits(served: ServerUnderTest, length: int, seed: object) -> None:
     """Pass once each repeat has hit for some prompt. Other clients evict by chance, so only a steady loss fails."""
-    least = least_hit(served, length)
+    least = least_hit(length, block_tokens(served), speculates=bool(served.settings.speculation))
     if least <= 0:
         raise NotApplicable(f"a prompt of {length} tokens has too few blocks for a hit")
     is_running = isinstance(served.spec.source, str)
@@ -79,7 +78,7 @@ def _assert_own_hits(served: ServerUnderTest, length: int, seed: object) -> None
         raise Inconclusive(
             "the hits of repeated prompts vary: do other clients use the server? Test it when it is idle"
         )
-    if not any(best) and (is_running or _block_tokens(served) is None):
+    if not any(best) and (is_running or block_tokens(served) is None):
         raise Inconclusive("no repeat of a prompt hit the prefix cache: is it off, full, or without checkpoints?")
     hint = f"the prompt has {length} tokens, and {len(seen)} prompts all got {best[0]} and then {best[1]}"
     for repeat, hit in zip(REPEATS, best, strict=True):

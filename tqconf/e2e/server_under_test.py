@@ -9,7 +9,7 @@ from tqconf.outcomes.errors import HarnessError, Inconclusive, Refused, Violatio
 from tqconf.outcomes.measurements import note
 from tqconf.servers.api import Server, Settings
 from tqconf.servers.client import Client
-from tqconf.servers.engines.base import Workaround
+from tqconf.servers.engines.base import ServingEngine, Workaround
 from tqconf.servers.pool import DoesNotBoot
 from tqconf.servers.server_spec import CONTROL, ServerSource, ServerSpec
 
@@ -48,6 +48,11 @@ class ServerUnderTest:
     def canary(self) -> Canary:
         assert self.spec.canary, "the case lacks Need.CANARY"
         return self.spec.canary
+
+    @property
+    def engine(self) -> ServingEngine:
+        assert self.spec.engine, "the case lacks Need.TRAFFIC"
+        return self.spec.engine
 
     def connect(self) -> Server:
         """Return the server. Call this anew after using another one, which may have taken its place on the GPU."""

@@ -1,5 +1,6 @@
 """Triton's interpreter, made fit to judge by: right, bounds-checked, recordable and several times faster."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tqconf.outcomes.errors import HarnessError, Violation
 
 _execute = GridExecutor.__call__
 _patch_language = interpreter._patch_lang
+_patched_for: set[int] = set()  # the modules whose kernels have run
 _load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
 
@@ -27,7 +29,6 @@ class _Launch:
 
     def __init__(self, name: str, tensors: list[torch.Tensor]) -> None:
         self.name = name
-        self.patched: set[int] = set()
         storages = (tensor.untyped_storage() for tensor in tensors)
         spans = sorted({(0, 0), *((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)})
         self.starts, self.ends = np.array(spans, dtype=np.uint64).T.copy()
@@ -67,13 +68,12 @@ def _checked_store(builder: Any, pointers: Any, value: Any, mask: Any, *rest: An
 
 
 def _patch_language_once(function: Any) -> Any:
-    """Patch `triton.language` once for each launch. The interpreter would do it at every call of a helper."""
-    if id(function.__globals__) in _Launch.current.patched:
-        return None
-    _Launch.current.patched.add(id(function.__globals__))
-    scope = _patch_language(function)
-    tl.tensor.__index__ = lambda x: int(x.handle.data.item())  # Triton 3.6's version fails from NumPy 2.4 on
-    return scope
+    """Patch `triton.language` for good. The interpreter would do and undo it at each launch and each helper's call."""
+    if id(function.__globals__) not in _patched_for:
+        _patched_for.add(id(function.__globals__))
+        _patch_language(function)
+        tl.tensor.__index__ = lambda x: int(x.handle.data.item())  # Triton 3.6's version fails from NumPy 2.4 on
+    return SimpleNamespace(restore=lambda: None)
 
 
 @triton.jit
@@ -94,6 +94,11 @@ def _self_check() -> None:
         raise HarnessError(f"the interpreter of Triton {triton.__version__} casts to 8-bit floats wrongly")
     if not torch.allclose(product, (brain * brain - brain).float() @ brain.float(), atol=1e-3):
         raise HarnessError(f"the interpreter of Triton {triton.__version__} computes bfloat16 wrongly")
+
+
+def stop_checking_bounds() -> None:
+    """Let kernels reach memory whose address they have read from a table, as those of vLLM's model runner do."""
+    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store
 
 
 def install() -> None:

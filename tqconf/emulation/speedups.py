@@ -57,7 +57,14 @@ def _skip_needless_broadcasts() -> None:
     semantic.broadcast_impl_value = broadcast_if_needed
 
 
+def _skip_copies_to_the_host() -> None:
+    """Every tensor is there already."""
+    interpreter.GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *arguments: None
+
+
 def install_speedups() -> None:
+    _skip_copies_to_the_host()
     _remember_block_types()
     _remember_tensor_shapes()
     _remember_numpy_types()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from tqconf.machine.gpus import lock_gpu
 from tqconf.outcomes.watchdog import deadline
 from tqconf.plugin.markers import child_process_of, is_timed, presets_of, server_of
 from tqconf.plugin.options import path_option
-from tqconf.plugin.serving import Serving
+from tqconf.plugin.serving import Serving, say
 from tqconf.plugin.state import RUN, Run
+from tqconf.report.model import SAVED_TRAFFIC
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.placement import gpus_of
 from tqconf.servers.pool import ServerPool
@@ -22,6 +24,7 @@ from tqconf.servers.server_spec import ServerSource
 from tqconf.spec.needs import Need
 from tqconf.subjects import load_subject, needs_met_by
 from tqconf.subjects.process import SubjectProcess
+from tqconf.traffic.judge import Traffic
 
 if TYPE_CHECKING:
     from tqconf.attention.drivers import Drivers
@@ -132,6 +135,13 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
         serving.record_control(request.node)
     yield ServerUnderTest(servers, request.param)
     run.subject = run.subject or servers.describe(request.param)
+
+
+@pytest.fixture(scope="session")
+def traffic(pytestconfig: pytest.Config, run: Run, seed: int, tmp_path_factory: pytest.TempPathFactory) -> Traffic:
+    folder = (path_option(pytestconfig, "tq_report") or tmp_path_factory.getbasetemp()) / SAVED_TRAFFIC
+    seconds = 60 * pytestconfig.option.tq_traffic
+    return Traffic(seed, folder, run.target.gpu is not None, seconds, run.replay, partial(say, pytestconfig))
 
 
 @pytest.fixture(autouse=True)

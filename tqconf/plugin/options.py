@@ -1,5 +1,6 @@
 """The options, and what they come to: one subject, on one device, with the servers that it will be asked for."""
 
+import math
 import os
 from argparse import SUPPRESS
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tqconf.e2e.built_in import built_in_servers
+from tqconf.e2e.built_in import built_in_servers, built_in_without_a_gpu
 from tqconf.machine.gpus import GIB, Gpu, choose_gpus, gpus_with_room
 from tqconf.outcomes.errors import HarnessError
 from tqconf.paths import ROOT
@@ -33,6 +34,7 @@ from tqconf.spec.target import Target, kind_of
 from tqconf.subjects.first_calls import check_kernel_libraries
 from tqconf.subjects.ggml import is_cpu_build
 from tqconf.text.bad_input import BadInput
+from tqconf.traffic.schedule import SavedFailure
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -54,6 +56,8 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-control", metavar="URL", help="a running server with the same model and an unquantized cache")
     add("--tq-may-crash", action="store_true", help="also run the cases that can crash a faulty running server")
     add("--tq-assume-quantized", action="store_true", help="let a server pass that cannot show its cache's type")
+    add("--tq-traffic", type=float, default=0, metavar="MINUTES", help="keep each server under traffic for so long")
+    add("--tq-replay", metavar="FILE", help="send this saved failure of traffic, in place of generated requests")
     add("--tq-floors", metavar="FILE", help="this runner's own floors, from `tqconf calibrate`")
     add(
         "--tq-timeout",
@@ -92,6 +96,7 @@ class RunOptions:
         if self.recipe and self.file and self.file.inputs:
             self.recipe = self.file.inputs.on_canary(self.recipe, gpus=self.recipe.settings.gpus)
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
+        self._replay = SavedFailure.read(path).schedule if (path := path_option(config, "tq_replay")) else None
         self._baseline = self._load_baseline()
         self.subject = self._choose_subject()
         self.kind = kind_of(self.subject)
@@ -142,6 +147,8 @@ class RunOptions:
             raise BadInput("--tq-assume-quantized goes with --tq-server or --tq-recipe")
         if "=" in option.keyword:
             raise BadInput("pytest's -k cannot hold '=': give the value alone, or a case's whole id as an argument")
+        if not 0 <= option.tq_traffic < math.inf:
+            raise BadInput("--tq-traffic is a number of minutes, such as 60")
         if not option.tq_timeout > 0:
             raise BadInput("--tq-timeout must be more than 0 seconds")
         if option.tq_boot_timeout is not None and not option.tq_boot_timeout > 0:
@@ -175,13 +182,16 @@ class RunOptions:
             return ServerSpec.of(recipe)
         return replace(ServerSpec.of(replace(recipe, name=name), name), control=None, explains_failures=False)
 
-    def _find_servers(self, gpus: list[Gpu]) -> list[ServerSpec]:
+    def _find_servers(self, target: Target, gpus: list[Gpu]) -> list[ServerSpec]:
         option = self._option
         if option.tq_server:
             return [remote.probe(option.tq_server, option.tq_control, option.tq_timeout, may_crash=option.tq_may_crash)]
         if self.recipe:
-            return [self._server_of(name, recipe, gpus) for name, recipe in self._variants.items()]
-        return built_in_servers(real=Need.HTTP_SERVER in self.kind.meets_with_gpu, gpu=gpus[0] if gpus else None)
+            servers = [self._server_of(name, recipe, gpus) for name, recipe in self._variants.items()]
+            return [server.without_a_gpu(target.arch) for server in servers] if target.emulated else servers
+        real = Need.HTTP_SERVER in self.kind.meets
+        servers = built_in_servers(real=real, gpu=target.gpu)
+        return built_in_without_a_gpu(servers, target.arch) if real and target.emulated else servers
 
     def _memory_bytes(self, arch: int, gpus: list[Gpu]) -> int:
         """Return the memory of the GPU that the verdict is for."""
@@ -208,7 +218,7 @@ class RunOptions:
         runs_cases = not (self._option.collectonly or self._option.setuponly)
         if runs_cases and self._option.tq_change in ([], [UNCHANGED]):  # a search has done this in its first run
             check_kernel_libraries(target)
-        servers = self._find_servers(gpus)
+        servers = self._find_servers(target, gpus)
         if self._own_floors:
             self._own_floors.check_applies(arch, gpus[0].name if gpus else UNKNOWN_GPU, [s.floor_name for s in servers])
         floors = Floors.of(self._own_floors, arch)
@@ -216,6 +226,7 @@ class RunOptions:
         if self.file and (inputs := self.file.inputs) and self.kind.adapter:
             variants = self._variants.items()
             run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
+        run.replay = self._replay
         run.has_deployment = bool(self._option.tq_deployment)
         run.only_marked = tuple(self._option.tq_marked)
         if self._option.tq_change:

@@ -87,7 +87,7 @@ def add_target(report: Report, run: Run, options: RunOptions, device: str) -> No
         scope.target = f"sm{target.arch}"
     if target.gpu:
         report.environment |= {"gpu": target.gpu.name, "driver": target.gpu.driver}
-    if Need.HTTP_SERVER in target.kind.meets | target.kind.meets_with_gpu:
+    if Need.HTTP_SERVER in target.kind.meets:
         recipes = [server.source for server in run.servers if isinstance(server.source, Recipe)]
         untested = [part for recipe in recipes for part in recipe.engine.on_gpu(recipe, target.gpu).untested]
         scope.untested = list(dict.fromkeys(scope.untested + untested))

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Generator
 from contextlib import closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.pool import ServerPool
 
 
+def say(config: pytest.Config, line: str) -> None:
+    """Show a line at once, while pytest captures what a case prints."""
+    capture = config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else nullcontext():
+        print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
+
+
 class Serving:
     NAME = "tqconf-serving"  # among pytest's plugins
 
@@ -31,20 +39,15 @@ class Serving:
         processes = getattr(config, "workerinput", {}).get("workercount", 1)
         wanted = servers_wanted(self._items)
         if processes > 1 and run.servers_that_run_alone.intersection(wanted):
-            self._say("the servers leave no memory for the other processes of -n, so one process runs all cases")
+            say(config, "the servers leave no memory for the other processes of -n, so one process runs all cases")
         self.pool = ServerPool(
             Launcher(gpu),
             MemoryBudget.now(gpu, other_processes(run, processes), {spec.recipe for spec in wanted}),
             wanted,
             logs,
             TimeLimits(config.option.tq_timeout, config.option.tq_boot_timeout),
-            self._say,
+            partial(say, config),
         )
-
-    def _say(self, line: str) -> None:
-        capture = self._config.pluginmanager.getplugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else nullcontext():
-            print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
 
     def displaced_by_control(self, item: pytest.Item) -> ServerUnderTest | None:
         """Return this case's server, if an earlier case has left a control running in its place."""

@@ -12,6 +12,7 @@ Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 BAD_USAGE = 2
 Quantization = Literal["shown", "assumed", "not selected", "not shown"]
+SAVED_TRAFFIC = "traffic"  # the folder of a report that has the shrunk failures, and the fact that names a case's file
 NOT_JUDGED = "not-judged"  # the symptom of an `error` whose case ran, but could not decide
 NOT_APPLICABLE = "not-applicable"  # and of an `unsupported` whose subject lacks what the case is about
 

@@ -1,7 +1,8 @@
 """What cases ask of a server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from operator import add, sub
 from typing import Any, Protocol
 
 from tqconf.canaries.vocabulary import tokens_in
@@ -39,8 +40,13 @@ class Settings:
     context: int | None
     chunk: int  # the most prompt tokens in one step
     gpus: int = 1
-    batches: bool = True  # False if it is known to serve one request at a time
+    most_requests: int | None = None  # that it runs side by side
     caches_prefixes: bool = True  # False if its prefix cache is known to be off
+    offloads: bool = False  # whether it keeps evicted blocks in the host's memory
+
+    @property
+    def batches(self) -> bool:
+        return self.most_requests != 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class ServerInfo:
     capacity: int | None = None  # tokens in the KV cache
     blocks: int | None = None  # in the pool that keys, values and recurrent states share
     version: str | None = None
-    batches: bool = True
+    slots: int | None = None  # requests that it runs side by side
     caches_prefixes: bool = True
     block_tokens: int | None = None
     slots_may_share: bool = False  # the cache may then hold only one context, and `capacity` is an upper bound
@@ -62,17 +68,31 @@ class ServerInfo:
 
 @dataclass(frozen=True)
 class Counters:
-    """Tokens since the server started."""
+    """What a server has counted since it started."""
 
     drafted: int = 0
     accepted: int = 0
-    cached: int = 0  # of prompts, found in the prefix cache
+    cached: int = 0  # tokens of prompts that were found in the prefix cache
+    reloaded: int = 0  # and those that were found in an offloaded cache
+    generated: int = 0
+    preemptions: int = 0
 
     def __add__(self, other: "Counters") -> "Counters":
-        return Counters(self.drafted + other.drafted, self.accepted + other.accepted, self.cached + other.cached)
+        return Counters(*map(add, astuple(self), astuple(other)))
 
     def __sub__(self, other: "Counters") -> "Counters":
-        return Counters(self.drafted - other.drafted, self.accepted - other.accepted, self.cached - other.cached)
+        return Counters(*map(sub, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
+class Load:
+    """How busy a server is at one moment."""
+
+    requests: int  # running or waiting
+    cache_used: float = 0  # the share that requests hold, without what is only kept for prefix hits
+
+    def exceeds(self, other: "Load") -> bool:
+        return self.requests > other.requests or self.cache_used > other.cache_used
 
 
 class Server(Protocol):

@@ -1,7 +1,7 @@
 """The OpenAI API, with what each engine adds to it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from tqconf.servers.api import Counters, Prompt, Reply, ServerInfo
 from tqconf.servers.engines.base import ServingEngine
 from tqconf.servers.transport import Transport
 
-CHAT = "/v1/chat/completions"
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MOST_EVENTS_PER_TOKEN = 8  # a parser of tool calls may send one token in several parts
 CHARACTERS_PER_TOKEN = 3  # few, so that a text's length is overestimated
 
@@ -38,7 +38,7 @@ class Message:
 
 
 @contextmanager
-def _openai_format() -> Iterator[None]:
+def openai_format() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, AttributeError) as error:
@@ -84,13 +84,13 @@ class Client:
             self.transport.assert_alive()
 
     def model_entry(self) -> dict[str, Any]:
-        with _openai_format():
+        with openai_format():
             return dict(self.transport.request("/v1/models")["data"][0])
 
     def info(self) -> ServerInfo:
         if self.known_info is None:
             model = self.model_entry()
-            with _openai_format():
+            with openai_format():
                 answers = (engine.read_info(self.transport, model) for engine in self._engines)
                 self.known_info = next(filter(None, answers), ServerInfo(model["id"]))
         return self.known_info
@@ -125,6 +125,21 @@ class Client:
                 raise self.transport.failure("endless-answer", "the stream goes on far beyond max_tokens")
             yield event
 
+    def completion_events(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """Send a completion request as it is, and yield the events of its stream, or else its one answer."""
+        counters = None
+        if body.get("stream"):
+            events = self._events(COMPLETIONS, body, body["prompt"])
+        else:
+            events = iter([self.transport.request(COMPLETIONS, body, len(body["prompt"]))])
+        for event in events:
+            counters = self._counters_in(event) or counters
+            yield event
+        self._counted_in_replies += [counters] if counters else []
+
+    def _counters_in(self, event: dict[str, Any]) -> Counters | None:
+        return next(filter(None, (engine.counters_in(event) for engine in self._engines)), None)
+
     def _body(self, count: int, cached: bool) -> dict[str, Any]:
         """Return a request for greedy tokens. It overrides the server's defaults, since a penalty punishes copying."""
         body = {"model": self.info().model, "max_tokens": count, "temperature": 0, "seed": 0}
@@ -155,9 +170,9 @@ class Client:
         reply = Reply()
         counters = None
         start = time.perf_counter()
-        with _openai_format():
-            for event in self._events(CHAT if self._chat_only else "/v1/completions", body, prompt):
-                counters = next(filter(None, (engine.counters_in(event) for engine in self._engines)), counters)
+        with openai_format():
+            for event in self._events(CHAT if self._chat_only else COMPLETIONS, body, prompt):
+                counters = self._counters_in(event) or counters
                 for choice in event.get("choices") or []:
                     reply.logprobs += _top_logprobs(choice.get("logprobs") or {})
                     if text := choice["delta"].get("content") if self._chat_only else choice["text"]:
@@ -176,15 +191,15 @@ class Client:
     def generate_together(self, prompts: Sequence[Prompt], count: int) -> list[Reply]:
         """Send several prompts in one request, so that they arrive at once and in this order."""
         body = self._body(count, cached=True) | {"prompt": list(prompts), "ignore_eos": True}
-        with _openai_format():
-            answer = self.transport.request("/v1/completions", body, sum(map(_prompt_tokens, prompts)))
+        with openai_format():
+            answer = self.transport.request(COMPLETIONS, body, sum(map(_prompt_tokens, prompts)))
             choices = sorted(answer["choices"], key=lambda one: one["index"])
             return [Reply(choice["text"], count) for choice in choices]
 
     def chat(self, question: str, count: int, *, stream: bool, **options: Any) -> Message:
         message = Message()
         body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": question}], **options}
-        with _openai_format():
+        with openai_format():
             for event in self._events(CHAT, body, question) if stream else [self.transport.request(CHAT, body)]:
                 for choice in event.get("choices") or []:
                     message.add(choice)

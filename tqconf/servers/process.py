@@ -29,6 +29,7 @@ from tqconf.text.output import redacted
 _LOG_PREFIX = re.compile(r"^.*?\[[\w./]+:\d+\] ")
 _LISTENS = re.compile(r"(?:(?:listening|running|server(?: \d+)?) on http://|ready to accept requests ).*?:(\d+)")
 _ENDED_FROM_OUTSIDE = re.compile(r"the server was ended by SIG(TERM|HUP|INT|XCPU)")
+_OUR_OWN_ERROR = re.compile(rf"{HarnessError.__module__}\.HarnessError: (.*)")  # in the symbolic server
 _OF_THE_LAUNCHER = re.compile(r"(docker|podman|sudo): ")  # these do not always exit with a status of their own
 
 
@@ -172,6 +173,8 @@ class ServerProcess:
         for finding in found.of_kind("fault"):
             if finding.fault.can_be_in(engine) and not finding.fault.of_the_machine:
                 return f"{finding.text} (log: {self.log})", finding.fault.slug, finding.text
+        if ours := _OUR_OWN_ERROR.search(self.log.read_text("utf-8", "replace")):
+            raise HarnessError(f"the suite cannot emulate this build, so run it on a GPU: {ours[1]} (log: {self.log})")
         error = found.failure.lines[-1] if found.failure else ""
         cause = error or f"its last words were {self.last_line!r}"
         if ended := _ENDED_FROM_OUTSIDE.search(cause):

@@ -70,6 +70,7 @@ def probe(url: str, control_url: str | None, seconds: float, *, may_crash: bool)
         Need.MAY_CRASH: may_crash,
         Need.CACHE_EVIDENCE: canary or control or info.cache_type,
         Need.KNOWN_CONTEXT: info.context,
+        Need.TRAFFIC: engine and has_completions and info.context and canary and canary.has_dice and not canary.width,
     }
     features = {need for need in met if met[need]} | (engine.features(None) if engine else set())
     settings = Settings(info.preset, speculation, ASSUMED_DRAFTS, info.context, (engine or ServingEngine).default_chunk)

@@ -31,6 +31,8 @@ class ServerSpec:
         control = replace(engine.control(recipe), name=f"{recipe.name}-control")
         features = {Need.MAY_CRASH, Need.CACHE_EVIDENCE, Need.KNOWN_CONTEXT, Need.TIMING, *engine.features(recipe)}
         features.add(Need.COMPLETIONS if engine.has_completions else Need.CHAT_ONLY)
+        if recipe.canary and not recipe.canary.width and engine.has_completions:
+            features.add(Need.TRAFFIC)
         control_spec = cls.of(control, CONTROL) if recipe.settings.cache else None
         floor_name = f"{recipe.name}+canary" if recipe.canary and name == GIVEN else recipe.name
         return cls(name, recipe, engine, recipe.canary, recipe.settings, control_spec, frozenset(features), floor_name)
@@ -38,6 +40,10 @@ class ServerSpec:
     @property
     def is_control(self) -> bool:
         return self.name == CONTROL
+
+    @property
+    def is_emulated(self) -> bool:
+        return isinstance(self.source, Recipe) and self.source.emulated_arch is not None
 
     @property
     def recipe(self) -> Recipe:
@@ -58,6 +64,14 @@ class ServerSpec:
         if self.control:
             needs.add(Need.CONTROL)
         return needs
+
+    def without_a_gpu(self, arch: int) -> "ServerSpec":
+        """Return the server as it is emulated. One that cannot be gets no traffic, which is all that runs so."""
+        recipe = self.recipe.engine.without_a_gpu(self.recipe, arch)
+        if recipe is None or Need.TRAFFIC not in self.features:
+            return replace(self, features=self.features - {Need.TRAFFIC})
+        control = self.control and self.control.without_a_gpu(arch)
+        return replace(self, source=recipe, settings=recipe.settings, control=control)
 
     def without_speculation(self) -> "ServerSpec | None":
         """Return the same server with speculation off, if it has that on and the suite can start it."""

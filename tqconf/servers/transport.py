@@ -122,6 +122,12 @@ class Transport:
             if unfinished.partition(b":")[2].strip() != b"[DONE]":
                 raise httpx.ReadError("")
 
+    def abandon(self, path: str, body: dict[str, Any], seconds: float) -> None:
+        """Send a request, and hang up after so many seconds, whatever has become of it."""
+        deadline = Deadline(seconds)
+        with suppress(httpx.HTTPError), self._exchange(path, body, deadline) as response:
+            _text(response, deadline)
+
     def failure(self, symptom: str, what: str, event: str = "", answer: str = "") -> Exception:
         """Mark the server as broken, and return the exception for that, with the cause from its log.
 

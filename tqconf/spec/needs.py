@@ -24,6 +24,10 @@ class Need(Enum):
     CANARY = "the model is a canary", "the server has a real model, not a canary"
     LINKS = "the canary depends on its recurrent state", "only the hybrid canary of version 2 has a lasting state"
     DICE = "the canary has tokens with known odds", "only a canary of version 2 has tokens with known odds"
+    TRAFFIC = (
+        "the server can take generated traffic",
+        "traffic needs vLLM or llama-server with a canary of version 2, and with no GPU a dense or hybrid one",
+    )
     BALLAST = "the canary has a real model's proportions", "only built-in servers have the canary with ballast"
     REAL_MODEL = "the model is trained", "a canary has no language: give a real model with --tq-server or --tq-recipe"
     SPECULATION = "the server drafts tokens", "the server does not speculate"

@@ -29,9 +29,9 @@ _KINDS = [
     SubjectKind(
         "vllm",
         "vllm:VllmSubject",
-        _PAGED_KERNELS | {Need.ENGINE, Need.PLANNER},
-        meets_with_gpu={Need.GPU, Need.E2E, Need.HTTP_SERVER},
-        reasons={Need.E2E: "serving with vLLM needs a GPU"},
+        _PAGED_KERNELS | {Need.ENGINE, Need.PLANNER, Need.HTTP_SERVER},
+        meets_with_gpu={Need.GPU, Need.E2E},
+        reasons={Need.E2E: "serving with vLLM's kernels needs a GPU"},
         package="vllm",
         engine="vllm",
     ),

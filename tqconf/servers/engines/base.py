@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from tqconf.canaries import Canary
 from tqconf.canaries.files import canary_meant_by
 from tqconf.machine.gpus import GIB, Gpu
-from tqconf.servers.api import Counters, ServerInfo, Settings
+from tqconf.servers.api import Counters, Load, ServerInfo, Settings
 from tqconf.servers.flags import Flags
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
@@ -34,6 +34,7 @@ class Recipe:
     launch: tuple[str, ...] = ()  # the words before the model; none for the engine that this Python has installed
     geometry: str | None = field(default=None, compare=False)  # a model of fixtures/models.yaml
     untested: tuple[str, ...] = field(default=(), compare=False)  # what a run on a canary leaves out
+    emulated_arch: int | None = None  # of the GPU that it is served without, by a symbolic model
 
     @property
     def canary(self) -> Canary | None:
@@ -132,6 +133,9 @@ class ServingEngine(ABC):
     default_chunk: ClassVar[int] = 512
     host_bytes: ClassVar[int] = GIB // 2  # an estimate of a server's own memory on the host, for each GPU
     own_symptoms: ClassVar[frozenset[str]] = frozenset()  # ways of failing that are told apart only for this engine
+    preempts: ClassVar[bool] = False  # whether requests may outgrow the cache, and then take turns
+    penalizes_prompt: ClassVar[bool] = False  # whether its frequency and presence penalties count a prompt's tokens
+    eager_drafters: ClassVar[tuple[str, ...]] = ()  # those that guess most of a canary's words, beside the canary's own
 
     # Recipes
 
@@ -231,6 +235,10 @@ class ServingEngine(ABC):
         """Return the recipe as it can be served on this machine's GPU. Whatever that changes is listed as untested."""
         return recipe
 
+    def without_a_gpu(self, recipe: Recipe, arch: int) -> Recipe | None:
+        """Return a canary's recipe as the installed build serves it with this GPU emulated. None if it cannot."""
+        return None
+
     def canary_bytes(self, recipe: Recipe) -> int:
         """Return the GPU memory that the recipe's server takes with a canary."""
         return CANARY_SERVER_BYTES
@@ -248,6 +256,17 @@ class ServingEngine(ABC):
     def request_fields(self, *, cached: bool) -> dict[str, Any]:
         """Return the fields that turn a repetition penalty off, and the prefix cache too unless `cached`."""
         return {}
+
+    def fields_offered(self, transport: Transport) -> set[str]:
+        """Return the fields that a completion request may have. Those that vLLM has too go by its names."""
+        return {"stream", "temperature", "stop"}
+
+    def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return a generated request's fields as this engine takes them. A default must not be left to the server."""
+        return {name: fields[name] for name in ("max_tokens", "stream", "temperature", "stop")}
+
+    def read_load(self, transport: Transport) -> Load | None:
+        return None
 
     def read_info(self, transport: Transport, model: dict[str, Any]) -> ServerInfo | None:
         """Return what the server says of itself, given its entry in /v1/models. None if that is nothing."""

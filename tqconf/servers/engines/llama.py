@@ -22,9 +22,10 @@ from tqconf.canaries.files import (
     cached_canary,
     canary_meant_by,
 )
+from tqconf.canaries.vocabulary import name_of
 from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.machine.gpus import Gpu
-from tqconf.servers.api import Counters, ServerInfo, Settings
+from tqconf.servers.api import Counters, Load, ServerInfo, Settings
 from tqconf.servers.containers import starts_container
 from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, gpus_for_numbers
 from tqconf.servers.flags import Flags
@@ -49,6 +50,10 @@ _SAME_FLAG = [  # as forks and releases spell it
     ("--spec-draft-ctx-size", "--ctx-size-draft"),
     ("--spec-draft-p-min", "--draft-p-min"),
 ]
+_SAME_AS_IN_VLLM = (
+    *("stream", "temperature", "top_k", "top_p", "min_p", "seed", "frequency_penalty", "presence_penalty"),
+    *("logit_bias", "stop", "logprobs"),
+)
 _NGRAM_SETTING = re.compile(r"--spec-ngram-(?:[a-z0-9-]+-)?(size-n|size-m|min-hits)")
 
 
@@ -63,7 +68,7 @@ class LlamaServerApi:
         context = props.get("default_generation_settings", {}).get("n_ctx")
         slots = props.get("total_slots")
         capacity = context * slots if context and slots else None
-        info = ServerInfo(model["id"], context, capacity=capacity, version=props.get("build_info"), batches=slots != 1)
+        info = ServerInfo(model["id"], context, capacity=capacity, version=props.get("build_info"), slots=slots)
         info = replace(info, slots_may_share=slots != 1)
         return info if props else None
 
@@ -112,6 +117,8 @@ class LlamaServer(LlamaServerApi, ServingEngine):
     installed_launch = ("llama-server",)
     needs_model = False  # it can download one, with -hf
     own_symptoms = frozenset({"last-step-lost"})
+    penalizes_prompt = True
+    eager_drafters = ("draft_model",)
 
     def is_hinted_at(self, launch: Sequence[str], words: Sequence[str]) -> bool:
         files = [] if "serve" in launch else [word for word in words if word.endswith(".gguf")]
@@ -251,6 +258,23 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         model = ["--model", str(path)] if path else []
         words = [*recipe.launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
         return Command(words, {"LLAMA_API_KEY": None}, cleanup, reads=folder)  # on loopback, it needs no key
+
+    def fields_offered(self, transport: Transport) -> set[str]:
+        """It publishes no schema, and ignores a field that it does not know."""
+        return {*_SAME_AS_IN_VLLM, "repetition_penalty", "structured_outputs"}
+
+    def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        spelled = {name: fields[name] for name in ("max_tokens", *_SAME_AS_IN_VLLM) if fields[name] is not None}
+        if allowed := fields["structured_outputs"]:
+            places = (" | ".join(f'"{name_of(token)}"' for token in tokens) for tokens in allowed)
+            spelled["grammar"] = "root ::= " + " ".join(f'" "? ({place})' for place in places)
+        return spelled | {"repeat_penalty": fields["repetition_penalty"], "repeat_last_n": 64}
+
+    def read_load(self, transport: Transport) -> Load | None:
+        with suppress(ValueError, LookupError, TypeError):
+            if response := transport.optional("/slots"):
+                return Load(sum(slot["is_processing"] for slot in response.json()))
+        return None
 
     def _launches_directly(self, recipe: Recipe) -> bool:
         """Tell whether no wrapper is used. One might ignore `--help`, or run where this machine's folders are not."""

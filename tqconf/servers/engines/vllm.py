@@ -17,10 +17,11 @@ from prometheus_client.samples import Sample
 
 from tqconf.canaries import ballast
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
+from tqconf.canaries.vocabulary import name_of
 from tqconf.machine.gpus import GIB, Gpu
-from tqconf.servers.api import Counters, ServerInfo, Settings
+from tqconf.servers.api import Counters, Load, ServerInfo, Settings
 from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, Workaround
-from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_canary, with_canary_memory
+from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_canary, with_canary_memory, without_a_gpu
 from tqconf.servers.engines.vllm_flags import (
     CACHE,
     COMPILATION,
@@ -38,9 +39,14 @@ from tqconf.servers.transport import Transport
 from tqconf.spec.models import attention_heads, layer_types
 
 CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
+SYMBOLIC_SERVER = "tqconf.subjects.vllm.symbolic"
 GDN_PREFILL = "--gdn-prefill-backend"
 HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
 _LONG_PREFILL_BYTES = 3 * 2**30  # with ballast, a prompt of 100K takes 2.6 GiB beyond the estimate if it is quantized
+_FIELDS_OF_EVERY_RELEASE = (  # for a server that does not publish its schema
+    *("stream", "n", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "min_tokens"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs", "cache_salt"),
+)
 _USUAL_HEAD_DIMS = (64, 128, 256)
 _LOWERS_GRAPH_MODE = re.compile(r"(?:[Ss]etting|Overriding) (?:cudagraph_mode ?)?(?:=|to )(PIECEWISE|NONE)\b")
 _COST_OF_GRAPH_MODE = {
@@ -116,6 +122,8 @@ class Vllm(ServingEngine):
     takes_uuids = False  # releases before 0.24.0 call int() on each name
     default_chunk = 2048
     host_bytes = 4 * GIB  # two processes that import vLLM, of which one has a CUDA context and compiles
+    preempts = True
+    eager_drafters = ("ngram",)
 
     def is_named_by(self, launch: Sequence[str]) -> bool:
         pattern = r"(^|[ /])(vllm(\.entrypoints\.cli\.main)? serve|vllm\.[\w.]*\.api_server)$"
@@ -139,7 +147,8 @@ class Vllm(ServingEngine):
             context=flags.number("--max-model-len"),
             chunk=flags.number("--max-num-batched-tokens") or self.default_chunk,
             gpus=replicas * math.prod(flags.number(size) or 1 for size in _PARALLEL_SIZES),
-            batches=flags.number("--max-num-seqs") != 1,
+            most_requests=flags.number("--max-num-seqs"),
+            offloads=flags.value("--kv-offloading-size") not in (None, "0"),
             caches_prefixes=flags.switch("--enable-prefix-caching") is not False,
         )
 
@@ -251,6 +260,9 @@ class Vllm(ServingEngine):
             return recipe
         return recipe.with_flags(GDN_PREFILL, "triton").with_untested("FlashInfer's Gated DeltaNet prefill")
 
+    def without_a_gpu(self, recipe: Recipe, arch: int) -> Recipe | None:
+        return without_a_gpu(recipe, arch)
+
     def canary_bytes(self, recipe: Recipe) -> int:
         needed = super().canary_bytes(recipe) + (recipe.flags.number("--kv-cache-memory-bytes") or 0)
         if recipe.canary and recipe.canary.width:
@@ -265,11 +277,18 @@ class Vllm(ServingEngine):
             recipe = with_drafter(recipe, drafter_fields(recipe) | {"model": str(folder / DRAFTER_FOLDER)})
         if folder and gpu:  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
+        if folder and not recipe.launch:  # so that traffic can check a part of `usage` that is off by default
+            recipe = recipe.without_flags("--no-enable-prompt-tokens-details").with_flags(
+                "--enable-prompt-tokens-details"
+            )
         # On loopback, the server needs no key.
         variables = {"VLLM_API_KEY": None, "VLLM_NO_USAGE_STATS": os.environ.get("VLLM_NO_USAGE_STATS", "1")}
         if not recipe.launch:  # with this search path, `import vllm` finds there what it finds here
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        launch = recipe.launch or (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+        program = (
+            [SYMBOLIC_SERVER, str(recipe.emulated_arch)] if recipe.emulated_arch else ["vllm.entrypoints.cli.main"]
+        )
+        launch = recipe.launch or (sys.executable, "-m", *program, "serve")
         model = [*([] if launch[-1] == "serve" else ["--model"]), str(folder or recipe.model)]
         words = [*launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]
         return Command(words, variables, reads=folder)
@@ -309,7 +328,29 @@ class Vllm(ServingEngine):
             drafted=total("spec_decode_num_draft_tokens"),
             accepted=total("spec_decode_num_accepted_tokens"),
             cached=total("prefix_cache_hits"),
+            reloaded=total("external_prefix_cache_hits"),
+            generated=total("generation_tokens"),
+            preemptions=total("num_preemptions"),
         )
+
+    def read_load(self, transport: Transport) -> Load | None:
+        samples = _metrics(transport)
+        requests = [
+            sample.value for sample in samples if re.fullmatch("vllm:num_requests_(running|waiting)", sample.name)
+        ]
+        used = [sample.value for sample in samples if sample.name == "vllm:kv_cache_usage_perc"]
+        return Load(round(sum(requests)), max(used, default=0)) if requests else None
+
+    def fields_offered(self, transport: Transport) -> set[str]:
+        schemas = transport.optional_json("/openapi.json").get("components", {}).get("schemas", {})
+        return set(schemas.get("CompletionRequest", {}).get("properties", _FIELDS_OF_EVERY_RELEASE))
+
+    def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        spelled = {name: value for name, value in fields.items() if value is not None}
+        if allowed := fields["structured_outputs"]:
+            places = ("|".join(map(name_of, tokens)) for tokens in allowed)
+            spelled["structured_outputs"] = {"regex": "".join(f"({place})" for place in places)}
+        return spelled
 
 
 VLLM = Vllm()

@@ -1,5 +1,7 @@
 """Turn a vLLM recipe into one that serves a canary: which canary, with which drafter, in how much memory."""
 
+from dataclasses import replace
+
 from tqconf.canaries import CANARIES, Canary, ballast, dflash, family_named_in
 from tqconf.canaries.files import canary_meant_by
 from tqconf.canaries.vocabulary import CONTEXT
@@ -7,13 +9,16 @@ from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
 
 CANARY_CONTEXT = 16384
-CANARY_REQUESTS = 4
+CANARY_REQUESTS = 8
+BALLAST_REQUESTS = 4
+TOKENS_PER_STATE = 512  # a block that holds a recurrent state takes at most the room of so many tokens
 _BOUND_TO_MODEL = (
     r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
     r"|model-loader-.*|safetensors-.*|config-format|ignore-patterns|enable-extensible-kv-cache|offload-.*|cpu-offload-params"
     r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*"
-    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids)|-ep"
+    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|logprobs-mode|max-logprobs|device-ids)|-ep"
 )
+_NEEDS_A_GPU = r"--(.*-parallel-size.*|distributed-executor-backend|api-server-count|worker-cls)"
 _BOUND_TO_DRAFT_MODEL = ("model", "quantization", "revision", "code_revision")  # fields of --speculative-config
 
 
@@ -72,21 +77,36 @@ def needs_drafter_folder(canary: Canary, recipe: Recipe) -> bool:
 
 
 def with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
-    """Size the cache for a few requests and no more, so that servers share a GPU and poison can fill the cache."""
+    """Size the cache for little more than one whole context, so that traffic and poison can fill it."""
     if canary.width:
         return recipe.with_flags(f"--kv-cache-memory-bytes={_ballast_cache_bytes(recipe, canary)}")
     float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
     token_bytes = float_layers.get(canary.kind, 6) * 4 * canary.kv_heads * canary.head_dim
     if recipe.settings.speculation == "dflash":
         token_bytes += dflash.CACHE_BYTES_PER_TOKEN
-    tokens = 2 * (recipe.settings.context or CANARY_CONTEXT) + 2**16  # a hybrid's states and large blocks take the rest
+    tokens = 1.25 * (recipe.settings.context or CANARY_CONTEXT)
+    if canary.kind != "dense":  # for recurrent states, or for the padding of layers that are unlike each other
+        tokens = 1.2 * tokens + TOKENS_PER_STATE * (
+            16 + 2 * recipe.settings.drafts + (recipe.settings.most_requests or 0)
+        )
     return recipe.with_flags(f"--kv-cache-memory-bytes={int(tokens * token_bytes)}")
+
+
+def without_a_gpu(recipe: Recipe, arch: int) -> Recipe | None:
+    """Return the recipe for the symbolic model, if that has its layers and its drafter. It runs as one process."""
+    canary, settings = recipe.canary, recipe.settings
+    if not canary or canary.kind not in ("hybrid", "dense") or settings.speculation not in (None, "mtp", "ngram"):
+        return None
+    recipe = replace(recipe.without_flags(_NEEDS_A_GPU), emulated_arch=arch)
+    recipe = recipe.with_flags(f"--max-model-len={min(settings.context or CANARY_CONTEXT, CANARY_CONTEXT)}")
+    recipe = recipe.with_flags(f"--max-num-seqs={min(settings.most_requests or CANARY_REQUESTS, CANARY_REQUESTS)}")
+    return with_canary_memory(recipe, canary)
 
 
 def _ballast_cache_bytes(recipe: Recipe, canary: Canary) -> int:
     """Return the room for one whole context, which all requests share, and for the states and tail of each."""
     drafts = recipe.settings.drafts
-    blocks = CANARY_REQUESTS * (4 + drafts)  # each counted as large as a request's whole state
+    blocks = BALLAST_REQUESTS * (4 + drafts)  # each counted as large as a request's whole state
     context = recipe.settings.context or CANARY_CONTEXT
     wanted = context * ballast.cache_bytes_per_token(canary, recipe.settings.cache) + blocks * ballast.STATE_BYTES
     return int(wanted * (1.2 if drafts else 1.05))  # the drafter's layer, and the padding of vLLM's groups of layers

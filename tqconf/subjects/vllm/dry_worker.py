@@ -5,6 +5,7 @@ It changes the process for good, so it lives in the child process.
 
 import mmap
 import re
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -31,7 +32,7 @@ MAP_NORESERVE = 0x4000  # so that a cache may be larger than the host's memory
 
 
 @register_model_loader(LOAD_FORMAT)
-class _ShapesOnly(BaseModelLoader):  # type: ignore[misc]
+class ShapesOnly(BaseModelLoader):  # type: ignore[misc]
     def download_model(self, model_config: Any) -> None:
         pass
 
@@ -59,14 +60,24 @@ class UntouchedMemory(TorchFunctionMode):
 
 
 class _Inert:
-    """A stand-in for a stream or an event. It is a class because those appear in annotations."""
+    """A stand-in for a stream or an event, on which anything can be called. All work is done by then."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return MagicMock()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> "type[_Inert]":
+        return _Inert
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 def _remove_the_gpu() -> None:
-    names = "Stream", "Event", "current_stream", "graph_pool_handle", "reset_peak_memory_stats", "synchronize"
+    names = ["Stream", "Event", "stream", "current_stream", "set_stream", "synchronize"]
+    names += ["graph_pool_handle", "reset_peak_memory_stats"]
     for module in (torch, torch.cuda, torch.accelerator):
         for name in names:
             if hasattr(module, name):
@@ -109,7 +120,7 @@ class DryWorker(Worker):  # type: ignore[misc]
         self.cache_config.enable_extensible_kv_cache = False
 
     def compile_or_warm_up_model(self) -> Any:
-        return MagicMock(language_model=0.0, encoder=0.0)
+        return SimpleNamespace(language_model=0.0, encoder=0.0)
 
     def shutdown(self) -> None:
         pass

@@ -1,0 +1,41 @@
+"""Generated traffic. A server is put under it once, and each case judges one aspect of what came back."""
+
+import pytest
+
+from tqconf.e2e.copying import assert_long_prompt_can_join
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.plugin.markers import judges_deployments, needs, requirement
+from tqconf.spec.needs import Need
+from tqconf.traffic.findings import Aspect
+from tqconf.traffic.judge import Traffic
+
+pytestmark = [needs(Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC), judges_deployments]
+ANSWERS = [Aspect.TOKENS, Aspect.STREAM, Aspect.STATE, Aspect.ONE_TOKEN_PROMPT]
+FIELDS = [Aspect.ENDING, Aspect.SAMPLING, Aspect.PENALTIES, Aspect.BIAS, Aspect.GRAMMAR, Aspect.LOGPROBS]
+BOOKKEEPING = [Aspect.LIMITS, Aspect.USAGE, Aspect.PREFIX_HITS, Aspect.SALT, Aspect.DRAFTS, Aspect.IDLE]
+
+
+@requirement("E2E-25")
+def test_traffic_runs_the_cache_short(served: ServerUnderTest, traffic: Traffic, case_id: str) -> None:
+    traffic.assert_ran_short(served, case_id)
+
+
+@requirement("E2E-25")
+@pytest.mark.parametrize("aspect", ANSWERS)
+def test_answers_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
+    if aspect is Aspect.TOKENS and served.settings.batches and not (traffic.saved or served.spec.is_emulated):
+        assert_long_prompt_can_join(served, traffic.seed)  # traffic meets this known fault too, but only by chance
+
+    traffic.assert_right(served, aspect, case_id)
+
+
+@requirement("E2E-26")
+@pytest.mark.parametrize("aspect", FIELDS)
+def test_fields_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
+    traffic.assert_right(served, aspect, case_id)
+
+
+@requirement("E2E-27")
+@pytest.mark.parametrize("aspect", BOOKKEEPING)
+def test_bookkeeping_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
+    traffic.assert_right(served, aspect, case_id)

@@ -1,0 +1,26 @@
+"""`python -m tqconf.subjects.vllm.symbolic ARCH serve CANARY FLAG...`, in place of `vllm serve CANARY FLAG...`."""
+
+import os
+import sys
+
+from tqconf.spec.target import Target
+from tqconf.subjects import prepare_process
+
+
+def main() -> None:
+    target = Target("vllm", int(sys.argv.pop(1)), gpu=None)
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # so that the engine core inherits the emulated GPU
+    prepare_process(target, compile_only=False)
+    from tqconf.subjects.vllm.platform import emulate_gpu
+
+    emulate_gpu(target.arch, target.memory_bytes)
+    from vllm.entrypoints.cli.main import main as vllm
+
+    from tqconf.subjects.vllm.symbolic import worker
+
+    sys.argv += ["--worker-cls", f"{worker.__name__}.SymbolicWorker", "--load-format", worker.LOAD_FORMAT]
+    vllm()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Generated traffic: a schedule is plain data, sending it records a history, and a pure function checks that."""

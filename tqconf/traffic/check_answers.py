@@ -1,0 +1,208 @@
+"""Check one request's answers, token by token and then how they end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tqconf.canaries.rule import continuation
+from tqconf.canaries.vocabulary import DICE, name_of, tokens_in
+from tqconf.e2e.lost_state import without_spelling
+from tqconf.traffic.findings import Aspect, Finding
+from tqconf.traffic.history import Choice, Exchange
+from tqconf.traffic.odds import LOGIT_ERROR, next_throw, raw_logprobs
+from tqconf.traffic.profile import Profile
+from tqconf.traffic.schedule import Request
+
+NEARBY = 16  # tokens: a wrong one that belongs so near its place is a slip of the stream, and not of the model
+# A server may decline these, as vLLM does priorities without its policy for them. The report then lists them.
+OPTIONAL_FIELDS = {"priority", "min_p", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"}
+_END_OF_TEXT = 0
+
+
+class Wrong(Exception):
+    def __init__(self, aspect: Aspect, what: str) -> None:
+        self.aspect, self.what = aspect, what
+
+
+def _names(tokens: Sequence[int]) -> str:
+    return " or ".join(map(name_of, sorted(tokens))) or "the end"
+
+
+def _aspect_of_fields(request: Request) -> Aspect:
+    given = request.fields.given().keys()
+    if "structured_outputs" in given:
+        return Aspect.GRAMMAR
+    if any(name.endswith("_penalty") for name in given):
+        return Aspect.PENALTIES
+    return Aspect.BIAS if given & {"logit_bias", "allowed_token_ids", "bad_words", "min_tokens"} else Aspect.SAMPLING
+
+
+@dataclass
+class _Expected:
+    """What a request may be answered with."""
+
+    request: Request
+    profile: Profile
+
+    def __post_init__(self) -> None:
+        self.throws_dice = self.request.context[-1] in DICE
+        self.answer = continuation(self.request.context, self.request.max_tokens + NEARBY)
+
+    def after(self, said: Sequence[int]) -> set[int]:
+        if self.throws_dice:
+            return next_throw(self.request, said, penalizes_prompt=self.profile.penalizes_prompt).possible
+        return set(self.answer[len(said) : len(said) + 1])
+
+    def aspect_of(self, token: int, place: int) -> Aspect:
+        """Tell what kind of mistake a wrong token is."""
+        if self.throws_dice:
+            return _aspect_of_fields(self.request) if token in DICE else Aspect.TOKENS
+        if len(self.request.prompt) == 1:
+            return Aspect.ONE_TOKEN_PROMPT
+        if without_spelling([token]) == without_spelling(self.answer[place : place + 1]):
+            return Aspect.STATE
+        is_nearby = token in self.answer[max(place - NEARBY, 0) : place + NEARBY]
+        is_stuck = place > 0 and token == self.answer[place - 1]  # as a canary is that has lost its context
+        return Aspect.STREAM if is_nearby and not is_stuck else Aspect.TOKENS
+
+    def stops(self) -> list[list[int]]:
+        fields = self.request.fields
+        return [*map(tokens_in, fields.stop or ()), *([token] for token in fields.stop_token_ids or ())]
+
+    def stop_that_ends(self, said: list[int]) -> list[int] | None:
+        is_late_enough = len(said) > self.request.fields.min_tokens
+        return next((stop for stop in self.stops() if is_late_enough and said[-len(stop) :] == stop), None)
+
+
+def said_in(choice: Choice, request: Request) -> list[int]:
+    """Return the tokens of an answer's text, without the prompt that it was asked to echo."""
+    tokens = tokens_in(choice.text)
+    if not request.fields.echo:
+        return tokens
+    if tokens[: len(request.prompt)] != request.prompt:
+        raise Wrong(Aspect.STREAM, "the answer does not begin with the prompt that it was to echo")
+    return tokens[len(request.prompt) :]
+
+
+def _check_tokens(said: list[int], expected: _Expected) -> None:
+    request = expected.request
+    for place, token in enumerate(said):
+        if place == request.max_tokens:
+            raise Wrong(Aspect.ENDING, f"it has {len(said)} tokens, and max_tokens is {request.max_tokens}")
+        if stop := expected.stop_that_ends(said[:place]):
+            raise Wrong(Aspect.ENDING, f"it goes on for {len(said) - place} tokens after its stop, {_names(stop[-1:])}")
+        if token not in (possible := expected.after(said[:place])):
+            what = f"token {place} of the answer is {name_of(token)}, and should be {_names(list(possible))}"
+            raise Wrong(expected.aspect_of(token, place), what)
+
+
+def _unshown_end(said: list[int], expected: _Expected) -> list[int] | None:
+    """Return the tokens that rightly stopped an answer and are not in its text. None if nothing can have stopped it."""
+    fields = expected.request.fields
+    if fields.structured_outputs and len(said) == len(fields.structured_outputs) < expected.request.max_tokens:
+        return [_END_OF_TEXT]
+    if fields.include_stop_str_in_output:
+        return [] if expected.stop_that_ends(said) else None
+    if stop := expected.stop_that_ends(said):
+        raise Wrong(Aspect.ENDING, f"its text includes its stop, {_names(stop[-1:])}")
+    for stop in expected.stops():
+        whole = said + stop
+        can_come = all(whole[place] in expected.after(whole[:place]) for place in range(len(said), len(whole)))
+        if can_come and len(whole) <= expected.request.max_tokens and expected.stop_that_ends(whole):
+            return stop
+    return None
+
+
+def _check_ending(choice: Choice, said: list[int], expected: _Expected) -> int:
+    """Check why an answer has ended, and return how many tokens the server had to make for it."""
+    end = _unshown_end(said, expected)
+    if end is None and len(said) < expected.request.max_tokens:
+        raise Wrong(Aspect.ENDING, f"it ends after {len(said)} of {expected.request.max_tokens} tokens, with no stop")
+    reasons = {"length" if end is None else "stop"}
+    if len(said) == len(expected.request.fields.structured_outputs or ()) == expected.request.max_tokens:
+        reasons.add("stop")  # the grammar is complete too
+    if len(choice.finish_reasons) != 1 or choice.finish_reasons[0] not in reasons or choice.text_after_finish:
+        given = " and ".join(choice.finish_reasons) or "missing"
+        more = ", with text after it" if choice.text_after_finish else ""
+        raise Wrong(Aspect.ENDING, f"its finish_reason is {given}{more}, and should be {min(reasons)}")
+    return len(said) + len(end or ())
+
+
+def _check_scores(scores: dict[int, float], last: int, token: int, top: int, where: str) -> None:
+    """Check one place's log-probabilities. They have to include its own token and the `top` likeliest."""
+    right = raw_logprobs(last)
+    wanted = {token, *sorted(right, key=right.__getitem__)[::-1][:top]}
+    if not wanted <= scores.keys() or len(scores) > top + 1:
+        raise Wrong(
+            Aspect.LOGPROBS, f"{where} has scores for {len(scores)} tokens, which should be for {_names(list(wanted))}"
+        )
+    for die in wanted:
+        if not abs(scores[die] - right[die]) <= 2 * LOGIT_ERROR:  # its own logit's error, and that of their sum
+            raise Wrong(Aspect.LOGPROBS, f"{where} gives {name_of(die)} {scores[die]:.2f}, and not {right[die]:.2f}")
+
+
+def _check_logprobs(choice: Choice, said: list[int], request: Request) -> None:
+    fields, prompt = request.fields, request.context
+    if fields.logprobs is not None and prompt[-1] in DICE:
+        if [token for text, _ in choice.logprobs for token in tokens_in(text)] != said:
+            raise Wrong(
+                Aspect.LOGPROBS, f"its {len(choice.logprobs)} scored tokens are not the {len(said)} of its text"
+            )
+        for place, (last, token) in enumerate(zip([prompt[-1], *said], said, strict=False)):
+            top = choice.top_logprobs[place] if place < len(choice.top_logprobs) else {}
+            scores = {die: score for text, score in top.items() for die in tokens_in(text)}
+            scores[token] = choice.logprobs[place][1]
+            _check_scores(scores, last, token, fields.logprobs, f"token {place} of the answer")
+    if fields.prompt_logprobs is not None:
+        if len(choice.prompt_logprobs) != len(prompt):
+            raise Wrong(Aspect.LOGPROBS, f"it has scores for {len(choice.prompt_logprobs)} tokens of the prompt")
+        for place in range(1, len(prompt)):
+            if prompt[place - 1] in DICE and prompt[place] in DICE:
+                scores, where = choice.prompt_logprobs[place], f"token {place} of the prompt"
+                _check_scores(scores, prompt[place - 1], prompt[place], fields.prompt_logprobs, where)
+
+
+def _check_usage(exchange: Exchange, made: int, profile: Profile) -> None:
+    """A stop string is found in the text, so the rest of that step's tokens may have been counted by then."""
+    request, usage = exchange.request, exchange.usage
+    spare = profile.drafts if request.fields.stop else 0
+    prompt, completion = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    if prompt != len(request.context) or completion not in range(made, made + spare + 1):
+        raise Wrong(
+            Aspect.USAGE, f"its usage is {prompt} and {completion} tokens, and not {len(request.context)} and {made}"
+        )
+    if usage.get("total_tokens") != prompt + completion:
+        raise Wrong(Aspect.USAGE, f"its total of {usage.get('total_tokens')} tokens is not {prompt} plus {completion}")
+
+
+def _check(exchange: Exchange, profile: Profile) -> None:
+    request = exchange.request
+    fits = len(request.context) < profile.context
+    if exchange.refusal:
+        if fits and not request.fields.given().keys() & OPTIONAL_FIELDS:
+            raise Wrong(Aspect.LIMITS, exchange.refusal)
+        return
+    if not fits:
+        raise Wrong(Aspect.LIMITS, f"it is served in a context of {profile.context} tokens")
+    expected = _Expected(request, profile)
+    answers = [(choice, said_in(choice, request)) for choice in exchange.choices.values()]
+    for _, said in answers:
+        _check_tokens(said, expected)
+    if request.hangs_up:
+        return
+    if sorted(exchange.choices) != list(range(request.fields.n)):
+        raise Wrong(Aspect.ENDING, f"its answers have the numbers {sorted(exchange.choices)}")
+    made = 0
+    for choice, said in answers:
+        made += _check_ending(choice, said, expected)
+        if request.fields.return_token_ids and choice.token_ids != said:
+            raise Wrong(Aspect.STREAM, f"its {len(choice.token_ids)} token ids are not the {len(said)} of its text")
+        _check_logprobs(choice, said, request)
+    _check_usage(exchange, made, profile)
+
+
+def check_answers(exchange: Exchange, profile: Profile) -> Iterator[Finding]:
+    """Yield the first thing that is wrong with a request's answers. What follows from it is not judged."""
+    try:
+        _check(exchange, profile)
+    except Wrong as wrong:
+        yield Finding(wrong.aspect, wrong.what, exchange)

@@ -1,0 +1,53 @@
+"""The ways in which traffic can go wrong. Each has a case of its own, so that a known one hides no other."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tqconf.traffic.history import Exchange
+
+
+class Aspect(Enum):
+    """Each member has the symptom of its failure, and what a user of the server would see."""
+
+    TOKENS = "wrong-tokens", "An answer does not follow from its prompt"
+    STREAM = "tokens-dropped", "Tokens are missing from an answer, or come twice"
+    STATE = "recurrent-state-lost", "An answer has lost its recurrent state, and stays fluent"
+    ONE_TOKEN_PROMPT = "one-token-prompt-wrong", "The answer to a prompt of one token is wrong"
+    ENDING = "wrong-ending", "An answer ends too early or too late, or gives the wrong reason"
+    SAMPLING = "wrong-sampling", "A request is not sampled as it asks to be"
+    PENALTIES = "wrong-penalties", "A request's penalties are not those of its own tokens"
+    BIAS = "wrong-bias", "A request gets tokens that it has forbidden or biased against"
+    GRAMMAR = "grammar-broken", "An answer does not follow its grammar"
+    LOGPROBS = "wrong-logprobs", "Log-probabilities are wrong, or belong to other tokens"
+    LIMITS = "wrong-refusal", "A request that fits is refused, or one that does not is served"
+    USAGE = "wrong-usage", "The count of tokens that a client is billed for is wrong"
+    PREFIX_HITS = "prefix-hit-lost", "A conversation's past is computed again at each turn"
+    SALT = "salt-ignored", "One tenant can tell from the prefix cache what another has asked"
+    DRAFTS = "drafts-stop", "Speculation stops paying, so the server is slow"
+    IDLE = "not-idle", "Requests that have ended keep their memory or go on running, until the server stalls"
+
+    @property
+    def symptom(self) -> str:
+        return str(self.value[0])
+
+    @property
+    def users_see(self) -> str:
+        return str(self.value[1])
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Finding:
+    aspect: Aspect
+    what: str
+    exchange: Exchange | None = None  # None if it is about the whole history
+
+    def __str__(self) -> str:
+        if self.exchange is None:
+            return f"{self.aspect.users_see}: {self.what}"
+        request = self.exchange.request
+        fields = ", ".join(f"{name}={str(value)[:60]}" for name, value in request.fields.given().items())
+        asked = f"a prompt of {len(request.prompt)} tokens" + (f" with {fields}" if fields else "")
+        return f"{self.aspect.users_see}: for {asked}, {self.what}"

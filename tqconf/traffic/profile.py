@@ -1,0 +1,31 @@
+"""What the generator and the checker know of a server."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Profile:
+    fields: frozenset[str]  # of a request, which it takes
+    context: int
+    cache_tokens: int
+    block: int = 16
+    chunk: int = 2048
+    at_once: int = 8  # requests that it runs side by side
+    drafts: int = 0
+    has_links: bool = False
+    separator: str = " "  # that its tokenizer puts between two tokens
+    is_fast: bool = False  # whether hundreds of tokens take it a second, and not a minute
+    preempts: bool = True  # otherwise its requests have to fit its cache all at once
+    penalizes_prompt: bool = False  # whether the frequency and presence penalties count the prompt's tokens too
+    drafts_well: bool = False  # whether its drafter is known to be right for most words
+    hit_block: int | None = None  # the distance between the ends of two prefix hits, if that is known
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a request may have, with its answer."""
+        return self.context if self.preempts else min(self.context, self.cache_tokens // self.at_once) - 8
+
+    @property
+    def can_run_short(self) -> bool:
+        """Whether the requests that it runs side by side can clearly outgrow its cache."""
+        return self.preempts and (self.at_once - 1) * self.context > self.cache_tokens

@@ -1,0 +1,137 @@
+"""A schedule of requests as plain data, and its file."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from tqconf.canaries.vocabulary import DICE, ECHOES, FILLERS
+from tqconf.text.bad_input import BadInput
+from tqconf.text.user_files import SCHEMA, parse_json, read_text, replace_file, validate
+
+MOST_FILE_MIB = 32
+MOST_CLIENTS = 64
+_STRICT = pydantic.ConfigDict(extra="forbid")
+Token = Annotated[int, pydantic.Field(ge=0, lt=ECHOES.stop)]
+Seconds = Annotated[float, pydantic.Field(ge=0, le=60)]
+
+
+@pydantic.with_config(_STRICT)
+@dataclass(frozen=True)
+class Fields:
+    """The optional fields of a request, under vLLM's names. Each default is the value that changes nothing."""
+
+    stream: bool = False
+    stream_interval: int | None = None
+    n: pydantic.PositiveInt = 1
+    temperature: pydantic.NonNegativeFloat = 0
+    top_k: Annotated[int, pydantic.Field(ge=0, le=len(DICE))] = 0
+    top_p: float = 1
+    min_p: float = 0
+    seed: int | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: pydantic.PositiveFloat = 1
+    logit_bias: dict[Token, float] | None = None
+    allowed_token_ids: list[Token] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: list[list[Token]] | None = None  # the tokens that a grammar allows at each place, until it ends
+    stop: list[str] | None = None
+    stop_token_ids: list[Token] | None = None
+    include_stop_str_in_output: bool = False
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    echo: bool = False
+    truncate_prompt_tokens: pydantic.PositiveInt | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+
+    def given(self) -> dict[str, Any]:
+        """Return the fields that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Fields, name)}
+
+
+@pydantic.with_config(_STRICT)
+@dataclass(frozen=True)
+class Request:
+    prompt: Annotated[list[Token], pydantic.Field(min_length=1)]
+    max_tokens: pydantic.PositiveInt
+    fields: Fields = field(default_factory=Fields)
+    wait_seconds: Seconds = 0  # before it is sent
+    hang_up_after_tokens: int | None = None
+    hang_up_after_seconds: Seconds | None = None  # whatever has come by then is not read
+
+    @property
+    def context(self) -> list[int]:
+        """The part of the prompt that the model is to see."""
+        return self.prompt[-(self.fields.truncate_prompt_tokens or 0) :]
+
+    @property
+    def hangs_up(self) -> bool:
+        return self.hang_up_after_tokens is not None or self.hang_up_after_seconds is not None
+
+
+Session = list[Request]  # one client sends these, each when the one before has ended
+
+
+@pydantic.with_config(_STRICT)
+@dataclass(frozen=True)
+class Schedule:
+    sessions: Annotated[list[Session], pydantic.Field(min_length=1)]
+    clients: Annotated[int, pydantic.Field(ge=1, le=MOST_CLIENTS)] = 1  # each takes the next session when it is free
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for session in self.sessions for request in session]
+
+    def only(self, kept: list[Request]) -> "Schedule":
+        ids = set(map(id, kept))
+        sessions = [[request for request in session if id(request) in ids] for session in self.sessions]
+        return replace(self, sessions=[session for session in sessions if session])
+
+    def varied(self, number: int) -> "Schedule":
+        """Return the same traffic with other first tokens and salts, so that no earlier send has cached its prompts."""
+
+        def vary(request: Request) -> Request:
+            (first, *rest), salt = request.prompt, request.fields.cache_salt
+            if first in FILLERS:
+                first = FILLERS[(first + number) % len(FILLERS)]
+            fields = replace(request.fields, cache_salt=salt and f"{salt}-{number}")
+            return replace(request, prompt=[first, *rest], fields=fields)
+
+        return replace(self, sessions=[list(map(vary, session)) for session in self.sessions])
+
+
+@pydantic.with_config(_STRICT)
+@dataclass(frozen=True)
+class SavedFailure:
+    case: Annotated[str, pydantic.Field(pattern=r"^suites/\S+::\S+$")]  # that failed on this schedule
+    found: str
+    schedule: Schedule
+
+    def write(self, path: Path) -> None:
+        """Write JSON with one request on each line, so that people can read it despite the prompts."""
+
+        def line(request: Request) -> str:
+            given = {name: value for name, value in asdict(request).items() if value is not None and name != "prompt"}
+            return json.dumps(given | {"fields": request.fields.given(), "prompt": request.prompt})
+
+        head = json.dumps({"schema": SCHEMA, "case": self.case, "found": self.found}, indent=1).removesuffix("\n}")
+        sessions = ",\n".join("  [" + ",\n   ".join(map(line, session)) + "]" for session in self.schedule.sessions)
+        replace_file(
+            path, f'{head},\n "schedule": {{"clients": {self.schedule.clients}, "sessions": [\n{sessions}\n]}}}}\n'
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> "SavedFailure":
+        try:
+            data = parse_json(read_text(path, MOST_FILE_MIB), path)
+        except ValueError as error:
+            raise BadInput(f"{path} is not a saved failure of traffic, since it is not JSON: {error}") from None
+        if not isinstance(data, dict) or "schedule" not in data:
+            raise BadInput(f"{path} has no schedule: give a file from the folder traffic/ of a report")
+        return validate(cls, data, path)

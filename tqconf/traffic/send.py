@@ -1,0 +1,114 @@
+"""Send a schedule to a server, and record its history. Nothing is judged here."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from threading import Event
+from typing import Any
+
+from tqconf.canaries.vocabulary import FILLERS, tokens_in
+from tqconf.servers.api import Counters, Load
+from tqconf.servers.client import COMPLETIONS, Client, openai_format
+from tqconf.servers.engines.base import ServingEngine
+from tqconf.servers.transport import Rejected
+from tqconf.traffic.history import Choice, Exchange, History
+from tqconf.traffic.schedule import Request, Schedule, Session
+
+SETTLING_SECONDS = 10  # for a server to notice that its clients have left; and three more of its answers
+
+
+def _add_logprobs(choice: Choice, logprobs: dict[str, Any]) -> None:
+    for step in logprobs.get("content") or []:
+        choice.logprobs.append((step["token"], step["logprob"]))
+        choice.top_logprobs.append({top["token"]: top["logprob"] for top in step["top_logprobs"]})
+    choice.logprobs += zip(logprobs.get("tokens") or [], logprobs.get("token_logprobs") or [], strict=False)
+    choice.top_logprobs += [top or {} for top in logprobs.get("top_logprobs") or []]
+
+
+def _add(exchange: Exchange, event: dict[str, Any]) -> None:
+    exchange.usage = event.get("usage") or exchange.usage
+    for part in event.get("choices") or []:
+        choice = exchange.choices.setdefault(part.get("index", 0), Choice())
+        choice.text += part["text"]
+        choice.text_after_finish += part["text"] if choice.finish_reasons else ""
+        choice.finish_reasons += filter(None, [part.get("finish_reason")])
+        choice.token_ids += part.get("token_ids") or []
+        _add_logprobs(choice, part.get("logprobs") or {})
+        for scores in part.get("prompt_logprobs") or []:
+            choice.prompt_logprobs.append({int(token): one["logprob"] for token, one in (scores or {}).items()})
+
+
+class Sender:
+    def __init__(self, client: Client, engine: ServingEngine) -> None:
+        self._client = client
+        self._engine = engine
+        self._stopping = Event()
+        self._exchanges: list[Exchange] = []
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        fields = self._engine.spell_fields(vars(request.fields) | {"max_tokens": request.max_tokens})
+        usage = {"stream_options": {"include_usage": True}} if request.fields.stream else {}
+        return {"model": self._client.info().model, "prompt": request.prompt, **fields, **usage}
+
+    def _read(self, exchange: Exchange, events: Iterable[dict[str, Any]]) -> None:
+        enough = exchange.request.hang_up_after_tokens
+        for event in events:
+            _add(exchange, event)
+            if enough and any(len(tokens_in(choice.text)) >= enough for choice in exchange.choices.values()):
+                return
+
+    def _exchange(self, request: Request) -> Exchange:
+        exchange = Exchange(request, started=time.monotonic())
+        body = self._body(request)
+        try:
+            if request.hang_up_after_seconds is not None:
+                self._client.transport.abandon(COMPLETIONS, body, request.hang_up_after_seconds)
+            else:
+                with openai_format(), closing(self._client.completion_events(body)) as events:
+                    self._read(exchange, events)
+        except Rejected as refusal:
+            exchange.refusal = str(refusal)
+        exchange.ended = time.monotonic()
+        return exchange
+
+    def _counted_since(self, before: Counters | None) -> Counters | None:
+        now = self._client.counters()
+        return now and now - (before or Counters())
+
+    def _run(self, session: Session, *, is_alone: bool) -> None:
+        try:
+            for request in session:
+                if self._stopping.wait(request.wait_seconds):
+                    return
+                before = self._client.counters() if is_alone else None
+                exchange = self._exchange(request)
+                is_alone &= not request.hangs_up  # it may go on for a moment
+                self._exchanges.append(replace(exchange, counted=self._counted_since(before)) if is_alone else exchange)
+        except BaseException:
+            self._stopping.set()
+            raise
+
+    def _load_at_rest(self, before: Load) -> Load | None:
+        """Wait for the server to be no busier than before. Its gauges move only with a step, so give it tiny ones."""
+        end = time.monotonic() + SETTLING_SECONDS
+        late_answers = 0
+        while (load := self._engine.read_load(self._client.transport)) and load.exceeds(before) and late_answers < 3:
+            time.sleep(0.2)
+            self._exchange(Request(list(FILLERS[:8]), 1))
+            late_answers += time.monotonic() > end
+        return load
+
+    def send(self, schedule: Schedule) -> History:
+        load, counters = self._engine.read_load(self._client.transport), self._client.counters()
+        is_alone = len(schedule.sessions) == 1
+        pool = ThreadPoolExecutor(schedule.clients)
+        try:
+            for client in [pool.submit(self._run, session, is_alone=is_alone) for session in schedule.sessions]:
+                client.result()
+        finally:
+            self._stopping.set()
+            pool.shutdown(wait=False)  # an interrupt must not wait for a server that hangs
+        after = load and self._load_at_rest(load)
+        return History(sorted(self._exchanges, key=lambda one: one.started), self._counted_since(counters), load, after)

@@ -1,0 +1,194 @@
+"""The ways in which a request is dressed with fields. To exercise another field, add it to `Fields` and a style here.
+
+A field that changes logits goes with a prompt that ends in dice, since their logits are known and close together.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from tqconf.canaries.rule import continuation
+from tqconf.canaries.vocabulary import DICE, FILLERS, name_of
+from tqconf.traffic.profile import Profile
+from tqconf.traffic.schedule import Request
+
+Style = Callable[[Request, Random, Profile], Request]
+DICE_IN_A_PROMPT = 4
+MOST_THROWS = 48  # llama-server's penalties look back 64 tokens
+SCORED_PROMPT = 40  # tokens, on a slow server
+ENDLESS = 4000  # tokens that nobody waits for
+
+
+def _with(request: Request, **fields: Any) -> Request:
+    return replace(request, fields=replace(request.fields, **fields))
+
+
+def _throwing(request: Request, random: Random, **fields: Any) -> Request:
+    prompt = [*request.prompt[:-DICE_IN_A_PROMPT], *random.choices(DICE, k=DICE_IN_A_PROMPT)]
+    return _with(replace(request, prompt=prompt, max_tokens=min(request.max_tokens, MOST_THROWS)), **fields)
+
+
+def plain(request: Request, random: Random, profile: Profile) -> Request:
+    return request
+
+
+def siblings(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(request, n=min(random.randint(2, 3), profile.at_once), temperature=0.6, top_k=1)
+
+
+def stop_string(request: Request, random: Random, profile: Profile) -> Request:
+    """Stop at one or two tokens. Another stop string only begins like the answer, so its start must not get lost."""
+    names = [name_of(token) for token in continuation(request.prompt, request.max_tokens)]
+    text = profile.separator.join(names)
+    at = random.randrange(1, len(names) - 3)
+    stop = profile.separator.join(names[at : at + random.randint(1, 2)])
+    near_miss = profile.separator.join([random.choice(names), name_of(FILLERS[0])])
+    is_unique = text.count(stop) == 1 and near_miss not in text  # a name can be the start of a longer one
+    stops = [near_miss, stop] if is_unique else None
+    return _with(request, stop=stops, include_stop_str_in_output=random.random() < 0.3)
+
+
+def stop_string_too_early(request: Request, random: Random, profile: Profile) -> Request:
+    first, *others = map(name_of, continuation(request.prompt, request.max_tokens))
+    return _with(request, stop=None if first in "".join(others) else [first], min_tokens=4)
+
+
+def stop_token(request: Request, random: Random, profile: Profile) -> Request:
+    stop = random.choice(continuation(request.prompt, request.max_tokens))
+    return _with(request, stop_token_ids=[stop], include_stop_str_in_output=random.random() < 0.3)
+
+
+def min_tokens(request: Request, random: Random, profile: Profile) -> Request:
+    stops = random.sample(DICE, random.randint(1, 4))
+    return _throwing(request, random, stop_token_ids=stops, min_tokens=random.randint(2, min(request.max_tokens, 12)))
+
+
+def sampled(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, temperature=random.choice([0.3, 0.6, 1.0, 1.5]))
+
+
+def nearly_greedy(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, temperature=0.01)
+
+
+def sampled_siblings(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, temperature=1.0, n=min(2, profile.at_once), seed=random.choice([None, 7]))
+
+
+def top_k(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, temperature=1.0, top_k=random.randint(2, 3))
+
+
+def top_p(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, temperature=1.0, top_p=random.choice([0.2, 0.43, 0.65]))
+
+
+def min_p(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, temperature=1.0, min_p=random.choice([0.3, 0.7, 0.9]))
+
+
+def _favouring(random: Random) -> dict[int, float]:
+    """Return a bias with which one die comes again and again, until a penalty has grown large enough."""
+    return {random.choice(DICE): random.uniform(2.5, 4)}
+
+
+def frequency_penalty(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, frequency_penalty=random.uniform(0.3, 1), logit_bias=_favouring(random))
+
+
+def negative_penalty(request: Request, random: Random, profile: Profile) -> Request:
+    """Reward repeats, from the second round of the dice on. This needs no bias, which some servers refuse."""
+    return _throwing(request, random, frequency_penalty=random.uniform(-2, -1.2))
+
+
+def presence_penalty(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, presence_penalty=random.choice([-2, 1, 2]), temperature=1.0, top_k=2)
+
+
+def repetition_penalty(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, repetition_penalty=random.choice([0.2, 2.0]))
+
+
+def logit_bias(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, logit_bias={die: random.uniform(-1.5, 1.5) for die in random.sample(DICE, 3)})
+
+
+def allowed_tokens(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, allowed_token_ids=random.sample(DICE, 3), temperature=random.choice([0, 1.0]))
+
+
+def bad_words(request: Request, random: Random, profile: Profile) -> Request:
+    """Forbid one die, and one pair of those that greedy decoding would throw."""
+    at = random.randrange(len(DICE))
+    single, first, second = (name_of(DICE[(at + step) % len(DICE)]) for step in (0, 2, 3))
+    return _throwing(request, random, bad_words=[single, f"{first} {second}"])
+
+
+def grammar(request: Request, random: Random, profile: Profile) -> Request:
+    """Allow few dice at each place, so that drafts are often against the grammar. It may end before the limit."""
+    places = random.randint(4, min(request.max_tokens, MOST_THROWS) + 2)
+    allowed = [random.sample(DICE, random.choice([1, 2, 5, 5])) for _ in range(places)]
+    return _throwing(request, random, structured_outputs=allowed, temperature=random.choice([0, 0, 1.0]))
+
+
+def logprobs(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, logprobs=random.randint(1, 4), temperature=random.choice([0, 1.0]))
+
+
+def prompt_logprobs(request: Request, random: Random, profile: Profile) -> Request:
+    kept = len(request.prompt) if profile.is_fast else min(len(request.prompt), SCORED_PROMPT)
+    prompt = [*request.prompt[: kept // 2], *random.choices(DICE, k=kept - kept // 2)]
+    return _with(replace(request, prompt=prompt, max_tokens=4), prompt_logprobs=random.randint(1, 2), stream=False)
+
+
+def token_ids(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(request, return_token_ids=True, stream_interval=random.choice([None, 3]))
+
+
+def echo(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(request, echo=True)
+
+
+def truncated(request: Request, random: Random, profile: Profile) -> Request:
+    """Begin with the prompt backwards, which would give each word of a chain a second successor."""
+    prompt = [*request.prompt[::-1], *request.prompt]
+    return _with(replace(request, prompt=prompt), truncate_prompt_tokens=len(request.prompt))
+
+
+def salted(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(request, cache_salt=random.choice("ab"))
+
+
+def urgent(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(request, priority=random.choice([-2, -1, 1]))
+
+
+def too_long(request: Request, random: Random, profile: Profile) -> Request:
+    extra = profile.context + random.choice([0, 1, 100]) - len(request.prompt)
+    return replace(request, prompt=[*random.choices(FILLERS, k=extra), *request.prompt])
+
+
+def hang_up(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(replace(request, hang_up_after_tokens=random.randint(1, request.max_tokens // 2)), stream=True)
+
+
+def siblings_hang_up(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(hang_up_unanswered(request, random, profile), n=min(2, profile.at_once), temperature=1.0, stream=True)
+
+
+def hang_up_unanswered(request: Request, random: Random, profile: Profile) -> Request:
+    """Leave while the request waits, or prefills, or decodes an answer that would go on and on."""
+    endless = min(ENDLESS, profile.longest - len(request.prompt))
+    seconds = random.choice([0.05, 0.1, 0.3])
+    return replace(_throwing(request, random), max_tokens=endless, hang_up_after_seconds=seconds)
+
+
+OF_ANSWERS: list[Style] = [siblings, stop_string, stop_string_too_early, stop_token, token_ids, echo, truncated]
+OF_LOGITS: list[Style] = [
+    *(sampled, nearly_greedy, sampled_siblings, top_k, top_p, min_p, min_tokens),
+    *(frequency_penalty, negative_penalty, presence_penalty, repetition_penalty),
+    *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, prompt_logprobs),
+]
+MIXED: list[Style] = [*OF_ANSWERS, *OF_LOGITS, salted, urgent, too_long, plain, plain, siblings]
+HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up]

@@ -1,0 +1,141 @@
+"""Put one server under traffic, and keep what all of its cases need to know."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tqconf.canaries.tasks import copy_task
+from tqconf.e2e.copying import assert_copies
+from tqconf.e2e.prefix_hits import block_tokens
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.servers.api import Counters
+from tqconf.traffic import generate, styles
+from tqconf.traffic.check import check
+from tqconf.traffic.findings import Aspect, Finding
+from tqconf.traffic.history import History
+from tqconf.traffic.profile import Profile
+from tqconf.traffic.schedule import Fields, Schedule
+from tqconf.traffic.send import Sender
+
+LEAST_PREEMPTIONS = 2
+MOST_CROWDS = 8  # that are sent to get those
+USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
+PROGRESS_SECONDS = 30
+
+
+def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
+    """Find out what the server is like. One that cannot even copy a few words fails here, with the usual diagnosis."""
+    (reply,) = assert_copies(served, copy_task(24, 12, "traffic"))
+    client, settings, engine = served.http_client(), served.settings, served.engine
+    info = client.info()
+    separator = " " if " " in reply.text.strip() else ""
+    fields = vars(Fields()).keys() & engine.fields_offered(client.transport)
+    caches_prefixes = settings.caches_prefixes and info.caches_prefixes
+    return Profile(
+        fields=frozenset(fields if separator else fields - {"bad_words"}),  # that tokenizer cannot read its own words
+        context=served.context_length(),
+        cache_tokens=served.cache_tokens()[0] or served.context_length(),
+        block=info.block_tokens or Profile.block,
+        chunk=settings.chunk,
+        at_once=min(info.slots or settings.most_requests or USUAL_AT_ONCE, MOST_AT_ONCE),
+        drafts=settings.drafts if settings.speculation else 0,
+        has_links=served.canary.has_links,
+        separator=separator,
+        is_fast=is_fast,
+        preempts=engine.preempts,
+        penalizes_prompt=engine.penalizes_prompt,
+        drafts_well=settings.speculation in (*served.canary.family.drafters, *engine.eager_drafters),
+        hit_block=block_tokens(served) if caches_prefixes else None,
+    )
+
+
+@dataclass(frozen=True)
+class Failure:
+    finding: Finding
+    schedule: Schedule
+    history: History
+
+
+@dataclass
+class Trial:
+    served: ServerUnderTest
+    profile: Profile
+    failures: dict[Aspect, Failure] = field(default_factory=dict)  # the first of each aspect
+    crash: tuple[Violation, Schedule] | None = None
+    is_whole: bool = False  # whether every kind of schedule was sent
+    requests: int = 0
+    most_together: int = 0
+    computed: int = 0  # tokens of prompts that were not in the cache
+    counted: Counters = field(default_factory=Counters)
+    fields_served: set[str] = field(default_factory=set)
+    has_seen_load: bool = False
+
+    def send(self, schedule: Schedule, served: ServerUnderTest | None = None) -> tuple[Schedule, History]:
+        """Send a schedule, with prompts that the server has not seen. Return it as it was sent, and its history."""
+        served = served or self.served
+        schedule = schedule.varied(random.SystemRandom().randrange(2**32))
+        return schedule, Sender(served.http_client(), served.engine).send(schedule)
+
+    def _tally(self, history: History) -> None:
+        answered = [one for one in history.exchanges if one.choices]
+        counted = history.counted or Counters()
+        self.requests += len(history.exchanges)
+        self.counted += counted
+        self.computed += sum(len(one.request.context) for one in answered) - counted.cached
+        self.fields_served.update(*(one.request.fields.given() for one in answered))
+        self.has_seen_load |= history.load_after is not None
+        for one in answered:
+            together = sum(other.started <= one.started <= other.ended for other in answered)
+            self.most_together = max(self.most_together, together)
+
+    def run(self, schedule: Schedule) -> bool:
+        """Send a schedule and check it. Tell whether the server is fit to go on."""
+        try:
+            schedule, history = self.send(schedule)
+        except Violation as violation:
+            self.crash = violation, schedule
+            return False
+        self._tally(history)
+        for finding in check(history, self.profile):
+            self.failures.setdefault(finding.aspect, Failure(finding, schedule, history))
+        return Aspect.IDLE not in self.failures
+
+    def _round(self, seeds: Iterator[int]) -> Iterator[Schedule]:
+        """Yield one schedule of each kind. Hanging up comes last, since a server that mishandles it soon stalls."""
+        profile = self.profile
+        yield generate.alone(profile, next(seeds))
+        yield generate.short_prompts(profile, next(seeds))
+        yield generate.mixed(profile, next(seeds), styles.MIXED)
+        enough = self.counted.preemptions + LEAST_PREEMPTIONS
+        for seed in list(islice(seeds, MOST_CROWDS)):
+            if profile.can_run_short and self.counted.preemptions < enough:
+                yield generate.crowded(profile, seed)
+        self.is_whole = True
+        yield generate.mixed(profile, next(seeds), styles.HANGING_UP)
+
+    def run_generated(self, seed: int, seconds: float, say: Callable[[str], None]) -> None:
+        """Send one round of schedules, and further rounds until so many seconds have passed."""
+        seeds = generate.seeds(seed)
+        start = said = time.monotonic()
+        while not self.is_whole or time.monotonic() - start < seconds:
+            for schedule in self._round(seeds):
+                if not self.run(schedule):
+                    return
+                if seconds and (now := time.monotonic()) - said > PROGRESS_SECONDS:
+                    said = now
+                    wrong = ", ".join(map(str, self.failures)) or "nothing"
+                    so_far = f"{self.requests} requests, {self.counted.preemptions} preemptions, wrong: {wrong}"
+                    say(f"{self.served.spec.name}: {(now - start) / 60:.1f} of {seconds / 60:g} minutes, {so_far}")
+
+    def run_saved(self, schedule: Schedule, tries: int) -> None:
+        """Send a saved schedule until it fails, since timing varies."""
+        if unfit := [one for one in schedule.requests if not one.fields.given().keys() <= self.profile.fields]:
+            lacking = ", ".join(sorted(unfit[0].fields.given().keys() - self.profile.fields))
+            raise HarnessError(f"this server does not take {lacking}, so the saved requests cannot be sent to it")
+        for _ in range(tries):
+            if self.failures or not self.run(schedule):
+                break
+        self.is_whole = True
