@@ -56,8 +56,8 @@ class _Expected:
         """Tell what kind of mistake a wrong token is."""
         if self.throws_dice:
             return _aspect_of_fields(self.request) if token in DICE else Aspect.TOKENS
-        if len(self.request.prompt) == 1:
-            return Aspect.ONE_TOKEN_PROMPT
+        if len(self.request.prompt) == 1 and place > 0 and self.profile.has_links and self.profile.drafts:
+            return Aspect.ONE_TOKEN_PROMPT  # a known fault, which would otherwise hide new ones
         if without_spelling([token]) == without_spelling(self.answer[place : place + 1]):
             return Aspect.STATE
         is_nearby = token in self.answer[max(place - NEARBY, 0) : place + NEARBY]

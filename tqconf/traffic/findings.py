@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from tqconf.report.causes import counted
 from tqconf.traffic.history import Exchange
 
 
@@ -12,7 +13,7 @@ class Aspect(Enum):
     TOKENS = "wrong-tokens", "An answer does not follow from its prompt"
     STREAM = "tokens-dropped", "Tokens are missing from an answer, or come twice"
     STATE = "recurrent-state-lost", "An answer has lost its recurrent state, and stays fluent"
-    ONE_TOKEN_PROMPT = "one-token-prompt-wrong", "The answer to a prompt of one token is wrong"
+    ONE_TOKEN_PROMPT = "one-token-prompt-in-a-batch", "A prompt of one token gets a wrong answer beside other requests"
     ENDING = "wrong-ending", "An answer ends too early or too late, or gives the wrong reason"
     SAMPLING = "wrong-sampling", "A request is not sampled as it asks to be"
     PENALTIES = "wrong-penalties", "A request's penalties are not those of its own tokens"
@@ -49,5 +50,5 @@ class Finding:
             return f"{self.aspect.users_see}: {self.what}"
         request = self.exchange.request
         fields = ", ".join(f"{name}={str(value)[:60]}" for name, value in request.fields.given().items())
-        asked = f"a prompt of {len(request.prompt)} tokens" + (f" with {fields}" if fields else "")
+        asked = f"a prompt of {counted(len(request.prompt), 'token')}" + (f" with {fields}" if fields else "")
         return f"{self.aspect.users_see}: for {asked}, {self.what}"

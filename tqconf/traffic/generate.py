@@ -137,6 +137,21 @@ def short_prompts(profile: Profile, seed: int) -> Schedule:
     return Schedule([[running], [replace(joining[0], wait_seconds=0.05), *joining[1:]]], clients=2)
 
 
+def sharing(profile: Profile, seed: int) -> Schedule:
+    """Return requests that bring one new prefix at the same moment, so that one may find what another has yet to write."""
+    random = Random(seed)
+    sessions = []
+    for blocks in (1, 2):
+        end = min(blocks * max(profile.block, 64) + random.randint(40, 60), profile.longest // 2)
+        turn = Turn(seed + blocks, end + profile.block // 2, 8, profile.has_links)
+        sessions.append([styles.siblings(_request(turn), random, profile)])
+    system = replace(turn, seed=seed, asks=False)
+    sessions += [
+        [_request(system, replace(turn, seed=seed + own, end=turn.end + 30, recalls=True))] for own in range(3)
+    ]
+    return Schedule([session for session in sessions if _is_offered(session[0], profile)], clients=len(sessions))
+
+
 def crowded(profile: Profile, seed: int) -> Schedule:
     """Return long requests that nearly fill the cache, and short ones for the rest. Then all of them need more."""
     random = Random(seed)
@@ -156,7 +171,7 @@ def crowded(profile: Profile, seed: int) -> Schedule:
         request = _request(Turn(seed + index, end, count, of_links), stream=True)
         if index >= long:  # these are the first to be preempted, and have to find their settings again afterwards
             style = random.choice(
-                [styles.plain, styles.plain, styles.frequency_penalty, styles.grammar, styles.logprobs]
+                [styles.plain, styles.plain, styles.penalty_against_bias, styles.grammar, styles.logprobs]
             )
             styled = style(request, random, profile)
             request = replace(styled if _is_offered(styled, profile) else request, wait_seconds=0.3)

@@ -35,6 +35,8 @@ def _why_not_applicable(trial: Trial, aspect: Aspect) -> str | None:
         return "the server takes no bias"
     if aspect is Aspect.STATE and not profile.has_links:
         return "this canary has no recurrent state"
+    if aspect is Aspect.ONE_TOKEN_PROMPT and not (profile.has_links and profile.drafts):
+        return "only a hybrid that speculates has a state that placeholder drafts can spoil"
     if aspect is Aspect.DRAFTS and not profile.drafts_well:
         return "the server has no drafter whose guesses are known"
     if aspect is Aspect.PREFIX_HITS and not profile.hit_block:

@@ -8,6 +8,9 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
+import numpy as np
+
+from tqconf.canaries.dice import logits_after
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE, FILLERS, name_of
 from tqconf.traffic.profile import Profile
@@ -94,6 +97,13 @@ def _favouring(random: Random) -> dict[int, float]:
 
 
 def frequency_penalty(request: Request, random: Random, profile: Profile) -> Request:
+    """Greedy dice go round in order, and drafts are accepted. From the second round on, each count then matters."""
+    return _throwing(
+        replace(request, max_tokens=max(request.max_tokens, 16)), random, frequency_penalty=random.uniform(1, 2)
+    )
+
+
+def penalty_against_bias(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, frequency_penalty=random.uniform(0.3, 1), logit_bias=_favouring(random))
 
 
@@ -126,10 +136,17 @@ def bad_words(request: Request, random: Random, profile: Profile) -> Request:
 
 
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
-    """Allow few dice at each place, so that drafts are often against the grammar. It may end before the limit."""
-    places = random.randint(4, min(request.max_tokens, MOST_THROWS) + 2)
-    allowed = [random.sample(DICE, random.choice([1, 2, 5, 5])) for _ in range(places)]
-    return _throwing(request, random, structured_outputs=allowed, temperature=random.choice([0, 0, 1.0]))
+    """Allow the likeliest die for a while and then forbid it, so that it is forbidden at each place of a verify step."""
+    request = _throwing(request, random, temperature=random.choice([0, 0, 1.0]))
+    runs = list(range(min(profile.drafts, 7) + 1)) if profile.drafts else [0, 1, 2]
+    last = request.prompt[-1]
+    allowed = []
+    for run in [0, *random.sample(runs, len(runs))]:
+        for place in range(run + 1):
+            likeliest, *others = (DICE[face] for face in np.argsort(-logits_after(last)))
+            allowed.append([likeliest, others[-1]] if place < run else random.sample(others[:3], 1))
+            last = allowed[-1][0]
+    return _with(replace(request, max_tokens=len(allowed) + random.choice([-1, 0, 1, 5])), structured_outputs=allowed)
 
 
 def logprobs(request: Request, random: Random, profile: Profile) -> Request:
@@ -187,7 +204,7 @@ def hang_up_unanswered(request: Request, random: Random, profile: Profile) -> Re
 OF_ANSWERS: list[Style] = [siblings, stop_string, stop_string_too_early, stop_token, token_ids, echo, truncated]
 OF_LOGITS: list[Style] = [
     *(sampled, nearly_greedy, sampled_siblings, top_k, top_p, min_p, min_tokens),
-    *(frequency_penalty, negative_penalty, presence_penalty, repetition_penalty),
+    *(frequency_penalty, penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty),
     *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, prompt_logprobs),
 ]
 MIXED: list[Style] = [*OF_ANSWERS, *OF_LOGITS, salted, urgent, too_long, plain, plain, siblings]

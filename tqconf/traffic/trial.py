@@ -108,6 +108,7 @@ class Trial:
         profile = self.profile
         yield generate.alone(profile, next(seeds))
         yield generate.short_prompts(profile, next(seeds))
+        yield generate.sharing(profile, next(seeds))
         yield generate.mixed(profile, next(seeds), styles.MIXED)
         enough = self.counted.preemptions + LEAST_PREEMPTIONS
         for seed in list(islice(seeds, MOST_CROWDS)):
