@@ -7,8 +7,8 @@
   changes:
     token-lost-at-preemption:
       file: v1/core/sched/scheduler.py
-      old: "            if should_emit_output:\n"
-      new: "            if should_emit_output and (stopped or not output_is_stale):\n"
+      old: "if should_emit_output:\n                # Add"
+      new: "if should_emit_output and (stopped or not output_is_stale):\n                # Add"
     cancelled-request-keeps-its-memory:
       file: v1/core/sched/scheduler.py
       old: "            self._free_request(request, delay_free_blocks=delay_free_blocks)\n"

@@ -21,7 +21,7 @@ def _fault(cause: Cause, report: Report) -> list[str]:
     if not cause.is_named or first.symptom == "unplanned-memory":  # whose message has the sizes that would do
         lines.append(f"  found: {first.message}")
     if not cause.is_named:
-        lines.append(f"  rerun: {summary.rerun_command(first.id, report.scope)}")
+        lines.append(f"  rerun: {summary.rerun_command(first, report.scope)}")
     return ["", *lines]
 
 

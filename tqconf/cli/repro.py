@@ -44,7 +44,7 @@ def _bug_report(report: Report) -> str:
         f"{fault.summary} {fault.link}" if fault else "A TurboQuant conformance case fails.",
         *script,
         f"{purpose}, install turboquant-conformance beside vLLM.{emulated}",
-        block(summary.rerun_command(failed[0].id, report.scope)),
+        block(summary.rerun_command(failed[0], report.scope)),
         block("\n\n".join([*summary.findings(report), summary.headline(report)])),
     ]
     return "\n\n".join(parts)

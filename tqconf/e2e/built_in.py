@@ -7,7 +7,7 @@ from reference_kernels.formats import DEFAULT_PRESET, PRESETS
 from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
-from tqconf.servers.engines.vllm import VLLM
+from tqconf.servers.engines.vllm import SMALL_CACHE_WORKER, VLLM
 from tqconf.servers.engines.vllm_canary import BALLAST_REQUESTS, CANARY_REQUESTS
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS
 from tqconf.servers.server_spec import ServerSpec
@@ -36,10 +36,20 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
     """Return a server with the build's own graph mode, scheduling and prefix caching, which is what users get."""
     name = "+".join(filter(None, [kind, preset, speculation, label]))
     flags = [SKIP_LAYERS, "sliding_window"] if kind == "gemma4" else []  # TurboQuant need not have a window
+    flags += [f"--worker-cls={SMALL_CACHE_WORKER}"] if kind == "hybrid" else []  # the others have a fixed cache
+    if kind == "dense" and not speculation:  # it is first come, first served, until traffic gives priorities
+        flags.append("--scheduling-policy=priority")
     spec = _server(name, CANARIES[kind], preset, context, speculation, *flags)
     is_usual = kind in ("hybrid", "dense") and speculation != "dflash"
     features = spec.features if is_usual and kind == "hybrid" else spec.features - {Need.TIMING}
     return replace(spec, features=features, slow=not is_usual or preset != DEFAULT_PRESET or bool(label))
+
+
+def offloading_server() -> ServerSpec:
+    """Return a server that keeps evicted blocks in the host's memory. That matters only under traffic."""
+    name = f"dense+{DEFAULT_PRESET}+offloading"
+    spec = _server(name, CANARIES["dense"], DEFAULT_PRESET, 16384, None, "--kv-offloading-size=0.25")
+    return replace(spec, features=spec.features - {Need.TIMING}, slow=True, only_for=Need.TRAFFIC)
 
 
 def built_in_without_a_gpu(servers: list[ServerSpec], arch: int) -> list[ServerSpec]:
@@ -54,7 +64,7 @@ def ballast_server(width: int, speculation: str | None = None) -> ServerSpec:
     name = "+".join(filter(None, ["ballast", DEFAULT_PRESET, speculation]))
     canary = replace(Canary.like("qwen3.6-27b"), width=width)
     spec = _server(name, canary, DEFAULT_PRESET, BALLAST_CONTEXT, speculation, "--enable-prefix-caching")
-    return replace(spec, slow=True)
+    return replace(spec, slow=True, only_for=Need.BALLAST)  # it takes minutes for what another does in seconds
 
 
 def ballast_width(gpu: Gpu | None) -> int:
@@ -79,4 +89,4 @@ def built_in_servers(*, real: bool, gpu: Gpu | None = None) -> list[ServerSpec]:
     rows = [("nemotron-h", None), ("gemma4", "mtp"), ("hybrid", "dflash")]
     families = [canary_server(kind, DEFAULT_PRESET, 16384, speculation) for kind, speculation in rows]
     width = ballast_width(gpu)
-    return [*usual, *long, *families, ballast_server(width), ballast_server(width, "mtp")]
+    return [*usual, *long, *families, offloading_server(), ballast_server(width), ballast_server(width, "mtp")]

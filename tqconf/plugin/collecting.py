@@ -69,8 +69,7 @@ class Collector:
         elif table:
             metafunc.parametrize(*table.args)
         if "served" in metafunc.fixturenames:
-            # A canary with ballast takes minutes for what another does in seconds, so it is only for its own cases.
-            servers = [s for s in self._run.servers if Need.BALLAST in needs or Need.BALLAST not in s.meets]
+            servers = [s for s in self._run.servers if s.only_for in (None, *needs)]
             suited = [s for s in servers if not unmet(needs, {*OF_THE_SUBJECT, *s.meets}, s.settings.context)]
             params = [
                 pytest.param(spec, id=f"server={spec.name}", marks=pytest.mark.slow if spec.slow else ())

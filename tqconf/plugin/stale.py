@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tqconf.report.files import remove_report, report_file
+from tqconf.report.model import SAVED_TRAFFIC
 
 
 def remove_earlier_report(arguments: Sequence[str]) -> None:
@@ -16,7 +17,7 @@ def remove_earlier_report(arguments: Sequence[str]) -> None:
     A report that is also the baseline stays, since the user still needs it. That run is refused.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for names in (["--tq-report"], ["--tq-baseline"], ["--junitxml", "--junit-xml"]):
+    for names in (["--tq-report"], ["--tq-baseline"], ["--tq-replay"], ["--junitxml", "--junit-xml"]):
         parser.add_argument(*names, nargs="?", type=lambda text: Path(text).expanduser() if text else None)
     with suppress(ValueError):  # quotes that do not close
         arguments = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *arguments]
@@ -27,6 +28,7 @@ def remove_earlier_report(arguments: Sequence[str]) -> None:
         return
     remove_report(named.tq_report)
     with suppress(OSError):
-        for file in [*named.tq_report.glob("logs/[0-9]*-*.log"), *filter(None, [named.junitxml])]:
+        saved = [] if named.tq_replay else named.tq_report.glob(f"{SAVED_TRAFFIC}/*.traffic.json")
+        for file in [*named.tq_report.glob("logs/[0-9]*-*.log"), *saved, *filter(None, [named.junitxml])]:
             if file.is_file():
                 file.unlink()

@@ -107,7 +107,7 @@ class _Page:
             return ""
         name = html.escape(" ".join(self._cut(cause.name, LONGEST_NAME).split()))
         title = f"<code>{name}</code>: {cause.extent}" + (f", {len(shown)} shown" if shown != cause.cases else "")
-        head = f"{broken_requirement(shown[0])}\nrerun: {summary.rerun_command(shown[0].id, scope)}"
+        head = f"{broken_requirement(shown[0])}\nrerun: {summary.rerun_command(shown[0], scope)}"
         told = [f"{result.id}\n  {summary.evidence(cause, result)}" for result in shown]
         return _fold(title, block("\n\n".join(map(self._cut, [head, *told]))))
 

@@ -1,5 +1,6 @@
 """What a reader is told about a report: in the terminal, in Markdown and in HTML alike."""
 
+import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,7 +8,17 @@ from statistics import geometric_mean
 
 from tqconf.report.causes import Cause, broken_requirement, causes_of, counted, out_of_reach
 from tqconf.report.deployment import facts_of, remedies_of
-from tqconf.report.model import NOT_JUDGED, Change, Comparison, Report, Result, Scope, Verdict, layer_of
+from tqconf.report.model import (
+    NOT_JUDGED,
+    SAVED_TRAFFIC,
+    Change,
+    Comparison,
+    Report,
+    Result,
+    Scope,
+    Verdict,
+    layer_of,
+)
 
 _ANSWERS: dict[Verdict, str] = {"pass": "SAFE", "fail": "UNSAFE", "incomplete": "COULD NOT TELL"}
 
@@ -44,8 +55,10 @@ def short(case: str) -> str:
     return case.partition("::")[2] or case
 
 
-def rerun_command(case: str, scope: Scope) -> str:
-    return shlex.join(["tqconf", "run", *scope.rerun_options, case])
+def rerun_command(result: Result, scope: Scope) -> str:
+    if (saved := result.facts.get(SAVED_TRAFFIC)) and os.path.isfile(saved):
+        return shlex.join(["tqconf", "repro", saved, "--", *scope.rerun_options])
+    return shlex.join(["tqconf", "run", *scope.rerun_options, result.id])
 
 
 def _paragraph(title: str, fields: dict[str, str]) -> str:
@@ -65,7 +78,7 @@ def explain(cause: Cause, scope: Scope) -> str:
         "baseline": cause.changes.get(first.id, ""),
         "breaks": broken_requirement(first),
         "found": first.message,
-        "rerun": rerun_command(first.id, scope),
+        "rerun": rerun_command(first, scope),
     }
     return _paragraph(f"{cause.name}  ({', '.join([*cause.marks, cause.extent])})", fields)
 
@@ -90,7 +103,7 @@ def _without_verdict(report: Report) -> list[str]:
             title = "ERROR  No verdict, and no fault of the subject." if first.outcome == "error" else "NOT RUN"
         fields = {
             "reason": first.message,
-            "rerun": rerun_command(first.id, report.scope),
+            "rerun": rerun_command(first, report.scope),
             "also": "\n".join(_at_most(3, [short(result.id) for result in others])),
         }
         paragraphs.append(_paragraph(title, fields))

@@ -1,14 +1,18 @@
-"""Turn a fault's name, or a case's id, into the arguments of `tqconf run`."""
+"""Turn a fault's name, a case's id or a saved failure of traffic into the arguments of `tqconf run`."""
 
 import difflib
+from pathlib import Path
 
 from tqconf.machine.gpus import visible_gpus
 from tqconf.spec.catalog import faults
 from tqconf.text.bad_input import BadInput
+from tqconf.traffic.schedule import SavedFailure
 
 
 def case_arguments(what: str, given: list[str]) -> list[str]:
     """Return the arguments that run a case, or a fault's case on vLLM. A GPU that is absent is emulated."""
+    if what.lower().endswith(".json") or Path(what).is_file():
+        return [SavedFailure.read(Path(what)).case, f"--tq-replay={Path(what).resolve()}", *given]
     if "::" in what:
         return [what if what.startswith("suites/") else f"suites/{what}", *given]
     if (fault := faults().get(what.lower())) is None:

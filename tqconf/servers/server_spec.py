@@ -23,6 +23,7 @@ class ServerSpec:
     features: frozenset[Need]
     floor_name: str  # what its floors are kept under
     slow: bool = False  # whether its cases run only with `-m slow`
+    only_for: Need | None = None  # it is given only to the cases with this need
     explains_failures: bool = True  # whether it is worth booting other servers to learn why this one is wrong
 
     @classmethod

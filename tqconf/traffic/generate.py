@@ -138,7 +138,7 @@ def short_prompts(profile: Profile, seed: int) -> Schedule:
 
 
 def sharing(profile: Profile, seed: int) -> Schedule:
-    """Return requests that bring one new prefix at the same moment, so that one may find what another has yet to write."""
+    """Return requests that bring one new prefix at once, so that one may find what another has yet to write."""
     random = Random(seed)
     sessions = []
     for blocks in (1, 2):
@@ -157,16 +157,11 @@ def crowded(profile: Profile, seed: int) -> Schedule:
     random = Random(seed)
     count = 320 if profile.is_fast else 36
     long = -(-profile.cache_tokens // (profile.context - count))
-    short = [3 * count] * min(profile.at_once - long, 8 if profile.is_fast else 3)
-    free = (
-        profile.cache_tokens
-        - sum(max(length, profile.block) for length in short)
-        - random.randint(0, 3) * profile.block
-    )
-    lengths = [free // long] * long + short
+    short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8 if profile.is_fast else 3)
+    free = profile.cache_tokens // profile.block - sum(short) - random.randint(0, 1)
     sessions: list[Session] = []
-    for index, length in enumerate(lengths):
-        end = max(length // profile.block, 1) * profile.block - random.randint(count // 4, count // 2)
+    for index, blocks in enumerate([(free + each) // long for each in range(long)] + short):
+        end = min(blocks * profile.block - random.randint(count // 4, count // 2), profile.context - count)
         of_links = profile.has_links and random.random() < 0.5
         request = _request(Turn(seed + index, end, count, of_links), stream=True)
         if index >= long:  # these are the first to be preempted, and have to find their settings again afterwards

@@ -129,7 +129,9 @@ class Traffic:
         message = f"{violation.message}. It takes {counted(len(schedule.requests), 'request')}"
         if is_worth_replays and (passes := served.ask_control(control_passes)) is not None:
             message += ", and an unquantized cache " + ("serves them rightly" if passes else "fails on them too")
-        path = self.folder / (re.sub(r"[^\w+]+", "-", f"{served.spec.name}-{aspect or violation.symptom}") + ".json")
+        path = self.folder / (
+            re.sub(r"[^\w+]+", "-", f"{served.spec.name}-{aspect or violation.symptom}") + ".traffic.json"
+        )
         SavedFailure(case, violation.message, schedule).write(path)
         return replace(violation, message=message), path
 

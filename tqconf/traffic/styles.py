@@ -136,7 +136,7 @@ def bad_words(request: Request, random: Random, profile: Profile) -> Request:
 
 
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
-    """Allow the likeliest die for a while and then forbid it, so that it is forbidden at each place of a verify step."""
+    """Allow the likeliest die for a while and then forbid it, once at each place of a verify step."""
     request = _throwing(request, random, temperature=random.choice([0, 0, 1.0]))
     runs = list(range(min(profile.drafts, 7) + 1)) if profile.drafts else [0, 1, 2]
     last = request.prompt[-1]

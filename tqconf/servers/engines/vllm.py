@@ -40,6 +40,7 @@ from tqconf.spec.models import attention_heads, layer_types
 
 CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
 SYMBOLIC_SERVER = "tqconf.subjects.vllm.symbolic"
+SMALL_CACHE_WORKER = "tqconf.subjects.vllm.small_cache_worker.SmallCacheWorker"
 GDN_PREFILL = "--gdn-prefill-backend"
 HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
 _LONG_PREFILL_BYTES = 3 * 2**30  # with ballast, a prompt of 100K takes 2.6 GiB beyond the estimate if it is quantized
@@ -283,6 +284,9 @@ class Vllm(ServingEngine):
             )
         # On loopback, the server needs no key.
         variables = {"VLLM_API_KEY": None, "VLLM_NO_USAGE_STATS": os.environ.get("VLLM_NO_USAGE_STATS", "1")}
+        if recipe.flags.value("--worker-cls") == SMALL_CACHE_WORKER:
+            variables["TQCONF_CACHE_BYTES"] = recipe.flags.value("--kv-cache-memory-bytes")
+            recipe = recipe.without_flags("--kv-cache-memory-bytes")
         if not recipe.launch:  # with this search path, `import vllm` finds there what it finds here
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         program = (

@@ -68,6 +68,9 @@ class _Inert:
     def __getattr__(self, name: str) -> "type[_Inert]":
         return _Inert
 
+    def elapsed_time(self, later: "_Inert") -> float:
+        return 1
+
     def __enter__(self) -> None:
         pass
 

@@ -3,6 +3,7 @@
 Only what would touch the driver is replaced. Tensors live on the CPU.
 """
 
+import ctypes
 import os
 import sys
 from importlib.abc import Loader, MetaPathFinder
@@ -53,6 +54,11 @@ class _AbsentOperations(type(torch.ops._C)):  # type: ignore[misc]
         return operation
 
 
+def _copy_between_addresses(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, *options: Any) -> None:
+    for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(target, source, size)
+
+
 def _remove_compiled_operations() -> None:
     register_fake = torch.library.register_fake
 
@@ -60,7 +66,8 @@ def _remove_compiled_operations() -> None:
         return (lambda fake: fake) if str(name).startswith("_C::") else register_fake(name, *args, **kwargs)
 
     sys.meta_path.insert(0, _EmptyExtensions())
-    torch.ops._C.__class__ = _AbsentOperations
+    torch.ops._C.__class__ = torch.ops._C_cache_ops.__class__ = _AbsentOperations
+    torch.ops._C_cache_ops.swap_blocks_batch = _copy_between_addresses  # type: ignore[attr-defined]
     torch.library.register_fake = unless_absent
 
 
