@@ -134,6 +134,8 @@ def short_prompts(profile: Profile, seed: int) -> Schedule:
     lengths = [1, 1, 1, *range(2, min(profile.drafts, 4) + 3)]
     tasks = [idle_task(length) if profile.has_links else short_task(length, seed) for length in lengths]
     joining = [Request(task.prompt, 4) for task in tasks]
+    scored = styles.scored_prompt(_request(Turn(seed, 70 if profile.block <= 64 else 24, 8)), Random(seed), profile)
+    joining += [scored, replace(scored)] if _is_offered(scored, profile) else []  # the second finds the first cached
     return Schedule([[running], [replace(joining[0], wait_seconds=0.05), *joining[1:]]], clients=2)
 
 

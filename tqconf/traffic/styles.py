@@ -19,7 +19,6 @@ from tqconf.traffic.schedule import Request
 Style = Callable[[Request, Random, Profile], Request]
 DICE_IN_A_PROMPT = 4
 MOST_THROWS = 48  # llama-server's penalties look back 64 tokens
-SCORED_PROMPT = 40  # tokens, on a slow server
 ENDLESS = 4000  # tokens that nobody waits for
 
 
@@ -153,10 +152,15 @@ def logprobs(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, logprobs=random.randint(1, 4), temperature=random.choice([0, 1.0]))
 
 
-def prompt_logprobs(request: Request, random: Random, profile: Profile) -> Request:
-    kept = len(request.prompt) if profile.is_fast else min(len(request.prompt), SCORED_PROMPT)
-    prompt = [*request.prompt[: kept // 2], *random.choices(DICE, k=kept - kept // 2)]
+def scored_prompt(request: Request, random: Random, profile: Profile) -> Request:
+    half = len(request.prompt) // 2
+    prompt = [*request.prompt[:half], *random.choices(DICE, k=half)]
     return _with(replace(request, prompt=prompt, max_tokens=4), prompt_logprobs=random.randint(1, 2), stream=False)
+
+
+def scored_prompt_in_a_crowd(request: Request, random: Random, profile: Profile) -> Request:
+    """vLLM scores the other prompts of that step too, which would take a slow server minutes."""
+    return scored_prompt(request, random, profile) if profile.is_fast else logprobs(request, random, profile)
 
 
 def token_ids(request: Request, random: Random, profile: Profile) -> Request:
@@ -205,7 +209,7 @@ OF_ANSWERS: list[Style] = [siblings, stop_string, stop_string_too_early, stop_to
 OF_LOGITS: list[Style] = [
     *(sampled, nearly_greedy, sampled_siblings, top_k, top_p, min_p, min_tokens),
     *(frequency_penalty, penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty),
-    *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, prompt_logprobs),
+    *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, scored_prompt_in_a_crowd),
 ]
 MIXED: list[Style] = [*OF_ANSWERS, *OF_LOGITS, salted, urgent, too_long, plain, plain, siblings]
 HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up]
