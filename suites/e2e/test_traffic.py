@@ -5,11 +5,11 @@ import pytest
 from tqconf.e2e.copying import assert_long_prompt_can_join
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.plugin.markers import judges_deployments, needs, requirement
-from tqconf.spec.needs import Need
+from tqconf.spec.needs import MinContext, Need
 from tqconf.traffic.findings import Aspect
 from tqconf.traffic.judge import Traffic
 
-pytestmark = [needs(Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC), judges_deployments]
+pytestmark = [needs(Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)), judges_deployments]
 ANSWERS = [Aspect.TOKENS, Aspect.STREAM, Aspect.STATE, Aspect.ONE_TOKEN_PROMPT]
 FIELDS = [Aspect.ENDING, Aspect.SAMPLING, Aspect.PENALTIES, Aspect.BIAS, Aspect.GRAMMAR, Aspect.LOGPROBS]
 BOOKKEEPING = [Aspect.LIMITS, Aspect.USAGE, Aspect.PREFIX_HITS, Aspect.SALT, Aspect.DRAFTS, Aspect.IDLE]

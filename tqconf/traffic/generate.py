@@ -78,8 +78,10 @@ def _request(*turns: Turn, **fields: Any) -> Request:
     return Request(*prompt_of(turns), Fields(**fields))
 
 
-def _is_offered(request: Request, profile: Profile) -> bool:
-    return request.fields.given().keys() <= profile.fields
+def _suits(request: Request, profile: Profile) -> bool:
+    """Tell whether the server takes these fields, and has room for the request or has to refuse it."""
+    has_room = len(request.context) + request.max_tokens <= profile.longest or len(request.context) >= profile.context
+    return has_room and request.fields.given().keys() <= profile.fields
 
 
 def mixed(profile: Profile, seed: int, chosen: Sequence[Style]) -> Schedule:
@@ -92,10 +94,10 @@ def mixed(profile: Profile, seed: int, chosen: Sequence[Style]) -> Schedule:
         session = []
         for turns in conversation[: len(waiting)]:
             request = _request(*turns, stream=random.random() < 0.7)
-            if len(request.prompt) + request.max_tokens > profile.longest:
+            if len(request.prompt) + max(request.max_tokens, styles.MOST_THROWS) > profile.longest:
                 request = _request(Turn(seed, 0, _counts(profile)[0]))
             styled = waiting.pop()(request, random, profile)
-            if _is_offered(styled, profile):
+            if _suits(styled, profile):
                 session.append(replace(styled, wait_seconds=random.choice([0, 0, 0, 0.02, 0.1])))
         sessions += [session] if session else []
         if not waiting:
@@ -125,7 +127,7 @@ def alone(profile: Profile, seed: int) -> Schedule:
         others = -(-rest // longest)
         session += [_request(Turn(seed + 3 + index, rest // others - 8, 8)) for index in range(others)]
         session += [replace(long, max_tokens=8), _request(first, second)]
-    return Schedule([[request for request in session if _is_offered(request, profile)]])
+    return Schedule([[request for request in session if _suits(request, profile)]])
 
 
 def short_prompts(profile: Profile, seed: int) -> Schedule:
@@ -135,7 +137,7 @@ def short_prompts(profile: Profile, seed: int) -> Schedule:
     tasks = [idle_task(length) if profile.has_links else short_task(length, seed) for length in lengths]
     joining = [Request(task.prompt, 4) for task in tasks]
     scored = styles.scored_prompt(_request(Turn(seed, 70 if profile.block <= 64 else 24, 8)), Random(seed), profile)
-    joining += [scored, replace(scored)] if _is_offered(scored, profile) else []  # the second finds the first cached
+    joining += [scored, replace(scored)] if _suits(scored, profile) else []  # the second finds the first cached
     return Schedule([[running], [replace(joining[0], wait_seconds=0.05), *joining[1:]]], clients=2)
 
 
@@ -151,7 +153,7 @@ def sharing(profile: Profile, seed: int) -> Schedule:
     sessions += [
         [_request(system, replace(turn, seed=seed + own, end=turn.end + 30, recalls=True))] for own in range(3)
     ]
-    return Schedule([session for session in sessions if _is_offered(session[0], profile)], clients=len(sessions))
+    return Schedule([session for session in sessions if _suits(session[0], profile)], clients=len(sessions))
 
 
 def crowded(profile: Profile, seed: int) -> Schedule:
@@ -171,7 +173,7 @@ def crowded(profile: Profile, seed: int) -> Schedule:
                 [styles.plain, styles.plain, styles.penalty_against_bias, styles.grammar, styles.logprobs]
             )
             styled = style(request, random, profile)
-            request = replace(styled if _is_offered(styled, profile) else request, wait_seconds=0.3)
+            request = replace(styled if _suits(styled, profile) else request, wait_seconds=0.3)
         sessions.append([request])
     return Schedule(sessions, clients=len(sessions))
 

@@ -31,6 +31,10 @@ def _throwing(request: Request, random: Random, **fields: Any) -> Request:
     return _with(replace(request, prompt=prompt, max_tokens=min(request.max_tokens, MOST_THROWS)), **fields)
 
 
+def _includes_stop(random: Random, profile: Profile) -> bool:
+    return random.random() < 0.3 and "include_stop_str_in_output" in profile.fields
+
+
 def plain(request: Request, random: Random, profile: Profile) -> Request:
     return request
 
@@ -48,7 +52,7 @@ def stop_string(request: Request, random: Random, profile: Profile) -> Request:
     near_miss = profile.separator.join([random.choice(names), name_of(FILLERS[0])])
     is_unique = text.count(stop) == 1 and near_miss not in text  # a name can be the start of a longer one
     stops = [near_miss, stop] if is_unique else None
-    return _with(request, stop=stops, include_stop_str_in_output=random.random() < 0.3)
+    return _with(request, stop=stops, include_stop_str_in_output=_includes_stop(random, profile))
 
 
 def stop_string_too_early(request: Request, random: Random, profile: Profile) -> Request:
@@ -58,7 +62,7 @@ def stop_string_too_early(request: Request, random: Random, profile: Profile) ->
 
 def stop_token(request: Request, random: Random, profile: Profile) -> Request:
     stop = random.choice(continuation(request.prompt, request.max_tokens))
-    return _with(request, stop_token_ids=[stop], include_stop_str_in_output=random.random() < 0.3)
+    return _with(request, stop_token_ids=[stop], include_stop_str_in_output=_includes_stop(random, profile))
 
 
 def min_tokens(request: Request, random: Random, profile: Profile) -> Request:
@@ -116,7 +120,7 @@ def presence_penalty(request: Request, random: Random, profile: Profile) -> Requ
 
 
 def repetition_penalty(request: Request, random: Random, profile: Profile) -> Request:
-    return _throwing(request, random, repetition_penalty=random.choice([0.2, 2.0]))
+    return _throwing(request, random, repetition_penalty=random.choice([0.1, 2.0]))
 
 
 def logit_bias(request: Request, random: Random, profile: Profile) -> Request:
@@ -164,7 +168,9 @@ def scored_prompt_in_a_crowd(request: Request, random: Random, profile: Profile)
 
 
 def token_ids(request: Request, random: Random, profile: Profile) -> Request:
-    return _with(request, return_token_ids=True, stream_interval=random.choice([None, 3]))
+    return _with(
+        request, return_token_ids=True, stream_interval=3 if "stream_interval" in profile.fields else None, stream=True
+    )
 
 
 def echo(request: Request, random: Random, profile: Profile) -> Request:

@@ -10,7 +10,7 @@ from tqconf.canaries.tasks import copy_task
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.prefix_hits import block_tokens
 from tqconf.e2e.server_under_test import ServerUnderTest
-from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, Inconclusive, Violation
 from tqconf.servers.api import Counters
 from tqconf.traffic import generate, styles
 from tqconf.traffic.check import check
@@ -23,6 +23,7 @@ from tqconf.traffic.send import Sender
 LEAST_PREEMPTIONS = 2
 MOST_CROWDS = 8  # that are sent to get those
 USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
+LEAST_ROOM = 90  # tokens for each request
 PROGRESS_SECONDS = 30
 
 
@@ -34,7 +35,7 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
     separator = " " if " " in reply.text.strip() else ""
     fields = vars(Fields()).keys() & engine.fields_offered(client.transport)
     caches_prefixes = settings.caches_prefixes and info.caches_prefixes
-    return Profile(
+    profile = Profile(
         fields=frozenset(fields if separator else fields - {"bad_words"}),  # that tokenizer cannot read its own words
         context=served.context_length(),
         cache_tokens=served.cache_tokens()[0] or served.context_length(),
@@ -50,6 +51,9 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
         drafts_well=settings.speculation in (*served.canary.family.drafters, *engine.eager_drafters),
         hit_block=block_tokens(served) if caches_prefixes else None,
     )
+    if profile.longest < LEAST_ROOM:
+        raise Inconclusive(f"each request has room for only {profile.longest} tokens: give the server a longer context")
+    return profile
 
 
 @dataclass(frozen=True)

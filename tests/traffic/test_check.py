@@ -1,0 +1,148 @@
+"""The checker, on histories whose right answers are worked out by hand."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.traffic.histories import answered, aspects
+from tqconf.canaries import dice
+from tqconf.canaries.link_tasks import chain_task
+from tqconf.canaries.tasks import copy_task
+from tqconf.canaries.vocabulary import DICE, POISON, name_of
+from tqconf.servers.api import Counters, Load
+from tqconf.traffic.history import Exchange
+from tqconf.traffic.schedule import Fields, Request
+
+WORDS = [5001, 5002, 5003, 5004, 5005, 5006]
+A, B, C, D, E, F = DICE  # after A, the likeliest are B, C, D and E, with logits of -0.55, -0.81, -1.03 and -1.27
+
+
+def copying(**fields):
+    return Request([20, 5000, *WORDS, 21, 5000], len(WORDS), Fields(**fields))
+
+
+def throwing(count, **fields):
+    return Request([20, A], count, Fields(**fields))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "found"),
+    [
+        (WORDS, []),
+        ([5001, POISON, 5003], ["tokens"]),
+        ([5001, 5001, 5001], ["tokens"]),
+        ([5001, 5003, 5004], ["stream"]),
+        ([5001, 5002, 5003, 5002, 5003], ["stream"]),
+        (WORDS[:-1], ["ending"]),
+        ([*WORDS, 21], ["ending"]),
+    ],
+)
+def test_each_token_counts(tokens, found):
+    assert aspects(answered(copying(), tokens)) == found
+
+
+def test_a_wrong_spelling_is_a_lost_state():
+    task = chain_task(8, 0)
+
+    assert aspects(answered(Request(task.prompt, 8), [*task.answer[:7], task.answer[7] ^ 2])) == ["state"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens", "finish", "made", "found"),
+    [
+        ({"stop": ["t5003 t5004"]}, WORDS[:2], "stop", 4, []),
+        ({"stop": ["t5003 t5004"]}, WORDS[:2], "stop", 6, []),  # the rest of a verify step
+        ({"stop": ["t5003 t5004"]}, WORDS[:2], "stop", 3, ["usage"]),
+        ({"stop": ["t5003 t5004"]}, WORDS[:2], "length", 4, ["ending"]),
+        ({"stop": ["t5003 t5004"]}, WORDS[:3], "stop", 4, ["ending"]),
+        ({"stop": ["t5003 t5004"]}, WORDS, "length", 6, ["ending"]),
+        ({"stop": ["t5003 t16"]}, WORDS[:2], "stop", 4, ["ending"]),
+        ({"stop": ["t5003"], "include_stop_str_in_output": True}, WORDS[:3], "stop", 3, []),
+        ({"stop": ["t5003"], "include_stop_str_in_output": True}, WORDS[:2], "stop", 3, ["ending"]),
+        ({"stop": ["t5001"], "min_tokens": 4}, WORDS, "length", 6, []),
+        ({"stop_token_ids": [5003]}, WORDS[:2], "stop", 3, []),
+        ({"stop_token_ids": [5003]}, WORDS[:2], "stop", 4, ["usage"]),
+        ({"stop_token_ids": [5003]}, WORDS[:3], "stop", 3, ["ending"]),
+    ],
+)
+def test_endings(fields, tokens, finish, made, found):
+    assert aspects(answered(copying(**fields), tokens, finish, made)) == found
+
+
+@pytest.mark.parametrize(
+    ("fields", "right", "wrong", "aspect"),
+    [
+        ({}, [B, C], [B, D], "sampling"),
+        ({"temperature": 1, "top_k": 2}, [C, E], [C, F], "sampling"),
+        ({"temperature": 1, "top_p": 0.43}, [C], [D], "sampling"),
+        ({"temperature": 1, "min_p": 0.7}, [C], [D], "sampling"),
+        ({"logit_bias": {D: 1}}, [D, E], [B, C], "bias"),
+        ({"allowed_token_ids": [D, E]}, [D, E], [B, D], "bias"),
+        ({"bad_words": [f"t{B} t{C}"]}, [B, D], [B, C], "bias"),
+        ({"stop_token_ids": [B], "min_tokens": 2}, [C, D], [C, E], "bias"),
+        ({"frequency_penalty": -2}, [B, B], [B, C], "penalties"),
+        ({"presence_penalty": 2}, [B, C, D, E, F, A, B], [B, C, D, E, F, A, C], "penalties"),
+        ({"repetition_penalty": 0.1}, [A], [B], "penalties"),
+        ({"structured_outputs": [[E], [A, F], [A]]}, [E, F], [E, B], "grammar"),
+    ],
+)
+def test_fields_that_change_logits(fields, right, wrong, aspect):
+    assert aspects(answered(throwing(len(right), **fields), right)) == []
+    assert aspects(answered(throwing(len(wrong), **fields), wrong)) == [aspect]
+
+
+@pytest.mark.parametrize(("temperature", "found"), [(0.6, []), (1e-3, ["sampling"])])
+def test_sampling_that_is_greedy_shows_over_many_throws(temperature, found):
+    generator, tokens = random.Random(0), [A]
+    for _ in range(100):
+        tokens += generator.choices(
+            DICE, [math.exp((logit + 0.5) / temperature) for logit in dice.logits_after(tokens[-1])]
+        )
+
+    assert aspects(answered(throwing(100, temperature=0.6), tokens[1:])) == found
+
+
+@pytest.mark.parametrize(("score", "found"), [(-1.18, []), (-1.44, ["logprobs"]), (math.nan, ["logprobs"])])
+def test_logprobs(score, found):
+    exchange = answered(throwing(1, logprobs=1), [B])
+    exchange.choices[0].logprobs = [(name_of(B), score)]
+
+    assert aspects(exchange) == found
+
+
+def test_only_what_is_too_long_or_optional_may_be_refused():
+    too_long = Request([20] * 16384, 1)
+
+    assert aspects(Exchange(too_long, refusal="400"), Exchange(copying(priority=1), refusal="400")) == []
+    assert aspects(Exchange(copying(), refusal="400"), answered(too_long, [20])) == ["limits", "limits"]
+
+
+@pytest.mark.parametrize(
+    ("salt", "hit", "found"), [(None, 2304, []), (None, 576, ["prefix_hits"]), ("b", 0, []), ("b", 2304, ["salt"])]
+)
+def test_hit_of_a_repeat(salt, hit, found):
+    first = Request(copy_task(3000, 4, 0).prompt, 4)
+    second = replace(first, fields=Fields(cache_salt=salt))
+
+    assert aspects(answered(first, counted=Counters()), answered(second, counted=Counters(cached=hit))) == found
+
+
+@pytest.mark.parametrize(("accepted", "found"), [(28, []), (2, ["drafts"])])
+def test_drafts(accepted, found):
+    request = Request(copy_task(100, 48, 0).prompt, 48)
+
+    assert aspects(answered(request, counted=Counters(drafted=60, accepted=accepted))) == found
+
+
+@pytest.mark.parametrize(("after", "found"), [(Load(0, 0.1), []), (Load(0, 0.2), ["idle"]), (Load(1, 0.1), ["idle"])])
+def test_only_what_a_schedule_has_left_behind_counts(after, found):
+    assert aspects(answered(copying()), load_before=Load(0, 0.1), load_after=after) == found
+
+
+@pytest.mark.parametrize(("generated", "found"), [(90, []), (4000, ["idle"])])
+def test_request_of_a_client_that_has_left_has_to_end(generated, found):
+    left = Exchange(replace(throwing(4000), hang_up_after_seconds=0.1))
+
+    assert aspects(left, counted=Counters(generated=generated)) == found
