@@ -54,7 +54,7 @@ def coverage_section() -> str:
         "The cases for the largest sizes need 12 GiB of GPU memory. They check every stored slot, and compare a sample "
         "of each large chunk's output with the oracle.",
         _sizes(),
-        "The servers that the suite starts have a context of 16,384 tokens and take 4 requests at once. "
+        "The servers that the suite starts have a context of 16,384 tokens and take 8 requests at once. "
         "`-m slow` adds servers with a context of 128K.",
     ]
     return "\n\n".join(parts)

@@ -23,8 +23,8 @@ def test_traffic_runs_the_cache_short(served: ServerUnderTest, traffic: Traffic,
 @requirement("E2E-25")
 @pytest.mark.parametrize("aspect", ANSWERS)
 def test_answers_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
-    if aspect is Aspect.TOKENS and served.settings.batches and not (traffic.saved or served.spec.is_emulated):
-        assert_long_prompt_can_join(served, traffic.seed)  # traffic meets this known fault too, but only by chance
+    if aspect is Aspect.TOKENS and served.settings.batches and traffic.is_fast and not traffic.saved:
+        assert_long_prompt_can_join(served, traffic.seed)  # a known fault on a GPU, which traffic meets by chance
 
     traffic.assert_right(served, aspect, case_id)
 

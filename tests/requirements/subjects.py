@@ -194,6 +194,9 @@ PAIRS = {
     "E2E-22": Pair("state_through", REFERENCE, on_transformers("forget_the_recurrent_state")),
     "E2E-23": Pair("inside_a_prompt", REFERENCE, build("reference", INNER_POSITIONS_SEE_LITTLE)),
     "E2E-24": Pair("frequencies", CANARY, served(change_request=faults.ignore_top_p)),
+    "E2E-25": Pair("answers_under_traffic and mtp and stream", STOCK, mutant("vllm-load/token-lost-at-preemption")),
+    "E2E-26": Pair("under_traffic and mtp and grammar", STOCK, mutant("vllm-load/token-escapes-its-grammar")),
+    "E2E-27": Pair("under_traffic and mtp and salt", STOCK, mutant("vllm-load/salt-ignored")),
 }
 
 

@@ -45,10 +45,15 @@ class Finding:
     what: str
     exchange: Exchange | None = None  # None if it is about the whole history
 
+    @property
+    def company(self) -> str:
+        """Whether others ran beside the request. A baseline tells by this a new fault from a known one under load."""
+        return "alone" if self.exchange and self.exchange.counted else "in company"
+
     def __str__(self) -> str:
         if self.exchange is None:
             return f"{self.aspect.users_see}: {self.what}"
         request = self.exchange.request
         fields = ", ".join(f"{name}={str(value)[:60]}" for name, value in request.fields.given().items())
         asked = f"a prompt of {counted(len(request.prompt), 'token')}" + (f" with {fields}" if fields else "")
-        return f"{self.aspect.users_see}: for {asked}, {self.what}"
+        return f"{self.aspect.users_see}: for {asked}, sent {self.company}, {self.what}"

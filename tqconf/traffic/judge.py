@@ -137,7 +137,8 @@ class Traffic:
 
     def _raise_failure(self, trial: Trial, aspect: Aspect, case: str) -> None:
         failure = trial.failures[aspect]
-        violation = Violation(aspect.symptom, str(failure.finding))
+        drafts = ". The server speculates" if trial.profile.drafts else ""
+        violation = Violation(aspect.symptom, f"{failure.finding}{drafts}", signature=failure.finding.company)
         arguments = failure.schedule, aspect, failure.history, failure.finding.exchange
         violation, path = self._explained(trial, case, violation, *arguments)
         note(SAVED_TRAFFIC, path)

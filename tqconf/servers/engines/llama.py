@@ -260,8 +260,10 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         return Command(words, {"LLAMA_API_KEY": None}, cleanup, reads=folder)  # on loopback, it needs no key
 
     def fields_offered(self, transport: Transport) -> set[str]:
-        """It publishes no schema, and ignores a field that it does not know."""
-        return {*_SAME_AS_IN_VLLM, "repetition_penalty", "structured_outputs"}
+        """It publishes no schema, but it lists the defaults of its sampler."""
+        defaults = transport.optional_json("/props").get("default_generation_settings", {}).get("params", {})
+        own = set(defaults) - {"repeat_penalty", "repeat_last_n", "grammar"}
+        return {*own, *_SAME_AS_IN_VLLM, "repetition_penalty", "structured_outputs"}
 
     def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         spelled = {name: fields[name] for name in ("max_tokens", *_SAME_AS_IN_VLLM) if fields[name] is not None}
