@@ -43,6 +43,10 @@ class ServerSpec:
         return self.name == CONTROL
 
     @property
+    def is_emulated(self) -> bool:
+        return isinstance(self.source, Recipe) and self.source.emulated_arch is not None
+
+    @property
     def recipe(self) -> Recipe:
         assert isinstance(self.source, Recipe), "someone else started this server"
         return self.source

@@ -9,9 +9,9 @@ from itertools import islice
 from tqconf.canaries.tasks import copy_task
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.prefix_hits import block_tokens
-from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.outcomes.errors import HarnessError, Inconclusive, Violation
-from tqconf.servers.api import Counters
+from tqconf.servers.api import Counters, Reply
 from tqconf.traffic import generate, styles
 from tqconf.traffic.check import check
 from tqconf.traffic.findings import Aspect, Finding
@@ -27,9 +27,20 @@ LEAST_ROOM = 90  # tokens for each request
 PROGRESS_SECONDS = 30
 
 
+def _first_answer(served: ServerUnderTest) -> Reply:
+    """Have a few words copied. A server that cannot even do that fails here, with the usual diagnosis."""
+    task = copy_task(24, 12, "traffic")
+    try:
+        return assert_copies(served, task)[0]
+    except Violation as failure:
+        if served.spec.is_emulated and served.ask_control(passing(lambda one: assert_copies(one, task))) is not True:
+            what = "this build serves nothing with its GPU emulated, which may be the emulation's fault"
+            raise Inconclusive(f"{what}, so run it on a GPU: {failure}") from None
+        raise
+
+
 def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
-    """Find out what the server is like. One that cannot even copy a few words fails here, with the usual diagnosis."""
-    (reply,) = assert_copies(served, copy_task(24, 12, "traffic"))
+    reply = _first_answer(served)
     client, settings, engine = served.http_client(), served.settings, served.engine
     info = client.info()
     separator = " " if " " in reply.text.strip() else ""

@@ -10,6 +10,7 @@ from tqconf.subjects import prepare_process
 def main() -> None:
     target = Target("vllm", int(sys.argv.pop(1)), gpu=None)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # so that the engine core inherits the emulated GPU
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # helpers that vLLM compiles run as plain PyTorch
     prepare_process(target, compile_only=False)
     from tqconf.subjects.vllm.platform import emulate_gpu
 

@@ -58,10 +58,18 @@ class Context:
         return int(np.argmin(np.append(expected == self.symbols, False)))
 
 
+def _first_head(layer: Any) -> torch.Tensor:
+    """Return one KV head's part of the cache as [blocks, tokens, elements], in whichever order the build has them."""
+    cache: torch.Tensor = layer.kv_cache
+    if cache.dim() == 5:  # keys and values lie apart
+        cache = cache[0] if len(cache) == 2 else cache[:, 0]
+    return cache[:, 0] if cache.shape[1] == layer.num_kv_heads else cache[:, :, 0]
+
+
 def attend(layer: Any, metadata: Any, slots: np.ndarray, tokens: np.ndarray, positions: np.ndarray) -> list[Context]:
     """Store each token in its slot, and then read each request's context through its block table."""
-    cells = _Cells(layer.kv_cache[:, 0])
-    block_size = layer.kv_cache.shape[2]
+    keys = _first_head(layer)
+    cells, block_size = _Cells(keys), keys.shape[1]
     rows = [slice(start, stop) for start, stop in pairwise(metadata.query_start_loc.tolist())]
     padded = zip(rows, metadata.seq_lens.tolist(), metadata.block_table.numpy(), strict=False)
     requests = [(own, length, blocks) for own, length, blocks in padded if own.start < own.stop]
@@ -127,7 +135,8 @@ def recur(layer: Any, metadata: Any, tokens: np.ndarray, positions: np.ndarray) 
     has_window = has_state = [True] * len(others)
     if metadata.num_prefills:
         has_window = metadata.has_initial_state.tolist()
-        has_state = [*has_state, *metadata.prefill_has_initial_state.tolist()][-len(others) :]
+        of_prefills = getattr(metadata, "prefill_has_initial_state", metadata.has_initial_state)
+        has_state = [*has_state, *of_prefills.tolist()][-len(others) :]
     checkpoint = getattr(metadata, "checkpoint", None)  # a state from within a chunk, for the prefix cache
     for index, rows in enumerate(others):
         if len(rows):

@@ -1,14 +1,18 @@
 """The dry worker, made to serve: vLLM's own runner, sampler and drafter, around a symbolic model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import triton
+from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import utils
 
 from tqconf.emulation.interpreter import stop_checking_bounds
 from tqconf.outcomes.blame import subject_code
+from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.subjects.vllm.dry_worker import DryWorker, ShapesOnly, UntouchedMemory
 from tqconf.subjects.vllm.symbolic.model import SymbolicModel
 
@@ -38,21 +42,32 @@ class _WholePages:
         return launch if len(grid) == 3 else self._kernel[grid]
 
 
-class SymbolicWorker(DryWorker):
-    """An exception that is the emulation's own ends the server as a HarnessError, so that the build is not blamed."""
+@contextmanager
+def _step() -> Iterator[None]:
+    """End the server with a HarnessError if the emulation is at fault, so that its log does not blame the build."""
+    try:
+        with subject_code():
+            yield
+    except Violation as failure:
+        if "CUDA" in failure.message:
+            raise HarnessError(f"it needs a real GPU: {failure}") from failure
+        raise
 
+
+class SymbolicWorker(DryWorker):
     def init_device(self) -> None:
         UntouchedMemory().__enter__()  # type: ignore[no-untyped-call]  # for as long as this process lives
         stop_checking_bounds()
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel, so vLLM's PyTorch code does it
+        CUDAGraphWrapper.__call__ = lambda wrapper, *args, **kwargs: wrapper.runnable(*args, **kwargs)
         if hasattr(utils, "_zero_kv_blocks_kernel"):
             utils._zero_kv_blocks_kernel = _WholePages(utils._zero_kv_blocks_kernel)
         super().init_device()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        with subject_code():
+        with _step():
             return super().execute_model(*args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        with subject_code():
+        with _step():
             return super().sample_tokens(*args, **kwargs)
