@@ -112,10 +112,10 @@ def test_logprobs(score, found):
     assert aspects(exchange) == found
 
 
-def test_only_what_is_too_long_or_optional_may_be_refused():
+def test_only_what_is_too_long_may_be_refused():
     too_long = Request([20] * 16384, 1)
 
-    assert aspects(Exchange(too_long, refusal="400"), Exchange(copying(priority=1), refusal="400")) == []
+    assert aspects(Exchange(too_long, refusal="400")) == []
     assert aspects(Exchange(copying(), refusal="400"), answered(too_long, [20])) == ["limits", "limits"]
 
 

@@ -13,8 +13,6 @@ from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Request
 
 NEARBY = 16  # tokens: a wrong one that belongs so near its place is a slip of the stream, and not of the model
-# A server may decline these, as vLLM does priorities without its policy for them. The report then lists them.
-OPTIONAL_FIELDS = {"priority", "min_p", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"}
 _END_OF_TEXT = 0
 
 
@@ -178,7 +176,7 @@ def _check(exchange: Exchange, profile: Profile) -> None:
     request = exchange.request
     fits = len(request.context) < profile.context
     if exchange.refusal:
-        if fits and not request.fields.given().keys() & OPTIONAL_FIELDS:
+        if fits:
             raise Wrong(Aspect.LIMITS, exchange.refusal)
         return
     if not fits:

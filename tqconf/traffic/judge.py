@@ -16,9 +16,10 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.traffic.check import check
 from tqconf.traffic.findings import Aspect
 from tqconf.traffic.history import Exchange, History
+from tqconf.traffic.probe import profile_of
 from tqconf.traffic.schedule import SavedFailure, Schedule
 from tqconf.traffic.shrink import OutOfTime, shrink
-from tqconf.traffic.trial import Trial, profile_of
+from tqconf.traffic.trial import Trial
 
 SHRINKING_SECONDS = 120  # for all the failures of one server
 REPLAYS = 5  # of a saved failure
@@ -180,8 +181,8 @@ class Traffic:
             needed |= {"preemption": counters.preemptions, "eviction": trial.computed > profile.cache_tokens}
         if missing := [name for name, seen in needed.items() if not seen]:
             raise Inconclusive(f"the server's counters show no {' and no '.join(missing)}, so that is untested")
+        if not profile.preempts:
+            raise NotApplicable("the server preempts no request, so its requests were made to fit its cache")
         if not profile.can_run_short:
-            why = (
-                f"{profile.at_once} requests cannot outgrow its cache" if profile.preempts else "it preempts no request"
-            )
-            raise NotApplicable(f"the server never runs short of cache, since {why}")
+            sizes = f"it reports {profile.cache_tokens} tokens, for {counted(profile.at_once, 'request')} at once"
+            raise NotApplicable(f"traffic cannot run this cache short, so preemption is untested: {sizes}")

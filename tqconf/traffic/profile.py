@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Profile:
     fields: frozenset[str]  # of a request, which it takes
     context: int
-    cache_tokens: int
+    cache_tokens: int  # as it says. Older releases of vLLM understate a hybrid's, to less than one context.
     block: int = 16
     chunk: int = 2048
     at_once: int = 8  # requests that it runs side by side
@@ -28,4 +28,4 @@ class Profile:
     @property
     def can_run_short(self) -> bool:
         """Whether the requests that it runs side by side can clearly outgrow its cache."""
-        return self.preempts and (self.at_once - 1) * self.context > self.cache_tokens
+        return self.preempts and self.context <= self.cache_tokens < (self.at_once - 1) * self.context

@@ -31,10 +31,6 @@ def _throwing(request: Request, random: Random, **fields: Any) -> Request:
     return _with(replace(request, prompt=prompt, max_tokens=min(request.max_tokens, MOST_THROWS)), **fields)
 
 
-def _includes_stop(random: Random, profile: Profile) -> bool:
-    return random.random() < 0.3 and "include_stop_str_in_output" in profile.fields
-
-
 def plain(request: Request, random: Random, profile: Profile) -> Request:
     return request
 
@@ -52,7 +48,7 @@ def stop_string(request: Request, random: Random, profile: Profile) -> Request:
     near_miss = profile.separator.join([random.choice(names), name_of(FILLERS[0])])
     is_unique = text.count(stop) == 1 and near_miss not in text  # a name can be the start of a longer one
     stops = [near_miss, stop] if is_unique else None
-    return _with(request, stop=stops, include_stop_str_in_output=_includes_stop(random, profile))
+    return _with(request, stop=stops)
 
 
 def stop_string_too_early(request: Request, random: Random, profile: Profile) -> Request:
@@ -62,7 +58,12 @@ def stop_string_too_early(request: Request, random: Random, profile: Profile) ->
 
 def stop_token(request: Request, random: Random, profile: Profile) -> Request:
     stop = random.choice(continuation(request.prompt, request.max_tokens))
-    return _with(request, stop_token_ids=[stop], include_stop_str_in_output=_includes_stop(random, profile))
+    return _with(request, stop_token_ids=[stop])
+
+
+def stop_included(request: Request, random: Random, profile: Profile) -> Request:
+    stopped = random.choice([stop_string, stop_string, stop_token])(request, random, profile)
+    return _with(stopped, include_stop_str_in_output=True)
 
 
 def min_tokens(request: Request, random: Random, profile: Profile) -> Request:
@@ -211,7 +212,16 @@ def hang_up_unanswered(request: Request, random: Random, profile: Profile) -> Re
     return replace(_throwing(request, random), max_tokens=endless, hang_up_after_seconds=seconds)
 
 
-OF_ANSWERS: list[Style] = [siblings, stop_string, stop_string_too_early, stop_token, token_ids, echo, truncated]
+OF_ANSWERS: list[Style] = [
+    siblings,
+    stop_string,
+    stop_string_too_early,
+    stop_token,
+    stop_included,
+    token_ids,
+    echo,
+    truncated,
+]
 OF_LOGITS: list[Style] = [
     *(sampled, nearly_greedy, sampled_siblings, top_k, top_p, min_p, min_tokens),
     *(frequency_penalty, penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty),

@@ -6,65 +6,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from tqconf.canaries.tasks import copy_task
-from tqconf.e2e.copying import assert_copies
-from tqconf.e2e.prefix_hits import block_tokens
-from tqconf.e2e.server_under_test import ServerUnderTest, passing
-from tqconf.outcomes.errors import HarnessError, Inconclusive, Violation
-from tqconf.servers.api import Counters, Reply
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.servers.api import Counters
 from tqconf.traffic import generate, styles
 from tqconf.traffic.check import check
 from tqconf.traffic.findings import Aspect, Finding
 from tqconf.traffic.history import History
 from tqconf.traffic.profile import Profile
-from tqconf.traffic.schedule import Fields, Schedule
+from tqconf.traffic.schedule import Schedule
 from tqconf.traffic.send import Sender
 
 LEAST_PREEMPTIONS = 2
 MOST_CROWDS = 8  # that are sent to get those
-USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
-LEAST_ROOM = 90  # tokens for each request
 PROGRESS_SECONDS = 30
-
-
-def _first_answer(served: ServerUnderTest) -> Reply:
-    """Have a few words copied. A server that cannot even do that fails here, with the usual diagnosis."""
-    task = copy_task(24, 12, "traffic")
-    try:
-        return assert_copies(served, task)[0]
-    except Violation as failure:
-        if served.spec.is_emulated and served.ask_control(passing(lambda one: assert_copies(one, task))) is not True:
-            what = "this build serves nothing with its GPU emulated, which may be the emulation's fault"
-            raise Inconclusive(f"{what}, so run it on a GPU: {failure}") from None
-        raise
-
-
-def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
-    reply = _first_answer(served)
-    client, settings, engine = served.http_client(), served.settings, served.engine
-    info = client.info()
-    separator = " " if " " in reply.text.strip() else ""
-    fields = vars(Fields()).keys() & engine.fields_offered(client.transport)
-    caches_prefixes = settings.caches_prefixes and info.caches_prefixes
-    profile = Profile(
-        fields=frozenset(fields if separator else fields - {"bad_words"}),  # that tokenizer cannot read its own words
-        context=served.context_length(),
-        cache_tokens=served.cache_tokens()[0] or served.context_length(),
-        block=info.block_tokens or Profile.block,
-        chunk=settings.chunk,
-        at_once=min(info.slots or settings.most_requests or USUAL_AT_ONCE, MOST_AT_ONCE),
-        drafts=settings.drafts if settings.speculation else 0,
-        has_links=served.canary.has_links,
-        separator=separator,
-        is_fast=is_fast,
-        preempts=engine.preempts,
-        penalizes_prompt=engine.penalizes_prompt,
-        drafts_well=settings.speculation in (*served.canary.family.drafters, *engine.eager_drafters),
-        hit_block=block_tokens(served) if caches_prefixes else None,
-    )
-    if profile.longest < LEAST_ROOM:
-        raise Inconclusive(f"each request has room for only {profile.longest} tokens: give the server a longer context")
-    return profile
 
 
 @dataclass(frozen=True)

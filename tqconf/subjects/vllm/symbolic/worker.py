@@ -36,10 +36,11 @@ class _WholePages:
         self._kernel = kernel
 
     def __getitem__(self, grid: tuple[int, ...]) -> Any:
-        def launch(*args: Any, BLOCK_SIZE: int) -> None:
-            self._kernel[grid[0], grid[1], 1](*args, BLOCK_SIZE=triton.next_power_of_2(BLOCK_SIZE * grid[2]))
+        def launch(*args: Any, BLOCK_SIZE: int, **_: Any) -> None:
+            if len(grid) == 3:  # blocks, layers and parts of a page. Any other is left out: symbols need no zeroes.
+                self._kernel[grid[0], grid[1], 1](*args, BLOCK_SIZE=triton.next_power_of_2(BLOCK_SIZE * grid[2]))
 
-        return launch if len(grid) == 3 else self._kernel[grid]
+        return launch
 
 
 @contextmanager
