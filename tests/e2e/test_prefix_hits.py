@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tqconf.e2e.built_in import canary_server
-from tqconf.e2e.prefix_hits import least_hit
+from tqconf.e2e.prefix_hits import block_tokens, least_hit
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.servers.api import ServerInfo
 
@@ -27,4 +27,6 @@ def test_whole_blocks_are_enough_and_none_is_not(kind, speculation, reported_blo
         SimpleNamespace(get=lambda spec: client), canary_server(kind, "4bit_nc", 16384, speculation)
     )
 
-    assert 0 < least_hit(served, 12_001) <= (12_000 // block - dropped_blocks) * block
+    least = least_hit(12_001, block_tokens(served), speculates=bool(speculation))
+
+    assert 0 < least <= (12_000 // block - dropped_blocks) * block
