@@ -12,7 +12,15 @@ from tqconf.traffic.judge import Traffic
 pytestmark = [needs(Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)), judges_deployments]
 ANSWERS = [Aspect.TOKENS, Aspect.STREAM, Aspect.STATE, Aspect.ONE_TOKEN_PROMPT]
 FIELDS = [Aspect.ENDING, Aspect.SAMPLING, Aspect.PENALTIES, Aspect.BIAS, Aspect.GRAMMAR, Aspect.LOGPROBS]
-BOOKKEEPING = [Aspect.LIMITS, Aspect.USAGE, Aspect.PREFIX_HITS, Aspect.SALT, Aspect.DRAFTS, Aspect.IDLE]
+BOOKKEEPING = [
+    Aspect.LIMITS,
+    Aspect.USAGE,
+    Aspect.PREFIX_HITS,
+    Aspect.SHARED_PREFIX,
+    Aspect.SALT,
+    Aspect.DRAFTS,
+    Aspect.IDLE,
+]
 
 
 @requirement("E2E-25")

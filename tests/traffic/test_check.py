@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.traffic.histories import answered, aspects
+from tests.traffic.histories import DENSE, HYBRID, answered, aspects
 from tqconf.canaries import dice
 from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.tasks import copy_task
@@ -146,3 +146,22 @@ def test_request_of_a_client_that_has_left_has_to_end(generated, found):
     left = Exchange(replace(throwing(4000), hang_up_after_seconds=0.1))
 
     assert aspects(left, counted=Counters(generated=generated)) == found
+
+
+@pytest.mark.parametrize(("accepted", "found"), [(32, []), (20, ["drafts"])])
+def test_known_drafts_of_requests_side_by_side(accepted, found):
+    """No word's id divides by four, so each of the 12 steps gets all three drafts accepted, but for the last ones."""
+    words = list(range(5001, 5200, 4))[:25]
+    both = [answered(Request([filler, *words, 21, words[0]], 24)) for filler in (20, 22)]
+
+    assert aspects(*both, profile=replace(HYBRID, known_drafts=True), counted=Counters(36, accepted)) == found
+
+
+@pytest.mark.parametrize(("hit", "found"), [(9984, []), (0, ["prefix_hits"])])
+def test_eviction_takes_the_end_of_a_prompt_first(hit, found):
+    long, other = (Request(copy_task(length, 4, 0).prompt, 4) for length in (16000, 10000))
+    counted = [Counters(), Counters(), Counters(cached=hit)]
+
+    sent = [answered(request, counted=each) for request, each in zip([long, other, long], counted, strict=True)]
+
+    assert aspects(*sent, profile=DENSE) == found

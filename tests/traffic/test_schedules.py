@@ -20,8 +20,9 @@ TWENTY = Schedule([[Request([20 + number], 1)] for number in range(20)], clients
 
 def schedules(profile, seed):
     mixed = [generate.mixed(profile, seed, chosen) for chosen in (styles.MIXED, styles.HANGING_UP)]
-    kinds = [generate.alone, generate.short_prompts, generate.sharing] + [generate.crowded] * profile.can_run_short
-    return [*mixed, *(kind(profile, seed) for kind in kinds)]
+    kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
+    crowds = [generate.crowded(profile, seed, late=late) for late in (False, True) if profile.can_run_short]
+    return [*mixed, *crowds, *(kind(profile, seed) for kind in kinds)]
 
 
 @pytest.mark.parametrize(

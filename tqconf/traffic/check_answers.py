@@ -1,7 +1,7 @@
 """Check one request's answers, token by token and then how they end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE, name_of, tokens_in
@@ -138,10 +138,11 @@ def _check_scores(scores: dict[int, float], last: int, token: int, top: int, whe
             raise Wrong(Aspect.LOGPROBS, f"{where} gives {name_of(die)} {scores[die]:.2f}, and not {right[die]:.2f}")
 
 
-def _check_logprobs(choice: Choice, said: list[int], request: Request) -> None:
+def _check_logprobs(choice: Choice, said: list[int], made: int, request: Request) -> None:
     fields, prompt = request.fields, request.context
     if fields.logprobs is not None and prompt[-1] in DICE:
-        if [token for text, _ in choice.logprobs for token in tokens_in(text)] != said:
+        scored = [token for text, _ in choice.logprobs for token in tokens_in(text)]
+        if scored[: len(said)] != said or len(scored) > made:  # a stop that is not shown may be scored
             raise Wrong(
                 Aspect.LOGPROBS, f"its {len(choice.logprobs)} scored tokens are not the {len(said)} of its text"
             )
@@ -159,43 +160,38 @@ def _check_logprobs(choice: Choice, said: list[int], request: Request) -> None:
                 _check_scores(scores, prompt[place - 1], prompt[place], fields.prompt_logprobs, where)
 
 
-def _check_usage(exchange: Exchange, made: int, profile: Profile) -> None:
+def _check_usage(exchange: Exchange, read: int, made: int, profile: Profile) -> None:
     """A stop string is found in the text, so the rest of that step's tokens may have been counted by then."""
-    request, usage = exchange.request, exchange.usage
-    spare = profile.drafts if request.fields.stop else 0
-    prompt, completion = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    if prompt != len(request.context) or completion not in range(made, made + spare + 1):
-        raise Wrong(
-            Aspect.USAGE, f"its usage is {prompt} and {completion} tokens, and not {len(request.context)} and {made}"
-        )
-    if usage.get("total_tokens") != prompt + completion:
-        raise Wrong(Aspect.USAGE, f"its total of {usage.get('total_tokens')} tokens is not {prompt} plus {completion}")
+    spare = profile.drafts if exchange.request.fields.stop else 0
+    prompt, completion, total = (exchange.usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total"))
+    if prompt != read or completion not in range(made, made + spare + 1):
+        raise Wrong(Aspect.USAGE, f"its usage is {prompt} and {completion} tokens, and not {read} and {made}")
+    if total != read + (completion or 0):
+        raise Wrong(Aspect.USAGE, f"its total of {total} tokens is not {prompt} plus {completion}")
 
 
 def _check(exchange: Exchange, profile: Profile) -> None:
-    request = exchange.request
+    request, fields = exchange.request, exchange.request.fields
     fits = len(request.context) < profile.context
+    if fits == bool(exchange.refusal):
+        raise Wrong(Aspect.LIMITS, exchange.refusal or f"it is served in a context of {profile.context} tokens")
     if exchange.refusal:
-        if fits:
-            raise Wrong(Aspect.LIMITS, exchange.refusal)
         return
-    if not fits:
-        raise Wrong(Aspect.LIMITS, f"it is served in a context of {profile.context} tokens")
-    expected = _Expected(request, profile)
-    answers = [(choice, said_in(choice, request)) for choice in exchange.choices.values()]
-    for _, said in answers:
-        _check_tokens(said, expected)
-    if request.hangs_up:
-        return
-    if sorted(exchange.choices) != list(range(request.fields.n)):
+    parts = [replace(request, prompt=prompt) for prompt in [request.prompt, *(fields.more_prompts or [])]]
+    if not request.hangs_up and sorted(exchange.choices) != list(range(len(parts) * fields.n)):
         raise Wrong(Aspect.ENDING, f"its answers have the numbers {sorted(exchange.choices)}")
     made = 0
-    for choice, said in answers:
-        made += _check_ending(choice, said, expected)
-        if request.fields.return_token_ids and choice.token_ids != said:
-            raise Wrong(Aspect.STREAM, f"its {len(choice.token_ids)} token ids are not the {len(said)} of its text")
-        _check_logprobs(choice, said, request)
-    _check_usage(exchange, made, profile)
+    for index, choice in exchange.choices.items():
+        part = parts[index // fields.n % len(parts)]
+        said, expected = said_in(choice, part), _Expected(part, profile)
+        _check_tokens(said, expected)
+        if not request.hangs_up:
+            made += (own := _check_ending(choice, said, expected))
+            if fields.return_token_ids and choice.token_ids != said:
+                raise Wrong(Aspect.STREAM, f"its {len(choice.token_ids)} token ids are not the {len(said)} of its text")
+            _check_logprobs(choice, said, own, part)
+    if not request.hangs_up:
+        _check_usage(exchange, sum(len(part.context) for part in parts), made, profile)
 
 
 def check_answers(exchange: Exchange, profile: Profile) -> Iterator[Finding]:

@@ -23,6 +23,7 @@ class Aspect(Enum):
     LIMITS = "wrong-refusal", "A request that fits is refused, or one that does not is served"
     USAGE = "wrong-usage", "The count of tokens that a client is billed for is wrong"
     PREFIX_HITS = "prefix-hit-lost", "A conversation's past is computed again at each turn"
+    SHARED_PREFIX = "shared-prefix-lost", "A system prompt that requests share is computed again for each"
     SALT = "salt-ignored", "One tenant can tell from the prefix cache what another has asked"
     DRAFTS = "drafts-stop", "Speculation stops paying, so the server is slow"
     IDLE = "not-idle", "Requests that have ended keep their memory or go on running, until the server stalls"

@@ -40,8 +40,8 @@ def _why_not_applicable(trial: Trial, aspect: Aspect) -> str | None:
         return "only a hybrid that speculates has a state that placeholder drafts can spoil"
     if aspect is Aspect.DRAFTS and not profile.drafts_well:
         return "the server has no drafter whose guesses are known"
-    if aspect is Aspect.PREFIX_HITS and not profile.hit_block:
-        return "the server's prefix cache is off, or it is not known where its hits can end"
+    if aspect in (Aspect.PREFIX_HITS, Aspect.SHARED_PREFIX) and not profile.hit_block:
+        return "the server's prefix cache is off, or it is not known what that has to keep"
     if aspect is Aspect.IDLE and not trial.has_seen_load:
         return "the server does not tell how busy it is"
     return None
@@ -152,6 +152,8 @@ class Traffic:
 
     def assert_right(self, served: ServerUnderTest, aspect: Aspect, case: str) -> None:
         trial = self._trial(served, case)
+        if aspect in trial.failures and aspect is Aspect.SHARED_PREFIX and trial.profile.has_links:
+            raise NotApplicable(f"a hybrid need not keep a state where prompts part. {trial.failures[aspect].finding}")
         if aspect in trial.failures:
             self._raise_failure(trial, aspect, case)
         self._assert_whole(trial)

@@ -7,6 +7,7 @@ from tqconf.e2e.prefix_hits import block_tokens
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.api import Reply
+from tqconf.servers.engines.base import Recipe
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Fields, Request, Schedule
 from tqconf.traffic.send import Sender
@@ -50,7 +51,8 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
     separator = " " if " " in reply.text.strip() else ""
     offered = vars(Fields()).keys() & engine.fields_offered(client.transport)
     offered -= set() if separator else {"bad_words"}  # that tokenizer cannot read its own words
-    caches_prefixes = settings.caches_prefixes and info.caches_prefixes
+    has_one_cache = isinstance(served.spec.source, Recipe) and settings.gpus == 1  # replicas would take turns
+    caches_prefixes = settings.caches_prefixes and info.caches_prefixes and has_one_cache
     profile = Profile(
         fields=frozenset(offered - _declined(served, offered)),
         context=served.context_length(),
@@ -65,6 +67,7 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
         preempts=engine.preempts,
         penalizes_prompt=engine.penalizes_prompt,
         drafts_well=settings.speculation in (*served.canary.family.drafters, *engine.eager_drafters),
+        known_drafts=(served.canary.kind, settings.speculation) == ("hybrid", "mtp"),
         hit_block=block_tokens(served) if caches_prefixes else None,
     )
     if profile.longest < LEAST_ROOM:

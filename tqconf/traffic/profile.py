@@ -18,6 +18,7 @@ class Profile:
     preempts: bool = True  # otherwise its requests have to fit its cache all at once
     penalizes_prompt: bool = False  # whether the frequency and presence penalties count the prompt's tokens too
     drafts_well: bool = False  # whether its drafter is known to be right for most words
+    known_drafts: bool = False  # whether that is the hybrid's MTP head, whose every draft is known
     hit_block: int | None = None  # the distance between the ends of two prefix hits, if that is known
 
     @property

@@ -23,6 +23,7 @@ Seconds = Annotated[float, pydantic.Field(ge=0, le=60)]
 class Fields:
     """The optional fields of a request, under vLLM's names. Each default is the value that changes nothing."""
 
+    more_prompts: list[list[Token]] | None = None  # they go into `prompt`, which is then a list of prompts
     stream: bool = False
     stream_interval: int | None = None
     n: pydantic.PositiveInt = 1
@@ -53,6 +54,10 @@ class Fields:
     def given(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""
         return {name: value for name, value in vars(self).items() if value != getattr(Fields, name)}
+
+    def has_only(self, *names: str) -> bool:
+        """Tell whether no other field is given that could change the answer."""
+        return self.given().keys() <= {"stream", *names}
 
 
 @pydantic.with_config(_STRICT)

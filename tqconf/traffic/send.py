@@ -50,7 +50,8 @@ class Sender:
     def _body(self, request: Request) -> dict[str, Any]:
         fields = self._engine.spell_fields(vars(request.fields) | {"max_tokens": request.max_tokens})
         usage = {"stream_options": {"include_usage": True}} if request.fields.stream else {}
-        return {"model": self._client.info().model, "prompt": request.prompt, **fields, **usage}
+        prompt = [request.prompt, *more] if (more := fields.pop("more_prompts", None)) else request.prompt
+        return {"model": self._client.info().model, "prompt": prompt, **fields, **usage}
 
     def _read(self, exchange: Exchange, events: Iterable[dict[str, Any]]) -> None:
         enough = exchange.request.hang_up_after_tokens

@@ -14,6 +14,7 @@ from tqconf.canaries.dice import logits_after
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE, FILLERS, name_of
 from tqconf.traffic.profile import Profile
+from tqconf.traffic.prompts import Turn, prompt_of
 from tqconf.traffic.schedule import Request
 
 Style = Callable[[Request, Random, Profile], Request]
@@ -39,16 +40,26 @@ def siblings(request: Request, random: Random, profile: Profile) -> Request:
     return _with(request, n=min(random.randint(2, 3), profile.at_once), temperature=0.6, top_k=1)
 
 
-def stop_string(request: Request, random: Random, profile: Profile) -> Request:
-    """Stop at one or two tokens. Another stop string only begins like the answer, so its start must not get lost."""
+def stop_string(request: Request, random: Random, profile: Profile, tokens: int = 1) -> Request:
+    """Stop at some tokens. Of the other stop strings, one is shorter, and one only begins like the answer."""
     names = [name_of(token) for token in continuation(request.prompt, request.max_tokens)]
     text = profile.separator.join(names)
-    at = random.randrange(1, len(names) - 3)
-    stop = profile.separator.join(names[at : at + random.randint(1, 2)])
-    near_miss = profile.separator.join([random.choice(names), name_of(FILLERS[0])])
-    is_unique = text.count(stop) == 1 and near_miss not in text  # a name can be the start of a longer one
-    stops = [near_miss, stop] if is_unique else None
-    return _with(request, stop=stops)
+    at = random.randrange(1, len(names) - tokens - 1)
+    stop = profile.separator.join(names[at : at + tokens])
+    absent = name_of(FILLERS[-1])
+    near_miss = profile.separator.join([random.choice(names), absent])
+    is_unique = text.count(stop) == 1 and absent not in text  # a name can be the start of a longer one
+    return _with(request, stop=[near_miss, stop, absent] if is_unique else None)
+
+
+def stop_string_across_steps(request: Request, random: Random, profile: Profile) -> Request:
+    """A stream has to hold back the start of this one."""
+    return _with(stop_string(request, random, profile, tokens=5), stream=True)
+
+
+def several_prompts(request: Request, random: Random, profile: Profile) -> Request:
+    other, _ = prompt_of([Turn(random.getrandbits(32), 0, request.max_tokens)])
+    return _with(request, more_prompts=[other], n=min(2, profile.at_once), temperature=0.6, top_k=1, stream=True)
 
 
 def stop_string_too_early(request: Request, random: Random, profile: Profile) -> Request:
@@ -81,6 +92,10 @@ def nearly_greedy(request: Request, random: Random, profile: Profile) -> Request
 
 def sampled_siblings(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, temperature=1.0, n=min(2, profile.at_once), seed=random.choice([None, 7]))
+
+
+def seeded(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(Request(list(DICE), 12), temperature=1.0, seed=11)
 
 
 def top_k(request: Request, random: Random, profile: Profile) -> Request:
@@ -157,6 +172,17 @@ def logprobs(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, logprobs=random.randint(1, 4), temperature=random.choice([0, 1.0]))
 
 
+def logprobs_of_a_cut(request: Request, random: Random, profile: Profile) -> Request:
+    """They are the model's own, whatever the sampler does to its logits afterwards."""
+    return _throwing(request, random, logprobs=3, temperature=0.5, top_k=2)
+
+
+def with_a_past(request: Request, random: Random, profile: Profile) -> Request:
+    """Have all that depends on where the prompt ends and on what the answer has said, which a preemption must keep."""
+    request = penalty_against_bias(request, random, profile)
+    return _with(request, stop_token_ids=random.sample(DICE, 2), min_tokens=request.max_tokens - 6, logprobs=1)
+
+
 def scored_prompt(request: Request, random: Random, profile: Profile) -> Request:
     half = len(request.prompt) // 2
     prompt = [*request.prompt[:half], *random.choices(DICE, k=half)]
@@ -165,7 +191,7 @@ def scored_prompt(request: Request, random: Random, profile: Profile) -> Request
 
 def scored_prompt_in_a_crowd(request: Request, random: Random, profile: Profile) -> Request:
     """vLLM scores the other prompts of that step too, which would take a slow server minutes."""
-    return scored_prompt(request, random, profile) if profile.is_fast else logprobs(request, random, profile)
+    return scored_prompt(request, random, profile) if profile.is_fast else request
 
 
 def token_ids(request: Request, random: Random, profile: Profile) -> Request:
@@ -212,20 +238,11 @@ def hang_up_unanswered(request: Request, random: Random, profile: Profile) -> Re
     return replace(_throwing(request, random), max_tokens=endless, hang_up_after_seconds=seconds)
 
 
-OF_ANSWERS: list[Style] = [
-    siblings,
-    stop_string,
-    stop_string_too_early,
-    stop_token,
-    stop_included,
-    token_ids,
-    echo,
-    truncated,
-]
-OF_LOGITS: list[Style] = [
-    *(sampled, nearly_greedy, sampled_siblings, top_k, top_p, min_p, min_tokens),
+MIXED: list[Style] = [
+    *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long),
+    *(stop_string, stop_string_across_steps, stop_string_too_early, stop_token, stop_included, min_tokens),
+    *(sampled, nearly_greedy, sampled_siblings, seeded, seeded, top_k, top_p, min_p),
     *(frequency_penalty, penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty),
-    *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, scored_prompt_in_a_crowd),
+    *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, logprobs_of_a_cut, scored_prompt_in_a_crowd),
 ]
-MIXED: list[Style] = [*OF_ANSWERS, *OF_LOGITS, salted, urgent, too_long, plain, plain, siblings]
 HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up]

@@ -17,8 +17,7 @@ from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Schedule
 from tqconf.traffic.send import Sender
 
-LEAST_PREEMPTIONS = 2
-MOST_CROWDS = 8  # that are sent to get those
+MOST_CROWDS = 4  # of each kind, until one brings a preemption
 PROGRESS_SECONDS = 30
 
 
@@ -76,14 +75,18 @@ class Trial:
     def _round(self, seeds: Iterator[int]) -> Iterator[Schedule]:
         """Yield one schedule of each kind. Hanging up comes last, since a server that mishandles it soon stalls."""
         profile = self.profile
-        yield generate.alone(profile, next(seeds))
+        yield generate.reusing(profile, next(seeds))
+        yield generate.long_prompts(profile, next(seeds))
+        if profile.known_drafts:
+            yield generate.drafting(profile, next(seeds))
         yield generate.short_prompts(profile, next(seeds))
         yield generate.sharing(profile, next(seeds))
         yield generate.mixed(profile, next(seeds), styles.MIXED)
-        enough = self.counted.preemptions + LEAST_PREEMPTIONS
-        for seed in list(islice(seeds, MOST_CROWDS)):
-            if profile.can_run_short and self.counted.preemptions < enough:
-                yield generate.crowded(profile, seed)
+        for late in (False, True) if profile.can_run_short else ():
+            before = self.counted.preemptions
+            for seed in list(islice(seeds, MOST_CROWDS)):
+                if self.counted.preemptions == before:
+                    yield generate.crowded(profile, seed, late=late)
         self.is_whole = True
         yield generate.mixed(profile, next(seeds), styles.HANGING_UP)
 

@@ -347,7 +347,7 @@ class Vllm(ServingEngine):
 
     def fields_offered(self, transport: Transport) -> set[str]:
         schemas = transport.optional_json("/openapi.json").get("components", {}).get("schemas", {})
-        return set(schemas.get("CompletionRequest", {}).get("properties", _FIELDS_OF_EVERY_RELEASE))
+        return {*schemas.get("CompletionRequest", {}).get("properties", _FIELDS_OF_EVERY_RELEASE), "more_prompts"}
 
     def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         spelled = {name: value for name, value in fields.items() if value is not None}
