@@ -53,7 +53,7 @@ def add_remedies(report: Report, inputs: DeploymentInputs, commands: Commands, a
             cases_passed=results.passed,
             still_open=[*results.why_inconclusive, *questions(variant, results), *lasting],
         )
-        for variant, results in find_remedies(inputs, given, arguments).items()
+        for variant, results in find_remedies(inputs, given, arguments, emulated=report.scope.emulated).items()
     }
     ranked = sorted(remedies, key=lambda variant: len(remedies[variant].still_open))
     report.deployment.remedies = [remedies[variant] for variant in ranked]

@@ -63,10 +63,12 @@ def _search_flags(
     return found
 
 
-def find_remedies(inputs: DeploymentInputs, verdict: VariantResults, arguments: list[str]) -> Remedies:
+def find_remedies(
+    inputs: DeploymentInputs, verdict: VariantResults, arguments: list[str], *, emulated: bool
+) -> Remedies:
     """Return the verified changes that keep a quantized cache: those with the fewest flags first, another backend last.
 
-    A change of variables takes a process of its own, which runs beside the search unless both have to serve.
+    A change of variables takes a process of its own, which runs beside the search unless both need the GPU.
     """
     recipe = inputs.recipe
     offered = [workaround for workaround in workarounds_of(recipe) if workaround.setting != FEATURES[0]]
@@ -80,7 +82,7 @@ def find_remedies(inputs: DeploymentInputs, verdict: VariantResults, arguments: 
         verified = [_verify([variant], verdict, arguments, other_kernels=True) for variant in of_variables]
         return {variant: judgement for one in verified for variant, judgement in one.items()}
 
-    serves = any(result.is_served for result in verdict.results)
+    serves = not emulated and any(result.is_served for result in verdict.results)
     with ThreadPoolExecutor(1) as pool:  # the search stays in the main thread, which is the one that sees an interrupt
         beside = None if serves else pool.submit(verify_variables)
         try:

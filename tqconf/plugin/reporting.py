@@ -113,10 +113,11 @@ class Reporter:
                 self._results[report.nodeid] = Result(**fields)
 
     def _quantization(self) -> Quantization | None:
-        """Say whether the run showed that its server's cache is quantized. None if it served nothing, or variants."""
+        """Say whether the run showed that its server's cache is quantized. None if it served no model, or variants."""
         results = self._report.results
         showing = [id for id, requirement in requirements().items() if requirement.shows_quantization]
-        if self._config.option.tq_change or not any(result.is_served for result in results):
+        is_symbolic = any(server.is_emulated for server in self._run.servers)
+        if self._config.option.tq_change or is_symbolic or not any(result.is_served for result in results):
             return None
         if any(result.requirement in showing and result.outcome == "passed" for result in results):
             return "shown"

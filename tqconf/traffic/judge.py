@@ -44,7 +44,7 @@ def _why_not_applicable(trial: Trial, aspect: Aspect) -> str | None:
         return "the server's prefix cache is off, or it is not known what that has to keep"
     if aspect is Aspect.IDLE and not trial.has_seen_load:
         return "the server does not tell how busy it is"
-    return None
+    return trial.lacks.get(aspect)
 
 
 @dataclass
@@ -147,13 +147,11 @@ class Traffic:
 
     def _assert_whole(self, trial: Trial) -> None:
         if not trial.is_whole:
-            finding = trial.failures[Aspect.IDLE].finding
-            raise Violation(finding.aspect.symptom, f"the traffic could not go on. {finding}")
+            finding = list(trial.failures.values())[-1].finding
+            raise Violation(finding.aspect.symptom, f"the traffic ended early. {finding}")
 
     def assert_right(self, served: ServerUnderTest, aspect: Aspect, case: str) -> None:
         trial = self._trial(served, case)
-        if aspect in trial.failures and aspect is Aspect.SHARED_PREFIX and trial.profile.has_links:
-            raise NotApplicable(f"a hybrid need not keep a state where prompts part. {trial.failures[aspect].finding}")
         if aspect in trial.failures:
             self._raise_failure(trial, aspect, case)
         self._assert_whole(trial)

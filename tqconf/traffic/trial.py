@@ -33,6 +33,7 @@ class Trial:
     served: ServerUnderTest
     profile: Profile
     failures: dict[Aspect, Failure] = field(default_factory=dict)  # the first of each aspect
+    lacks: dict[Aspect, str] = field(default_factory=dict)  # optional features
     crash: tuple[Violation, Schedule] | None = None
     is_whole: bool = False  # whether every kind of schedule was sent
     requests: int = 0
@@ -61,7 +62,7 @@ class Trial:
             self.most_together = max(self.most_together, together)
 
     def run(self, schedule: Schedule) -> bool:
-        """Send a schedule and check it. Tell whether the server is fit to go on."""
+        """Send a schedule and check it. Tell whether to go on: a server that leaks would soon stall."""
         try:
             schedule, history = self.send(schedule)
         except Violation as violation:
@@ -69,17 +70,21 @@ class Trial:
             return False
         self._tally(history)
         for finding in check(history, self.profile):
-            self.failures.setdefault(finding.aspect, Failure(finding, schedule, history))
-        return Aspect.IDLE not in self.failures
+            if finding.aspect is Aspect.SHARED_PREFIX and self.profile.has_links:
+                self.lacks[finding.aspect] = f"a hybrid need not keep a state where prompts part. {finding}"
+            else:
+                self.failures.setdefault(finding.aspect, Failure(finding, schedule, history))
+        is_settled = self.failures and not self.served.spec.explains_failures  # one failure is enough for a variant
+        return not (is_settled or Aspect.IDLE in self.failures)
 
     def _round(self, seeds: Iterator[int]) -> Iterator[Schedule]:
         """Yield one schedule of each kind. Hanging up comes last, since a server that mishandles it soon stalls."""
         profile = self.profile
+        yield generate.short_prompts(profile, next(seeds))
         yield generate.reusing(profile, next(seeds))
         yield generate.long_prompts(profile, next(seeds))
         if profile.known_drafts:
             yield generate.drafting(profile, next(seeds))
-        yield generate.short_prompts(profile, next(seeds))
         yield generate.sharing(profile, next(seeds))
         yield generate.mixed(profile, next(seeds), styles.MIXED)
         for late in (False, True) if profile.can_run_short else ():
