@@ -1,6 +1,7 @@
 """A canary copies its prompt. Every token has one right answer, by a wide margin."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -8,10 +9,11 @@ from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.tasks import Task, copy_task, edge_task, hop_task, longest_prompt, poison_prompt, short_task
 from tqconf.canaries.vocabulary import POISON
 from tqconf.e2e.copying import (
+    all_right,
     assert_copies,
     assert_copies_together,
     assert_copies_with_prefix_hits,
-    assert_long_prompt_can_join,
+    joining,
     one_by_one,
 )
 from tqconf.e2e.prefix_hits import assert_repeats_hit
@@ -146,7 +148,20 @@ def test_requests_side_by_side(served: ServerUnderTest, seed: int) -> None:
 @needs(Need.HTTP_SERVER, Need.MAY_CRASH)
 @judges_deployments
 def test_long_prompt_joins_a_running_request(served: ServerUnderTest, seed: int) -> None:
-    assert_long_prompt_can_join(served, seed)
+    """For one step, the batch's longest request has no context while another has."""
+    unit = min(served.context_length() // 8, 256)
+    running, prompt = copy_task(unit + 3, unit, seed), copy_task(3 * unit, 8, seed)
+
+    try:
+        assert_copies_together(served, running, prompt)
+    except Violation as violation:
+        beside_short = [running, copy_task(16, 8, seed)]
+        if violation.symptom != "wrong-in-a-batch":
+            raise
+        if not all_right(beside_short, joining(served.connect(), beside_short)):
+            raise
+        message = f"{violation.message}, and beside a shorter prompt"
+        raise replace(violation, symptom="batch-drops-context", message=message) from None
 
 
 def repeated_length(served: ServerUnderTest) -> int:

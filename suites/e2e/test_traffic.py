@@ -1,15 +1,21 @@
 """Generated traffic. A server is put under it once, and each case judges one aspect of what came back."""
 
+from contextlib import suppress
+
 import pytest
 
-from tqconf.e2e.copying import assert_long_prompt_can_join
+from tqconf.e2e.bursts import assert_right_in_bursts
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import NotApplicable
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.spec.needs import MinContext, Need
 from tqconf.traffic.findings import Aspect
 from tqconf.traffic.judge import Traffic
 
-pytestmark = [needs(Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)), judges_deployments]
+pytestmark = [
+    needs(Need.CANARY, Need.DICE, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)),
+    judges_deployments,
+]
 ANSWERS = [Aspect.TOKENS, Aspect.STREAM, Aspect.STATE, Aspect.ONE_TOKEN_PROMPT]
 FIELDS = [Aspect.ENDING, Aspect.SAMPLING, Aspect.PENALTIES, Aspect.BIAS, Aspect.GRAMMAR, Aspect.LOGPROBS]
 BOOKKEEPING = [
@@ -31,8 +37,9 @@ def test_traffic_runs_the_cache_short(served: ServerUnderTest, traffic: Traffic,
 @requirement("E2E-25")
 @pytest.mark.parametrize("aspect", ANSWERS)
 def test_answers_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
-    if aspect is Aspect.TOKENS and served.settings.batches and traffic.is_fast and not traffic.saved:
-        assert_long_prompt_can_join(served, traffic.seed)  # a known fault on a GPU, which traffic meets by chance
+    if aspect is Aspect.TOKENS and traffic.is_fast and not traffic.saved:
+        with suppress(NotApplicable):  # traffic meets a known fault of this kind by chance, and could not name it
+            assert_right_in_bursts(served, traffic.seed)
 
     traffic.assert_right(served, aspect, case_id)
 

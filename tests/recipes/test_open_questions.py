@@ -188,7 +188,7 @@ def test_log_is_of_another_build_unless_it_states_this_version():
     ("flags", "names_a_target", "ran", "fault"),
     [
         (MTP, True, [], "one-token-prompt-keeps-placeholders"),
-        (MTP, True, ["suites/e2e/test_one_token_prompt.py::test_prompt_of_one_token_joins_verify_steps[a]"], None),
+        (MTP, True, ["suites/e2e/test_traffic.py::test_answers_under_traffic[a]"], None),
         (f"{MTP} --max-num-seqs 1", True, [], None),
         (SERVE.replace("4bit_nc", "k8v4"), False, [], "ampere-key-clip"),
         (SERVE.replace("4bit_nc", "k8v4"), True, [], None),

@@ -49,7 +49,7 @@ def test_large_machine_boots_the_whole_gate_side_by_side(plan, host_gib):
     ("gpu", "host_gib", "other_processes", "capacity", "scarce"),
     [
         (SHARED, 120, 0, 5, "the GPU's memory, and 24.0 GiB are left"),
-        (SHARED, 30, 5, 2, "the GPU's memory, and 14.0 GiB are left beside 5 other processes"),
+        (SHARED, 30, 5, 3, "the GPU's memory, and 14.0 GiB are left beside 5 other processes"),
         (H100, 30, 0, 7, "the cgroup's memory, and 30.0 GiB are left"),
         (H100, 30, 5, 5, "the cgroup's memory, and 20.0 GiB are left"),
         (replace(H100, free_bytes=8 * GIB), 120, 0, 1, "the GPU's memory"),

@@ -25,7 +25,7 @@ from tqconf.spec.attention import EngineConfig, Layer, Subject
 
 
 @dataclass
-class Request:
+class RunningRequest:
     blocks: list[int]
     length: int = 0
 
@@ -71,7 +71,7 @@ class EngineDriver:
     ) -> None:
         layer = config.layer
         self.config = config
-        self.requests: list[Request] = []
+        self.requests: list[RunningRequest] = []
         self._format = KernelDriver(subject, layer, device, seed, Placement()).observe_slot_format()
         kind_of_inputs = partial(OffsetInputs, elementwise=self._format.fp8_keys) if offset else Inputs
         self._inputs = kind_of_inputs(layer, device, seed)
@@ -122,7 +122,7 @@ class EngineDriver:
     def prefill(self, lengths: Sequence[int]) -> None:
         """Admit requests with this many tokens already cached, by the oracle's encoder. Zero is a fresh prompt."""
         for length in lengths:
-            self.requests.append(request := Request(blocks=[]))
+            self.requests.append(request := RunningRequest(blocks=[]))
             if length == 0:
                 continue
             self._grow(request, length)
@@ -135,7 +135,7 @@ class EngineDriver:
     def share_prefix(self, request: int) -> None:
         """Admit a request that hits the prefix cache on all the full blocks of another."""
         full = self.requests[request].length // self._cache.block_size
-        self.requests.append(Request(self.requests[request].blocks[:full], full * self._cache.block_size))
+        self.requests.append(RunningRequest(self.requests[request].blocks[:full], full * self._cache.block_size))
 
     def reject(self, request: int, drafts: int) -> None:
         """Take back the last tokens. Their slots keep what was written."""
@@ -200,7 +200,7 @@ class EngineDriver:
                 works[index] = Work(tuple(request.blocks), cached, qkv, prefilling)
         return works
 
-    def _grow(self, request: Request, tokens: int) -> None:
+    def _grow(self, request: RunningRequest, tokens: int) -> None:
         request.length += tokens
         taken = {block for other in self.requests for block in other.blocks}
         free = [block for block in self._block_order if block not in taken]

@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true")
 
     add = command("repro").add_argument
-    add("what", metavar="SLUG_OR_CASE_OR_FILE", help="a fault's name, a case's id, or a file from a report's traffic/")
+    add("what", metavar="SLUG_OR_CASE", help="a fault's name, a case's id, or a file from a report's traffic/")
     add("--script", type=Path, metavar="FILE", help="run nothing, and write a test of the fault that needs only vLLM")
 
     add = command("isolate").add_argument

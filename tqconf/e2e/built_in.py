@@ -8,7 +8,7 @@ from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import SMALL_CACHE_WORKER, VLLM
-from tqconf.servers.engines.vllm_canary import BALLAST_REQUESTS, CANARY_REQUESTS
+from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS, CROWDED_REQUESTS
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
@@ -25,7 +25,7 @@ _DRAFTER_FIELDS: dict[str, dict[str, object]] = {
 
 def _server(name: str, canary: Canary, preset: str, context: int, speculation: str | None, *flags: str) -> ServerSpec:
     flags += f"--kv-cache-dtype=turboquant_{preset}", f"--max-model-len={context}", "--max-num-batched-tokens=8192"
-    flags += (f"--max-num-seqs={BALLAST_REQUESTS if canary.width else CANARY_REQUESTS}",)
+    flags += (f"--max-num-seqs={CANARY_REQUESTS if canary.width else CROWDED_REQUESTS}",)
     if speculation:
         config = {"method": speculation, "num_speculative_tokens": DRAFTS, **_DRAFTER_FIELDS.get(speculation, {})}
         flags += "--speculative-config", json.dumps(config)

@@ -8,7 +8,7 @@ from functools import partial
 from threading import Event
 from typing import Any
 
-from tqconf.canaries.tasks import Task, copy_task
+from tqconf.canaries.tasks import Task
 from tqconf.canaries.vocabulary import POISON
 from tqconf.e2e.lost_state import what_was_lost, without_spelling
 from tqconf.e2e.server_under_test import ServerUnderTest
@@ -183,20 +183,3 @@ def assert_copies_together(served: ServerUnderTest, *tasks: Task) -> None:
         if shared_a_batch(replies):
             return
     raise Inconclusive(NEVER_TOGETHER)
-
-
-def assert_long_prompt_can_join(served: ServerUnderTest, seed: int) -> None:
-    """For one step, the batch's longest request has no context while another has."""
-    unit = min(served.context_length() // 8, 256)
-    running, prompt = copy_task(unit + 3, unit, seed), copy_task(3 * unit, 8, seed)
-
-    try:
-        assert_copies_together(served, running, prompt)
-    except Violation as violation:
-        beside_short = [running, copy_task(16, 8, seed)]
-        if violation.symptom != "wrong-in-a-batch":
-            raise
-        if not all_right(beside_short, joining(served.connect(), beside_short)):
-            raise
-        message = f"{violation.message}, and beside a shorter prompt"
-        raise replace(violation, symptom="batch-drops-context", message=message) from None

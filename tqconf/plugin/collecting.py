@@ -118,6 +118,8 @@ class Collector:
     def _unmet_needs(self, item: pytest.Item) -> list[Need | MinContext]:
         server = server_of(item)
         met = needs_met_by(self._run.target) | (server.meets if server else set())
+        if server and server.is_emulated and Need.TRAFFIC in needs_of(item):  # no other case suits a symbolic model
+            met.add(Need.E2E)
         return unmet(needs_of(item), met, server.settings.context if server else None)
 
     def _why_left_out(self, item: pytest.Item) -> str | None:

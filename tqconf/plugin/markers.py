@@ -85,8 +85,7 @@ def needs_of(item: pytest.Item) -> list[Need | MinContext]:
     listed = [need for marker in reversed(list(item.iter_markers("needs"))) for need in marker.args]
     if unknown := [need for need in listed if not isinstance(need, (Need, MinContext))]:
         raise TypeError(f"{item.name} needs {unknown[0]!r}, which is neither a Need nor a MinContext")
-    if Need.TRAFFIC not in listed:  # which an emulated server can take too, though it has no model
-        listed.append(Need[item.path.parent.name.upper()])
+    listed.append(Need[item.path.parent.name.upper()])
     return [*(need for need in OF_THE_SUBJECT if need in listed), *(n for n in listed if n not in OF_THE_SUBJECT)]
 
 

@@ -139,8 +139,7 @@ def _on_todays_canary(recipe: str) -> str:
     """Return a recipe of 46f07dd with what the suite itself has since changed about its canary."""
     if found := re.match(r"(dense|hybrid)-canary-\d+x\d+(?= |$)", recipe):
         recipe = f"{found[0]}-v2{recipe[found.end() :]}"
-    if found and found[1] == "hybrid":  # which now has twice the attention layers
-        recipe = re.sub(r"(?<=--kv-cache-memory-bytes )\d+", lambda size: str(2 * int(size[0])), recipe)
+    if found and found[1] == "hybrid":
         recipe = recipe.replace(_FORCED_BY_46F07DD, f"[{_FORCED_BY_46F07DD}]")
     return recipe
 
@@ -152,6 +151,8 @@ def _made_for(stored: dict[str, str]) -> dict[str, str]:
         made_for["recipe"] = _on_todays_canary(_recipe_in(made_for.pop("command")))
     if "recipe" in made_for:
         made_for["recipe"] = redact(made_for["recipe"])
+    if "-canary-" in made_for.get("recipe", "").partition(" ")[0]:  # the suite's own size is no longer a part of it
+        made_for["recipe"] = re.sub(r" \[?--kv-cache-memory-bytes \d+\]?", "", made_for["recipe"])
     if "=" in made_for.get("variables", ""):
         made_for["variables"] = _variables(made_for["variables"])
     return made_for
@@ -190,6 +191,7 @@ def upgrade_expectations(document: MutableMapping[str, Any]) -> None:
     stored = {str(name): str(value) for name, value in get(document, "made_for", {}).items()}
     subjects = [{"subject": _SUBJECT_BY_REASON[reason]} for reason in reasons if reason in _SUBJECT_BY_REASON]
     excused = _needs(reasons).union(() if get(stored, "recipe", None) else _UNKNOWN_TO_46F07DD)
+    excused.add("traffic")  # no release had such cases
 
     document[spelled(document, "schema")] = 2
     document[spelled(document, "left_out")] = sorted(excused)

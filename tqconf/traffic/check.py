@@ -8,7 +8,7 @@ from itertools import combinations
 from tqconf.canaries.vocabulary import DICE
 from tqconf.traffic.check_answers import check_answers, said_in
 from tqconf.traffic.check_speedups import check_drafts, check_prefix_hits
-from tqconf.traffic.findings import Aspect, Finding
+from tqconf.traffic.findings import Aspect, TrafficFinding
 from tqconf.traffic.history import Exchange, History
 from tqconf.traffic.odds import LOGIT_ERROR, NEVER, next_throw
 from tqconf.traffic.profile import Profile
@@ -16,7 +16,7 @@ from tqconf.traffic.profile import Profile
 ENDLESS = 3000  # tokens: no server needs so many steps to notice that a client has left
 
 
-def _randomness(sampled: list[Exchange]) -> Iterator[Finding]:
+def _randomness(sampled: list[Exchange]) -> Iterator[TrafficFinding]:
     """Check that the likeliest die comes as often as it should, which no single throw can show."""
     throws = found = expected = doubt = 0.0
     for exchange in sampled:
@@ -31,38 +31,38 @@ def _randomness(sampled: list[Exchange]) -> Iterator[Finding]:
                 doubt += best * (1 - best) * 2 * LOGIT_ERROR / request.fields.temperature
     if abs(found - expected) > doubt + math.sqrt(NEVER * throws / 2):  # Hoeffding's bound
         what = f"{found:.0f} of {throws:.0f} sampled tokens are the likeliest one, and not about {expected:.0f}"
-        yield Finding(Aspect.SAMPLING, what)
+        yield TrafficFinding(Aspect.SAMPLING, what)
 
 
-def _seeds(sampled: list[Exchange], profile: Profile) -> Iterator[Finding]:
+def _seeds(sampled: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
     """Check that siblings differ, and that a seed repeats an answer. In a crowd, drafts may differ and change it."""
     for exchange in sampled:
         request, texts = exchange.request, [choice.text for choice in exchange.choices.values()]
         # At this temperature two throws agree one time in five, so ten of them once in ten million times.
         if request.fields.temperature >= 1 and request.max_tokens >= 10 and len(set(texts)) < len(texts):
-            yield Finding(Aspect.SAMPLING, "two of its sampled answers are the same", exchange)
+            yield TrafficFinding(Aspect.SAMPLING, "two of its sampled answers are the same", exchange)
     seeded = [one for one in sampled if one.request.fields.seed is not None and (one.counted or not profile.drafts)]
     for one, other in combinations(seeded, 2):
         is_repeat = replace(one.request, wait_seconds=0) == replace(other.request, wait_seconds=0)
         if is_repeat and one.choices != other.choices:
-            yield Finding(Aspect.SAMPLING, "the same request and seed have got another answer before", other)
+            yield TrafficFinding(Aspect.SAMPLING, "the same request and seed have got another answer before", other)
 
 
-def _idle(history: History) -> Iterator[Finding]:
+def _idle(history: History) -> Iterator[TrafficFinding]:
     before, after = history.load_before, history.load_after
     if before and after and after.exceeds(before):
         load = f"{after.requests} are running or waiting, and {after.cache_used:.1%} of the cache is in use"
-        yield Finding(Aspect.IDLE, f"after the last request has ended, {load}")
+        yield TrafficFinding(Aspect.IDLE, f"after the last request has ended, {load}")
     requests = [exchange.request for exchange in history.exchanges]
     awaited = sum(one.max_tokens * one.fields.n for one in requests if one.hang_up_after_seconds is None)
     endless = [one.max_tokens for one in requests if one.hang_up_after_seconds is not None and one.max_tokens > ENDLESS]
     if endless and history.counted and history.counted.generated >= awaited + 0.9 * sum(endless):
-        yield Finding(
+        yield TrafficFinding(
             Aspect.IDLE, f"it has made {history.counted.generated} tokens, most of them for clients that had left"
         )
 
 
-def check(history: History, profile: Profile) -> list[Finding]:
+def check(history: History, profile: Profile) -> list[TrafficFinding]:
     """Return all that is wrong. An answer that is wrong in itself is left out of the checks across requests."""
     findings = [finding for exchange in history.exchanges for finding in check_answers(exchange, profile)]
     wrong = {id(finding.exchange) for finding in findings}

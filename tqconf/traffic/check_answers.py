@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE, name_of, tokens_in
 from tqconf.e2e.lost_state import without_spelling
-from tqconf.traffic.findings import Aspect, Finding
+from tqconf.traffic.findings import Aspect, TrafficFinding
 from tqconf.traffic.history import Choice, Exchange
 from tqconf.traffic.odds import LOGIT_ERROR, next_throw, raw_logprobs
 from tqconf.traffic.profile import Profile
@@ -35,7 +35,7 @@ def _aspect_of_fields(request: Request) -> Aspect:
 
 
 @dataclass
-class _Expected:
+class _RightAnswers:
     """What a request may be answered with."""
 
     request: Request
@@ -81,7 +81,7 @@ def said_in(choice: Choice, request: Request) -> list[int]:
     return tokens[len(request.prompt) :]
 
 
-def _check_tokens(said: list[int], expected: _Expected) -> None:
+def _check_tokens(said: list[int], expected: _RightAnswers) -> None:
     request = expected.request
     for place, token in enumerate(said):
         if place == request.max_tokens:
@@ -93,7 +93,7 @@ def _check_tokens(said: list[int], expected: _Expected) -> None:
             raise Wrong(expected.aspect_of(token, place), what)
 
 
-def _unshown_end(said: list[int], expected: _Expected) -> list[int] | None:
+def _unshown_end(said: list[int], expected: _RightAnswers) -> list[int] | None:
     """Return the tokens that rightly stopped an answer and are not in its text. None if nothing can have stopped it."""
     fields = expected.request.fields
     if fields.structured_outputs and len(said) == len(fields.structured_outputs) < expected.request.max_tokens:
@@ -110,7 +110,7 @@ def _unshown_end(said: list[int], expected: _Expected) -> list[int] | None:
     return None
 
 
-def _check_ending(choice: Choice, said: list[int], expected: _Expected) -> int:
+def _check_ending(choice: Choice, said: list[int], expected: _RightAnswers) -> int:
     """Check why an answer has ended, and return how many tokens the server had to make for it."""
     end = _unshown_end(said, expected)
     if end is None and len(said) < expected.request.max_tokens:
@@ -183,7 +183,7 @@ def _check(exchange: Exchange, profile: Profile) -> None:
     made = 0
     for index, choice in exchange.choices.items():
         part = parts[index // fields.n % len(parts)]
-        said, expected = said_in(choice, part), _Expected(part, profile)
+        said, expected = said_in(choice, part), _RightAnswers(part, profile)
         _check_tokens(said, expected)
         if not request.hangs_up:
             made += (own := _check_ending(choice, said, expected))
@@ -194,9 +194,9 @@ def _check(exchange: Exchange, profile: Profile) -> None:
         _check_usage(exchange, sum(len(part.context) for part in parts), made, profile)
 
 
-def check_answers(exchange: Exchange, profile: Profile) -> Iterator[Finding]:
+def check_answers(exchange: Exchange, profile: Profile) -> Iterator[TrafficFinding]:
     """Yield the first thing that is wrong with a request's answers. What follows from it is not judged."""
     try:
         _check(exchange, profile)
     except Wrong as wrong:
-        yield Finding(wrong.aspect, wrong.what, exchange)
+        yield TrafficFinding(wrong.aspect, wrong.what, exchange)

@@ -8,7 +8,7 @@ from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import WORDS
 from tqconf.e2e.prefix_hits import CHANCE_TOKENS, least_hit
 from tqconf.servers.api import Counters
-from tqconf.traffic.findings import Aspect, Finding
+from tqconf.traffic.findings import Aspect, TrafficFinding
 from tqconf.traffic.history import Exchange, History
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Request
@@ -47,7 +47,7 @@ def _shared_by_two(request: Request, earlier: list[Request]) -> int:
     return min(lengths) if len(lengths) == 2 and max(lengths) < min(len(one.context) for one in earlier[-2:]) else 0
 
 
-def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[Finding]:
+def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
     """Check the requests that ran alone. In a crowd, any prompt may have been evicted."""
     for place, exchange in enumerate(exchanges):
         request = exchange.request
@@ -56,18 +56,20 @@ def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[F
         hit = exchange.counted.cached + exchange.counted.reloaded
         billed = (exchange.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         if billed not in (None, hit):
-            yield Finding(Aspect.USAGE, f"its usage has {billed} cached tokens, and the server counts {hit}", exchange)
+            yield TrafficFinding(
+                Aspect.USAGE, f"its usage has {billed} cached tokens, and the server counts {hit}", exchange
+            )
         earlier = [one.request for one in exchanges[:place]]
         own = [one for one in earlier if one.fields.cache_salt == request.fields.cache_salt]
         if not own and hit > CHANCE_TOKENS and any(_shared(request, one) >= hit for one in earlier):
-            yield Finding(Aspect.SALT, f"it finds {hit} tokens that were cached without its salt", exchange)
+            yield TrafficFinding(Aspect.SALT, f"it finds {hit} tokens that were cached without its salt", exchange)
         kept = {
             Aspect.PREFIX_HITS: _kept_for(request, own, profile),
             Aspect.SHARED_PREFIX: _shared_by_two(request, own),
         }
         for aspect, tokens in kept.items() if profile.hit_block else ():
             if hit < (least := least_hit(tokens, profile.hit_block, speculates=profile.drafts > 0)):
-                yield Finding(aspect, f"it reuses {hit} tokens, and should reuse at least {least}", exchange)
+                yield TrafficFinding(aspect, f"it reuses {hit} tokens, and should reuse at least {least}", exchange)
 
 
 def _is_plain(request: Request) -> bool:
@@ -96,13 +98,13 @@ def _too_few_accepted(requests: list[Request], counted: Counters, profile: Profi
     return found if counted.accepted < int(least) else None
 
 
-def check_drafts(history: History, right: list[Exchange], profile: Profile) -> Iterator[Finding]:
+def check_drafts(history: History, right: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
     """Check each request that ran alone, and a whole schedule of requests that ran side by side."""
     if not profile.drafts_well:
         return
     for exchange in right:
         if exchange.counted and (what := _too_few_accepted([exchange.request], exchange.counted, profile)):
-            yield Finding(Aspect.DRAFTS, what, exchange)
+            yield TrafficFinding(Aspect.DRAFTS, what, exchange)
     requests = [exchange.request for exchange in right]
     is_whole = len(right) == len(history.exchanges) and not any(exchange.counted for exchange in right)
     if (
@@ -111,4 +113,4 @@ def check_drafts(history: History, right: list[Exchange], profile: Profile) -> I
         and history.counted
         and (what := _too_few_accepted(requests, history.counted, profile))
     ):
-        yield Finding(Aspect.DRAFTS, f"of requests that run side by side, {what}")
+        yield TrafficFinding(Aspect.DRAFTS, f"of requests that run side by side, {what}")

@@ -41,7 +41,7 @@ class Aspect(Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class TrafficFinding:
     aspect: Aspect
     what: str
     exchange: Exchange | None = None  # None if it is about the whole history

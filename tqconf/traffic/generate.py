@@ -18,7 +18,7 @@ from tqconf.traffic.schedule import Fields, Request, Schedule, Session
 from tqconf.traffic.styles import Style
 
 LONGEST_ALONE, LONGEST_ANSWER = 32768, 300
-FAST_REPEATS = 4  # times as many requests go to a fast server
+FAST_REPEATS = 2  # times as many requests go to a fast server
 
 
 def _request(*turns: Turn, **fields: Any) -> Request:

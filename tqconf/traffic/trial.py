@@ -11,7 +11,7 @@ from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import Counters
 from tqconf.traffic import generate, styles
 from tqconf.traffic.check import check
-from tqconf.traffic.findings import Aspect, Finding
+from tqconf.traffic.findings import Aspect, TrafficFinding
 from tqconf.traffic.history import History
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Schedule
@@ -23,7 +23,7 @@ PROGRESS_SECONDS = 30
 
 @dataclass(frozen=True)
 class Failure:
-    finding: Finding
+    finding: TrafficFinding
     schedule: Schedule
     history: History
 

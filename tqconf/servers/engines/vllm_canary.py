@@ -9,8 +9,8 @@ from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
 
 CANARY_CONTEXT = 16384
-CANARY_REQUESTS = 8
-BALLAST_REQUESTS = 4
+CANARY_REQUESTS = 4  # unless a recipe says otherwise
+CROWDED_REQUESTS = 8  # enough to outgrow the cache
 TOKENS_PER_STATE = 512  # a block that holds a recurrent state takes at most the room of so many tokens
 _BOUND_TO_MODEL = (
     r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
@@ -99,14 +99,14 @@ def without_a_gpu(recipe: Recipe, arch: int) -> Recipe | None:
         return None
     recipe = replace(recipe.without_flags(_NEEDS_A_GPU), emulated_arch=arch)
     recipe = recipe.with_flags(f"--max-model-len={min(settings.context or CANARY_CONTEXT, CANARY_CONTEXT)}")
-    recipe = recipe.with_flags(f"--max-num-seqs={min(settings.most_requests or CANARY_REQUESTS, CANARY_REQUESTS)}")
+    recipe = recipe.with_flags(f"--max-num-seqs={min(settings.most_requests or CANARY_REQUESTS, CROWDED_REQUESTS)}")
     return with_canary_memory(recipe, canary)
 
 
 def _ballast_cache_bytes(recipe: Recipe, canary: Canary) -> int:
     """Return the room for one whole context, which all requests share, and for the states and tail of each."""
     drafts = recipe.settings.drafts
-    blocks = BALLAST_REQUESTS * (4 + drafts)  # each counted as large as a request's whole state
+    blocks = CANARY_REQUESTS * (4 + drafts)  # each counted as large as a request's whole state
     context = recipe.settings.context or CANARY_CONTEXT
     wanted = context * ballast.cache_bytes_per_token(canary, recipe.settings.cache) + blocks * ballast.STATE_BYTES
     return int(wanted * (1.2 if drafts else 1.05))  # the drafter's layer, and the padding of vLLM's groups of layers

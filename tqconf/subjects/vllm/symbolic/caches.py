@@ -90,7 +90,7 @@ def _rows_of_requests(starts: torch.Tensor | None, rows: np.ndarray) -> list[np.
     return [rows[start:stop] for start, stop in pairwise(starts.tolist())] if starts is not None else []
 
 
-class _DeltaNet:
+class _RecurrentStep:
     """A Gated DeltaNet layer in one step. It has two kinds of state, and each holds the symbol of its last token."""
 
     def __init__(self, layer: Any, tokens: np.ndarray, positions: np.ndarray) -> None:
@@ -123,7 +123,7 @@ class _DeltaNet:
 
 def recur(layer: Any, metadata: Any, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Return the symbol of each token, as it follows from the recurrent state that vLLM has named for its request."""
-    net = _DeltaNet(layer, tokens, positions)
+    net = _RecurrentStep(layer, tokens, positions)
     speculative = plain = np.arange(len(tokens))
     if metadata.num_spec_decodes and (metadata.num_prefills or metadata.num_decodes):
         speculative, plain = metadata.spec_token_indx.numpy(), metadata.non_spec_token_indx.numpy()
