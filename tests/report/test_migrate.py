@@ -95,7 +95,11 @@ def test_reason_for_leaving_out_becomes_a_name(tmp_path):
     old = report_of([], left_out={CASE: "ggml has neither pages nor Triton kernels"}, made_for=MADE_FOR)
     text = 'Left_Out = ["ggml has neither pages nor Triton kernels"]\n[made_for]\nrecipe = "none"'
 
-    assert stored_report(tmp_path, old).left_out == stored_expectations(tmp_path, text).left_out == {"blocks", "triton"}
+    assert (
+        stored_report(tmp_path, old).left_out
+        == stored_expectations(tmp_path, text).left_out
+        == {"blocks", "triton", "traffic"}
+    )
 
 
 def test_case_that_46f07dd_passed_without_its_stimulus_is_not_worse_now(tmp_path):

@@ -94,8 +94,7 @@ def add_target(report: Report, run: Run, options: RunOptions, device: str) -> No
     if scope.emulated or device != "auto":
         scope.rerun_options.append(f"--tq-device={'cpu' if scope.emulated else device}")
     if recipe := options.recipe:
-        own = recipe.without_flags("--kv-cache-memory-bytes") if recipe.canary else recipe  # the suite sets that size
-        scope.made_for = identity_of(target.subject, scope.target, own.arguments, dict(recipe.environment))
+        scope.made_for = identity_of(target.subject, scope.target, recipe.arguments, dict(recipe.environment))
     else:
         scope.made_for = identity_of(
             target.subject, scope.target, [] if target.kind.adapter else [run.servers[0].floor_name], {}

@@ -77,6 +77,7 @@ _SHORT_SIGNATURES = {
 # 46f07dd had none of these needs, and passed a case whose subject lacked what the case is about.
 _UNKNOWN_TO_46F07DD = ["links", "dice", "ballast", NOT_APPLICABLE]
 # It gave every hybrid canary this flag, whether or not the recipe had it.
+_UNKNOWN_TO_BOTH = "traffic"  # the need of cases that neither release had
 _FORCED_BY_46F07DD = "--gdn-prefill-backend triton"
 # Its expectations files do not name their subject, but these reasons give it away.
 _SUBJECT_BY_REASON = {
@@ -151,8 +152,6 @@ def _made_for(stored: dict[str, str]) -> dict[str, str]:
         made_for["recipe"] = _on_todays_canary(_recipe_in(made_for.pop("command")))
     if "recipe" in made_for:
         made_for["recipe"] = redact(made_for["recipe"])
-    if "-canary-" in made_for.get("recipe", "").partition(" ")[0]:  # the suite's own size is no longer a part of it
-        made_for["recipe"] = re.sub(r" \[?--kv-cache-memory-bytes \d+\]?", "", made_for["recipe"])
     if "=" in made_for.get("variables", ""):
         made_for["variables"] = _variables(made_for["variables"])
     return made_for
@@ -173,7 +172,7 @@ def upgrade_report(report: Report, stored: dict[str, Any]) -> None:
         return
     scope = report.scope
     scope.unmet_needs = {case: sorted(_needs([reason])) for case, reason in scope.left_out.items()}
-    scope.also_excused = [] if scope.made_for else list(_UNKNOWN_TO_46F07DD)
+    scope.also_excused = [_UNKNOWN_TO_BOTH, *(() if scope.made_for else _UNKNOWN_TO_46F07DD)]
     scope.made_for = _made_for(scope.made_for or _made_for_in_46f07dd(report))
     for result in report.failures():
         result.signature = _signature(str(result.symptom), result.message) if result.limit is None else ""
@@ -191,7 +190,7 @@ def upgrade_expectations(document: MutableMapping[str, Any]) -> None:
     stored = {str(name): str(value) for name, value in get(document, "made_for", {}).items()}
     subjects = [{"subject": _SUBJECT_BY_REASON[reason]} for reason in reasons if reason in _SUBJECT_BY_REASON]
     excused = _needs(reasons).union(() if get(stored, "recipe", None) else _UNKNOWN_TO_46F07DD)
-    excused.add("traffic")  # no release had such cases
+    excused.add(_UNKNOWN_TO_BOTH)
 
     document[spelled(document, "schema")] = 2
     document[spelled(document, "left_out")] = sorted(excused)
