@@ -10,7 +10,6 @@ from tests.traffic.histories import DENSE, HYBRID, SMALL
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE
 from tqconf.traffic import generate, styles
-from tqconf.traffic.history import History
 from tqconf.traffic.schedule import Fields, Request, SavedFailure, Schedule
 from tqconf.traffic.shrink import OutOfTime, shrink
 
@@ -55,7 +54,7 @@ def test_shrinks_to_the_requests_that_fail_together():
     def fails(schedule):
         return {23, 31, 32} <= {request.prompt[0] for request in schedule.requests}
 
-    assert [request.prompt for request in shrink(TWENTY, History([]), None, fails).requests] == [[23], [31], [32]]
+    assert [request.prompt for request in shrink(TWENTY, [], fails).requests] == [[23], [31], [32]]
 
 
 def test_one_failure_by_luck_shrinks_nothing_and_running_out_of_time_loses_nothing():
@@ -66,7 +65,7 @@ def test_one_failure_by_luck_shrinks_nothing_and_running_out_of_time_loses_nothi
             raise OutOfTime
         return answer
 
-    assert len(shrink(TWENTY, History([]), None, fails).requests) == 15
+    assert len(shrink(TWENTY, [], fails).requests) == 15
 
 
 def test_saved_failure_is_read_back_whole(tmp_path):

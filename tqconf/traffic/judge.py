@@ -1,9 +1,6 @@
-"""Give each case of traffic its outcome. A server's cases share one trial, and each failure is shrunk and saved."""
+"""Give each case of traffic its outcome. A server's cases share one trial."""
 
-import re
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,19 +8,14 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import HarnessError, Inconclusive, NotApplicable, Violation
 from tqconf.outcomes.measurements import note
 from tqconf.report.causes import counted
-from tqconf.report.model import SAVED_TRAFFIC
 from tqconf.servers.server_spec import ServerSpec
-from tqconf.traffic.check import check
+from tqconf.traffic.explain import SHRINKING_SECONDS, Explainer
 from tqconf.traffic.findings import Aspect
-from tqconf.traffic.history import Exchange, History
 from tqconf.traffic.probe import profile_of
-from tqconf.traffic.schedule import SavedFailure, Schedule
-from tqconf.traffic.shrink import OutOfTime, shrink
+from tqconf.traffic.schedule import Schedule
 from tqconf.traffic.trial import Trial
 
-SHRINKING_SECONDS = 120  # for all the failures of one server
 REPLAYS = 5  # of a saved failure
-CONTROL_REPLAYS = 2
 _FIELD_OF = {Aspect.GRAMMAR: "structured_outputs", Aspect.LOGPROBS: "logprobs", Aspect.SALT: "cache_salt"}
 _ALWAYS_SENT = {"model", "prompt", "max_tokens", "stream_options"}
 
@@ -55,11 +47,9 @@ class Traffic:
     seconds: float  # that each server is kept under traffic, beyond one round
     saved: Schedule | None  # to replay, in place of generated ones
     say: Callable[[str], None]
-    _trials: dict[ServerSpec, Trial | Exception] = field(default_factory=dict)
-    _crashes: dict[ServerSpec, tuple[Violation, Path]] = field(default_factory=dict)
-    _shrinking_seconds: dict[ServerSpec, float] = field(default_factory=dict)
+    _explainers: dict[ServerSpec, Explainer | Exception] = field(default_factory=dict)
 
-    def _run(self, served: ServerUnderTest) -> Trial | Exception:
+    def _run(self, served: ServerUnderTest) -> Explainer | Exception:
         try:
             trial = Trial(served, profile_of(served, is_fast=self.is_fast))
             if self.saved:
@@ -68,100 +58,31 @@ class Traffic:
                 trial.run_generated(self.seed, self.seconds, self.say)
         except (Violation, HarnessError) as failure:
             return failure
-        return trial
+        return Explainer(trial, self.folder, self.say, 0 if self.saved else SHRINKING_SECONDS)
 
-    def _trial(self, served: ServerUnderTest, case: str) -> Trial:
-        """Return the server's trial. What kept that from ending is the failure of each of its cases."""
-        if served.spec not in self._trials:
-            self._trials[served.spec] = self._run(served)
-        trial = self._trials[served.spec]
-        if isinstance(trial, Exception):
-            raise trial
-        if trial.crash:
-            if served.spec not in self._crashes:
-                violation, schedule = trial.crash
-                self._crashes[served.spec] = self._explained(trial, case, violation, schedule)
-            violation, path = self._crashes[served.spec]
-            note(SAVED_TRAFFIC, path)
-            raise violation
-        return trial
-
-    def _fails(self, trial: Trial, aspect: Aspect | None, schedule: Schedule, served: ServerUnderTest) -> bool:
-        """Tell whether a replay goes wrong in this aspect. With None, tell whether it crashes the server."""
-        try:
-            _, history = trial.send(schedule, served)
-        except Violation:
-            return aspect is None
-        findings = check(history, trial.profile)
-        if history.load_after and history.load_after.cache_used > 0.5:  # it has leaked so much that it would stall
-            served.http_client().transport.broken = True
-        return any(finding.aspect is aspect for finding in findings)
-
-    def _explained(
-        self,
-        trial: Trial,
-        case: str,
-        violation: Violation,
-        schedule: Schedule,
-        aspect: Aspect | None = None,
-        history: History | None = None,
-        culprit: Exchange | None = None,
-    ) -> tuple[Violation, Path]:
-        """Shrink and save a failure, and ask the control. Only the message changes, so that a baseline holds it."""
-        served, start = trial.served, time.monotonic()
-        spent = self._shrinking_seconds.get(served.spec, 0)
-        is_worth_replays = served.spec.explains_failures and violation.symptom != "hang"
-
-        def fails(smaller: Schedule) -> bool:
-            with suppress(HarnessError):
-                if spent + time.monotonic() - start < SHRINKING_SECONDS:
-                    return self._fails(trial, aspect, smaller, served)
-            raise OutOfTime
-
-        def control_passes(control: ServerUnderTest) -> bool:
-            return not any(self._fails(trial, aspect, schedule, control) for _ in range(CONTROL_REPLAYS))
-
-        if is_worth_replays and not self.saved:
-            self.say(
-                f"{served.spec.name} fails under traffic, so its {len(schedule.requests)} requests are being shrunk"
-            )
-            schedule = shrink(schedule, history or History([]), culprit, fails)
-        self._shrinking_seconds[served.spec] = spent + time.monotonic() - start
-        message = f"{violation.message}. It takes {counted(len(schedule.requests), 'request')}"
-        if is_worth_replays and (passes := served.ask_control(control_passes)) is not None:
-            message += ", and an unquantized cache " + ("serves them rightly" if passes else "fails on them too")
-        path = self.folder / (
-            re.sub(r"[^\w+]+", "-", f"{served.spec.name}-{aspect or violation.symptom}") + ".traffic.json"
-        )
-        SavedFailure(case, violation.message, schedule).write(path)
-        return replace(violation, message=message), path
-
-    def _raise_failure(self, trial: Trial, aspect: Aspect, case: str) -> None:
-        failure = trial.failures[aspect]
-        drafts = ". The server speculates" if trial.profile.drafts else ""
-        violation = Violation(aspect.symptom, f"{failure.finding}{drafts}", signature=failure.finding.company)
-        arguments = failure.schedule, aspect, failure.history, failure.finding.exchange
-        violation, path = self._explained(trial, case, violation, *arguments)
-        note(SAVED_TRAFFIC, path)
-        raise violation
-
-    def _assert_whole(self, trial: Trial) -> None:
+    def _trial_without(self, aspect: Aspect | None, served: ServerUnderTest, case: str) -> Trial:
+        """Return the server's trial, unless it has failed in this aspect. What cut it short fails each case."""
+        if served.spec not in self._explainers:
+            self._explainers[served.spec] = self._run(served)
+        explainer = self._explainers[served.spec]
+        if isinstance(explainer, Exception):
+            raise explainer
+        trial = explainer.trial
+        if failure := trial.failures.get(aspect) or trial.failures.get(None):
+            raise explainer.explained(failure, case)
         if not trial.is_whole:
-            finding = list(trial.failures.values())[-1].finding
-            raise Violation(finding.aspect.symptom, f"the traffic ended early. {finding}")
+            last = list(trial.failures.values())[-1].violation
+            raise replace(last, message=f"The traffic ended early. {last}")
+        return trial
 
     def assert_right(self, served: ServerUnderTest, aspect: Aspect, case: str) -> None:
-        trial = self._trial(served, case)
-        if aspect in trial.failures:
-            self._raise_failure(trial, aspect, case)
-        self._assert_whole(trial)
+        trial = self._trial_without(aspect, served, case)
         if not self.saved and (why := _why_not_applicable(trial, aspect)):
             raise NotApplicable(why)
 
     def assert_ran_short(self, served: ServerUnderTest, case: str) -> None:
         """Show by the server's own counters that the traffic has pressed it, and list what it has left untested."""
-        trial = self._trial(served, case)
-        self._assert_whole(trial)
+        trial = self._trial_without(None, served, case)
         if self.saved:
             return
         profile, counters = trial.profile, trial.counted

@@ -12,7 +12,7 @@ class OutOfTime(Exception):
     """Raised by a replay, to end the search with what it has found."""
 
 
-def _likely_parts(schedule: Schedule, history: History, culprit: Exchange) -> Iterator[list[Request]]:
+def likely_parts(schedule: Schedule, history: History, culprit: Exchange) -> Iterator[list[Request]]:
     """Yield guesses, the smallest first: the request that went wrong, with its past, and with its company."""
     own = culprit.request
     session = next(session for session in schedule.sessions if any(request is own for request in session))
@@ -26,18 +26,15 @@ def _likely_parts(schedule: Schedule, history: History, culprit: Exchange) -> It
         yield [own, *company]
 
 
-def shrink(
-    schedule: Schedule, history: History, culprit: Exchange | None, fails: Callable[[Schedule], bool]
-) -> Schedule:
-    """Try the likely parts, and then drop ever smaller stretches of the requests for as long as it still fails."""
+def shrink(schedule: Schedule, suspects: list[list[Request]], fails: Callable[[Schedule], bool]) -> Schedule:
+    """Try the suspected parts, and then drop ever smaller stretches of the requests for as long as it still fails."""
     kept = schedule.requests
 
     def still_fails(requests: list[Request]) -> bool:
         return 0 < len(requests) < len(kept) and all(fails(schedule.only(requests)) for _ in range(CONFIRMATIONS))
 
     try:
-        if culprit:
-            kept = next(filter(still_fails, _likely_parts(schedule, history, culprit)), kept)
+        kept = next(filter(still_fails, suspects), kept)
         size = len(kept) // 2
         while size:
             for start in reversed(range(0, len(kept), size)):

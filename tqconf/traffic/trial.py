@@ -11,30 +11,32 @@ from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import Counters
 from tqconf.traffic import generate, styles
 from tqconf.traffic.check import check
-from tqconf.traffic.findings import Aspect, TrafficFinding
+from tqconf.traffic.findings import Aspect
 from tqconf.traffic.history import History
 from tqconf.traffic.profile import Profile
-from tqconf.traffic.schedule import Schedule
+from tqconf.traffic.schedule import Request, Schedule
 from tqconf.traffic.send import Sender
+from tqconf.traffic.shrink import likely_parts
 
 MOST_CROWDS = 4  # of each kind, until one brings a preemption
+MOST_LEAKED = 0.15  # of the cache. A canary's is little larger than its longest request.
 PROGRESS_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Failure:
-    finding: TrafficFinding
+    aspect: Aspect | None  # None for a crash or a hang
+    violation: Violation
     schedule: Schedule
-    history: History
+    suspects: list[list[Request]]  # parts of the schedule that may be enough to fail
 
 
 @dataclass
 class Trial:
     served: ServerUnderTest
     profile: Profile
-    failures: dict[Aspect, Failure] = field(default_factory=dict)  # the first of each aspect
+    failures: dict[Aspect | None, Failure] = field(default_factory=dict)  # the first of each aspect
     lacks: dict[Aspect, str] = field(default_factory=dict)  # optional features
-    crash: tuple[Violation, Schedule] | None = None
     is_whole: bool = False  # whether every kind of schedule was sent
     requests: int = 0
     most_together: int = 0
@@ -47,7 +49,11 @@ class Trial:
         """Send a schedule, with prompts that the server has not seen. Return it as it was sent, and its history."""
         served = served or self.served
         schedule = schedule.varied(random.SystemRandom().randrange(2**32))
-        return schedule, Sender(served.http_client(), served.engine).send(schedule)
+        client = served.http_client()
+        history = Sender(client, served.engine).send(schedule)
+        if history.load_after and history.load_after.cache_used > MOST_LEAKED:
+            client.transport.broken = True  # so that the next requests get a new server, and do not stall
+        return schedule, history
 
     def _tally(self, history: History) -> None:
         answered = [one for one in history.exchanges if one.choices]
@@ -65,15 +71,18 @@ class Trial:
         """Send a schedule and check it. Tell whether to go on: a server that leaks would soon stall."""
         try:
             schedule, history = self.send(schedule)
-        except Violation as violation:
-            self.crash = violation, schedule
+        except Violation as crash:
+            self.failures[None] = Failure(None, crash, schedule, [])
             return False
         self._tally(history)
         for finding in check(history, self.profile):
             if finding.aspect is Aspect.SHARED_PREFIX and self.profile.has_links:
                 self.lacks[finding.aspect] = f"a hybrid need not keep a state where prompts part. {finding}"
-            else:
-                self.failures.setdefault(finding.aspect, Failure(finding, schedule, history))
+            elif finding.aspect not in self.failures:
+                message = f"{finding}. The server speculates" if self.profile.drafts else str(finding)
+                violation = Violation(finding.aspect.symptom, message, signature=finding.company)
+                suspects = list(likely_parts(schedule, history, finding.exchange)) if finding.exchange else []
+                self.failures[finding.aspect] = Failure(finding.aspect, violation, schedule, suspects)
         is_settled = self.failures and not self.served.spec.explains_failures  # one failure is enough for a variant
         return not (is_settled or Aspect.IDLE in self.failures)
 

@@ -1,0 +1,78 @@
+"""Make a failure of traffic useful: shrink it, send it to the control, and save it."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.outcomes.measurements import note
+from tqconf.report.causes import counted
+from tqconf.report.model import SAVED_TRAFFIC
+from tqconf.traffic.check import check
+from tqconf.traffic.schedule import SavedFailure, Schedule
+from tqconf.traffic.shrink import OutOfTime, shrink
+from tqconf.traffic.trial import Failure, Trial
+
+SHRINKING_SECONDS = 120  # for all the failures of one server
+CONTROL_REPLAYS = 2
+
+
+@dataclass
+class Explainer:
+    trial: Trial
+    folder: Path
+    say: Callable[[str], None]
+    seconds_left: float  # for shrinking
+    _done: dict[str, tuple[Violation, Path]] = field(default_factory=dict)  # by symptom
+
+    def _fails(self, failure: Failure, served: ServerUnderTest, schedule: Schedule) -> bool:
+        """Tell whether a replay goes wrong in the same way."""
+        try:
+            _, history = self.trial.send(schedule, served)
+        except Violation:
+            return failure.aspect is None
+        return any(finding.aspect is failure.aspect for finding in check(history, self.trial.profile))
+
+    def _shrunk(self, failure: Failure) -> Schedule:
+        end = time.monotonic() + self.seconds_left
+
+        def fails(smaller: Schedule) -> bool:
+            with suppress(HarnessError):
+                if time.monotonic() < end:
+                    return self._fails(failure, self.trial.served, smaller)
+            raise OutOfTime
+
+        name, requests = self.trial.served.spec.name, counted(len(failure.schedule.requests), "request")
+        if self.seconds_left > 0:
+            self.say(f"{name} fails under traffic ({failure.violation.symptom}), and its {requests} are being shrunk")
+        schedule = shrink(failure.schedule, failure.suspects, fails)
+        self.seconds_left = end - time.monotonic()
+        return schedule
+
+    def _explain(self, failure: Failure, case: str) -> tuple[Violation, Path]:
+        served, violation, schedule = self.trial.served, failure.violation, failure.schedule
+        control_passes = None
+        if served.spec.explains_failures and violation.symptom != "hang":  # each replay would take minutes
+            schedule = self._shrunk(failure)
+            fails = partial(self._fails, failure, schedule=schedule)
+            control_passes = served.ask_control(lambda control: not any(map(fails, [control] * CONTROL_REPLAYS)))
+        message = f"{violation.message}. It was seen with {counted(len(schedule.requests), 'request')}"
+        if control_passes is not None:
+            message += ", and an unquantized cache " + ("serves them rightly" if control_passes else "fails too")
+        name = re.sub(r"[^\w+]+", "-", f"{served.spec.name}-{failure.aspect or violation.symptom}")
+        SavedFailure(case, violation.message, schedule).write(path := self.folder / f"{name}.traffic.json")
+        return replace(violation, message=message), path
+
+    def explained(self, failure: Failure, case: str) -> Violation:
+        """Return the failure's violation. Only its message has changed, so that a baseline holds it steadily."""
+        symptom = failure.violation.symptom
+        if symptom not in self._done:  # a crash fails many cases
+            self._done[symptom] = self._explain(failure, case)
+        violation, path = self._done[symptom]
+        note(SAVED_TRAFFIC, path)
+        return violation
