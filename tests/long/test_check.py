@@ -16,15 +16,16 @@ from tools.planting import EditedBuild
 pytestmark = pytest.mark.check
 
 G, H, P = "verify-graph-drops-context", "verify-trusts-host-lengths", "prefill-drops-cached-prefix"
+ONE = "one-token-prompt-keeps-placeholders"
 FILES = {  # the exit code, and the faults
     "mtp-defaults.sh": (1, {G, H}),
     "with-workarounds.sh": (0, set()),
-    "spec-flags.sh": (1, {G, H, P}),
-    "with-config.sh": (1, {G, H, P}),
+    "spec-flags.sh": (1, {G, H, P, ONE}),
+    "with-config.sh": (1, {G, H, P, ONE}),
     # These run another image, or do not say which version.
-    "compose.yml": (3, {G, H, P}),
+    "compose.yml": (3, {G, H, P, ONE}),
     "deployment.yaml": (3, {H}),
-    "server.log": (3, {G, H, P}),
+    "server.log": (3, {G, H, P, ONE}),
     "secrets.sh": (3, {P}),
 }
 INPUTS = {  # the exit code for sm86, and what the answer has to say
