@@ -25,7 +25,18 @@ NEWEST = ["0.35.0", "0.36.0"]
 def matrix():
     """Install and test each release. A report is reused while neither the release nor the suite has changed."""
     folder = ROOT / ".venvs" / "matrix"
-    done = tqconf("matrix", *FINDINGS["releases"], "--output", folder, "--", "-m", "sm86 and not e2e", "--tq-device=cpu", "-n", "2")
+    done = tqconf(
+        "matrix",
+        *FINDINGS["releases"],
+        "--output",
+        folder,
+        "--",
+        "-m",
+        "sm86 and not e2e",
+        "--tq-device=cpu",
+        "-n",
+        "2",
+    )
     assert done.returncode == 1, done.stderr
     return folder
 

@@ -18,8 +18,9 @@ def test_stock_release_fails_and_names_its_faults(python, tmp_path):  # noqa: F8
     cases = (
         "not (test_decode or test_format or architecture or replay_follows or one_request or twice or inner_product)"
     )
-    cases += " and not (planned_and_allocated and not qwen3.6) and not (test_traffic or block_pool or planning_edges or test_axes)"
+    cases += " and not (planned_and_allocated and not qwen3.6) and not (block_pool or planning_edges or test_axes)"
     cases += " and not (whole_model or every_choice or most_requests or cache_flag or test_values.py and unusual)"
+    cases += " and not test_traffic"
     ran = Ran(tmp_path, "-m", "sm120", "--tq-device=cpu", "-k", cases, command=[python, "-m", "tqconf", "run"])
 
     assert ran.status == 1, ran.output

@@ -141,7 +141,14 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
 def traffic(pytestconfig: pytest.Config, run: Run, seed: int, tmp_path_factory: pytest.TempPathFactory) -> Traffic:
     folder = (path_option(pytestconfig, "tq_report") or tmp_path_factory.getbasetemp()) / SAVED_TRAFFIC
     seconds = 60 * pytestconfig.option.tq_traffic
-    return Traffic(seed, folder, run.target.gpu is not None, seconds, run.replay, partial(say, pytestconfig))
+    return Traffic(
+        seed,
+        folder,
+        run.target.gpu is not None,
+        seconds,
+        path_option(pytestconfig, "tq_replay"),
+        partial(say, pytestconfig),
+    )
 
 
 @pytest.fixture(autouse=True)

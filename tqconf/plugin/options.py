@@ -96,7 +96,8 @@ class RunOptions:
         if self.recipe and self.file and self.file.inputs:
             self.recipe = self.file.inputs.on_canary(self.recipe, gpus=self.recipe.settings.gpus)
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
-        self._replay = SavedFailure.read(path).schedule if (path := path_option(config, "tq_replay")) else None
+        if path := path_option(config, "tq_replay"):
+            SavedFailure.read(path)  # so that a bad file is refused before any server boots
         self._baseline = self._load_baseline()
         self.subject = self._choose_subject()
         self.kind = kind_of(self.subject)
@@ -226,7 +227,6 @@ class RunOptions:
         if self.file and (inputs := self.file.inputs) and self.kind.adapter:
             variants = self._variants.items()
             run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
-        run.replay = self._replay
         run.has_deployment = bool(self._option.tq_deployment)
         run.only_marked = tuple(self._option.tq_marked)
         if self._option.tq_change:

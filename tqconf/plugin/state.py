@@ -10,7 +10,6 @@ from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.deployment import Deployment
 from tqconf.spec.floors import UNKNOWN_GPU, Floors
 from tqconf.spec.target import Target
-from tqconf.traffic.schedule import Schedule
 
 
 @dataclass
@@ -37,7 +36,6 @@ class Run:
     baseline: Baseline | None
     assume_quantized: bool
     servers_that_run_alone: set[ServerSpec] = field(default_factory=set)  # they need the other processes' memory
-    replay: Schedule | None = None  # of --tq-replay
     deployments: list[Deployment] = field(default_factory=list)
     has_deployment: bool = False  # also true for an engine that only requests reach, which has no `deployments`
     only_marked: tuple[str, ...] = ()  # a command's run has only the cases with one of these markers

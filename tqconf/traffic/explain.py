@@ -27,7 +27,8 @@ class Explainer:
     trial: Trial
     folder: Path
     say: Callable[[str], None]
-    seconds_left: float  # for shrinking
+    replayed: Path | None  # the file that the failure came from, which is not shrunk or saved again
+    seconds_left: float = SHRINKING_SECONDS
     _done: dict[str, tuple[Violation, Path]] = field(default_factory=dict)  # by symptom
 
     def _fails(self, failure: Failure, served: ServerUnderTest, schedule: Schedule) -> bool:
@@ -58,14 +59,16 @@ class Explainer:
         served, violation, schedule = self.trial.served, failure.violation, failure.schedule
         control_passes = None
         if served.spec.explains_failures and violation.symptom != "hang":  # each replay would take minutes
-            schedule = self._shrunk(failure)
+            schedule = schedule if self.replayed else self._shrunk(failure)
             fails = partial(self._fails, failure, schedule=schedule)
             control_passes = served.ask_control(lambda control: not any(map(fails, [control] * CONTROL_REPLAYS)))
         message = f"{violation.message}. It was seen with {counted(len(schedule.requests), 'request')}"
         if control_passes is not None:
             message += ", and an unquantized cache " + ("serves them rightly" if control_passes else "fails too")
         name = re.sub(r"[^\w+]+", "-", f"{served.spec.name}-{failure.aspect or violation.symptom}")
-        SavedFailure(case, violation.message, schedule).write(path := self.folder / f"{name}.traffic.json")
+        path = self.replayed or self.folder / f"{name}.traffic.json"
+        if not self.replayed:
+            SavedFailure(case, violation.message, schedule).write(path)
         return replace(violation, message=message), path
 
     def explained(self, failure: Failure, case: str) -> Violation:

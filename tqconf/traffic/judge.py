@@ -9,10 +9,10 @@ from tqconf.outcomes.errors import HarnessError, Inconclusive, NotApplicable, Vi
 from tqconf.outcomes.measurements import note
 from tqconf.report.causes import counted
 from tqconf.servers.server_spec import ServerSpec
-from tqconf.traffic.explain import SHRINKING_SECONDS, Explainer
+from tqconf.traffic.explain import Explainer
 from tqconf.traffic.findings import Aspect
 from tqconf.traffic.probe import profile_of
-from tqconf.traffic.schedule import Schedule
+from tqconf.traffic.schedule import SavedFailure
 from tqconf.traffic.trial import Trial
 
 REPLAYS = 5  # of a saved failure
@@ -45,7 +45,7 @@ class Traffic:
     folder: Path  # for the saved failures
     is_fast: bool
     seconds: float  # that each server is kept under traffic, beyond one round
-    saved: Schedule | None  # to replay, in place of generated ones
+    saved: Path | None  # a failure to replay, in place of generated traffic
     say: Callable[[str], None]
     _explainers: dict[ServerSpec, Explainer | Exception] = field(default_factory=dict)
 
@@ -53,12 +53,12 @@ class Traffic:
         try:
             trial = Trial(served, profile_of(served, is_fast=self.is_fast))
             if self.saved:
-                trial.run_saved(self.saved, REPLAYS)
+                trial.run_saved(SavedFailure.read(self.saved).schedule, REPLAYS)
             else:
                 trial.run_generated(self.seed, self.seconds, self.say)
         except (Violation, HarnessError) as failure:
             return failure
-        return Explainer(trial, self.folder, self.say, 0 if self.saved else SHRINKING_SECONDS)
+        return Explainer(trial, self.folder, self.say, self.saved)
 
     def _trial_without(self, aspect: Aspect | None, served: ServerUnderTest, case: str) -> Trial:
         """Return the server's trial, unless it has failed in this aspect. What cut it short fails each case."""
