@@ -8,7 +8,7 @@ from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import SMALL_CACHE_WORKER, VLLM
-from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS, CROWDED_REQUESTS
+from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS, CROWDED_REQUESTS, SMALL_OFFLOADING
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
@@ -48,7 +48,7 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
 def offloading_server() -> ServerSpec:
     """Return a server that keeps evicted blocks in the host's memory. That matters only under traffic."""
     name = f"dense+{DEFAULT_PRESET}+offloading"
-    spec = _server(name, CANARIES["dense"], DEFAULT_PRESET, 16384, None, "--kv-offloading-size=0.25")
+    spec = _server(name, CANARIES["dense"], DEFAULT_PRESET, 16384, None, SMALL_OFFLOADING)
     return replace(spec, features=spec.features - {Need.TIMING}, slow=True, only_for=Need.TRAFFIC)
 
 

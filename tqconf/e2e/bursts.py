@@ -20,7 +20,7 @@ def wrongly_answered(served: ServerUnderTest, tasks: list[Task], before: list[Ta
 
 
 def assert_right_in_bursts(served: ServerUnderTest, seed: int) -> None:
-    """The first prompt of each burst keeps the engine busy, so that the others reach its scheduler together."""
+    """Check each burst. Its first prompt keeps the engine busy, so that the others reach the scheduler together."""
     if not served.settings.batches:
         raise NotApplicable("the server takes one request at a time")
     sharing = PROMPTS_AT_ONCE if served.connect().info().slots_may_share else 1  # such a server preempts no request

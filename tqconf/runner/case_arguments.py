@@ -1,6 +1,7 @@
 """Turn a fault's name, a case's id or a saved failure of traffic into the arguments of `tqconf run`."""
 
 import difflib
+import os
 from pathlib import Path
 
 from tqconf.machine.gpus import visible_gpus
@@ -11,7 +12,7 @@ from tqconf.traffic.schedule import SavedFailure
 
 def case_arguments(what: str, given: list[str]) -> list[str]:
     """Return the arguments that run a case, or a fault's case on vLLM. A GPU that is absent is emulated."""
-    if what.lower().endswith(".json") or Path(what).is_file():
+    if what.lower().endswith(".json") or os.path.isfile(what):
         return [SavedFailure.read(Path(what)).case, f"--tq-replay={Path(what).resolve()}", *given]
     if "::" in what:
         return [what if what.startswith("suites/") else f"suites/{what}", *given]

@@ -39,8 +39,10 @@ from tqconf.servers.transport import Transport
 from tqconf.spec.models import attention_heads, layer_types
 
 CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
+_VLLM = "vllm.entrypoints.cli.main"
 SYMBOLIC_SERVER = "tqconf.subjects.vllm.symbolic"
 SMALL_CACHE_WORKER = "tqconf.subjects.vllm.small_cache_worker.SmallCacheWorker"
+_USAGE_DETAILS = "--enable-prompt-tokens-details"
 GDN_PREFILL = "--gdn-prefill-backend"
 HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
 _LONG_PREFILL_BYTES = 3 * 2**30  # with ballast, a prompt of 100K takes 2.6 GiB beyond the estimate if it is quantized
@@ -278,10 +280,8 @@ class Vllm(ServingEngine):
             recipe = with_drafter(recipe, drafter_fields(recipe) | {"model": str(folder / DRAFTER_FOLDER)})
         if folder and gpu:  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
-        if folder and not recipe.launch:  # so that traffic can check a part of `usage` that is off by default
-            recipe = recipe.without_flags("--no-enable-prompt-tokens-details").with_flags(
-                "--enable-prompt-tokens-details"
-            )
+        if folder and not recipe.launch and recipe.flags.switch(_USAGE_DETAILS) is None:  # for traffic to check
+            recipe = recipe.with_flags(_USAGE_DETAILS)
         # On loopback, the server needs no key.
         variables = {"VLLM_API_KEY": None, "VLLM_NO_USAGE_STATS": os.environ.get("VLLM_NO_USAGE_STATS", "1")}
         if recipe.flags.value("--worker-cls") == SMALL_CACHE_WORKER:
@@ -289,9 +289,7 @@ class Vllm(ServingEngine):
             recipe = recipe.without_flags("--kv-cache-memory-bytes")
         if not recipe.launch:  # with this search path, `import vllm` finds there what it finds here
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        program = (
-            [SYMBOLIC_SERVER, str(recipe.emulated_arch)] if recipe.emulated_arch else ["vllm.entrypoints.cli.main"]
-        )
+        program = [SYMBOLIC_SERVER, str(recipe.emulated_arch)] if recipe.emulated_arch else [_VLLM]
         launch = recipe.launch or (sys.executable, "-m", *program, "serve")
         model = [*([] if launch[-1] == "serve" else ["--model"]), str(folder or recipe.model)]
         words = [*launch, *model, *recipe.flags.words, "--host", host, "--port", str(port)]

@@ -11,12 +11,14 @@ from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_
 CANARY_CONTEXT = 16384
 CANARY_REQUESTS = 4  # unless a recipe says otherwise
 CROWDED_REQUESTS = 8  # enough to outgrow the cache
+SMALL_OFFLOADING = "--kv-offloading-size=0.25"  # GiB, which hold a few of a canary's caches
 TOKENS_PER_STATE = 512  # a block that holds a recurrent state takes at most the room of so many tokens
 _BOUND_TO_MODEL = (
     r"--(quantization.*|.*tokenizer.*|.*revision|load-format|hf-.*|.*chat-template.*|.*generation-config"
     r"|model-loader-.*|safetensors-.*|config-format|ignore-patterns|enable-extensible-kv-cache|offload-.*|cpu-offload-params"
     r"|.*tool-.*|reasoning-.*|.*lora.*|.*moe.*|.*expert.*|.*mm-.*|rope-.*"
-    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|logprobs-mode|max-logprobs|device-ids)|-ep"
+    r"|gpu-memory-utilization|kv-cache-memory.*|num-gpu-blocks-override|cpu-offload-gb|served-model-name|device-ids"
+    r"|logprobs-mode|max-logprobs)|-ep"
 )
 _NEEDS_A_GPU = r"--(.*-parallel-size.*|distributed-executor-backend|api-server-count|worker-cls)"
 _BOUND_TO_DRAFT_MODEL = ("model", "quantization", "revision", "code_revision")  # fields of --speculative-config
@@ -100,6 +102,8 @@ def without_a_gpu(recipe: Recipe, arch: int) -> Recipe | None:
     recipe = replace(recipe.without_flags(_NEEDS_A_GPU), emulated_arch=arch)
     recipe = recipe.with_flags(f"--max-model-len={min(settings.context or CANARY_CONTEXT, CANARY_CONTEXT)}")
     recipe = recipe.with_flags(f"--max-num-seqs={min(settings.most_requests or CANARY_REQUESTS, CROWDED_REQUESTS)}")
+    if settings.offloads:
+        recipe = recipe.with_flags(SMALL_OFFLOADING)
     return with_canary_memory(recipe, canary)
 
 
