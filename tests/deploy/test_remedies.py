@@ -28,7 +28,7 @@ def test_case_that_never_ran_is_not_taken_for_mended(monkeypatch):
 
     monkeypatch.setattr(remedies, "judge", judge)
 
-    assert remedies.find_remedies(INPUTS, VERDICT, []) == {}
+    assert remedies.find_remedies(INPUTS, VERDICT, [], emulated=True) == {}
     assert [workaround.name for variant in verified for workaround in variant] == ["TQCONF_BACKEND=1"]
 
 
@@ -48,5 +48,5 @@ def test_interrupt_ends_the_search_and_the_run_beside_it(monkeypatch):
     monkeypatch.setattr(remedies, "judge", judge)
 
     with pytest.raises(KeyboardInterrupt):
-        remedies.find_remedies(INPUTS, VERDICT, [])
+        remedies.find_remedies(INPUTS, VERDICT, [], emulated=True)
     assert beside.get().returncode == -signal.SIGTERM
