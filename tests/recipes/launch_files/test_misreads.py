@@ -35,7 +35,6 @@ def test_input_has_16_requests(name):
         ("compose-file/compose.yml", "COMPOSE_FILE makes compose read compose.mtp.yml"),
         ("other-folder/start.sh", "line 3: --config names llm.yaml, which is not at hand"),
         ("indented.service", "the suite does not read systemd's units"),
-        ("unknown-values.sh", "line 5 takes variables from /etc/llm/local.env.*EXTRA depends on the branch at line 6"),
         ("sglang.sh", "this is SGLang, which the suite cannot launch.*--tq-server="),
     ],
 )

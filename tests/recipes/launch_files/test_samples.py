@@ -7,8 +7,7 @@ import pytest
 
 from tests.recipes.launch_files.files import SAMPLES
 from tests.recipes.test_recipes import GPU
-from tqconf.cli import doctor
-from tqconf.cli.exit_codes import exit_code_of
+from tqconf.cli import main
 from tqconf.deploy import machine_checks
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.servers.engines.vllm_flags import graph_mode
@@ -43,7 +42,7 @@ HELP = """\
 -ctv,  --cache-type-v TYPE    allowed values: f16, turbo3, turbo4
 """
 REFUSED = {
-    "branching-script.sh": ["$WEIGHTS depends on the condition at line 6", "the server's log"],
+    "branching-script.sh": ["$WEIGHTS depends on the condition at line 6", "--tq-set=WEIGHTS=..."],
     "duplicate-key.yaml": ["line 3", "the key 'flags' is already at line 2"],
     "spec.yaml": ["names no model", "give the command that has --config"],
 }
@@ -62,7 +61,7 @@ def run_doctor(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(machine_checks, "_what_triton_lacks", list)
 
     def run(name):
-        status = exit_code_of(lambda: doctor.main(doctor.Namespace(recipe=str(SAMPLES / name), service=None)))
+        status = main(["doctor", str(SAMPLES / name)])
         return status, "".join(capsys.readouterr())
 
     return run
@@ -109,7 +108,7 @@ def test_llama_sample(name, run_doctor):
 def test_refused_sample(name, run_doctor):
     status, output = run_doctor(name)
 
-    assert (status, output.count("\n")) == (2, 1)
+    assert (status, output.count("\n")) == (2, 4 if "--tq-set" in output else 1)
     assert [phrase for phrase in REFUSED[name] if phrase not in output] == []
 
 

@@ -61,7 +61,7 @@ def _spelling(launch: Launch, item: Item) -> list[str]:
 
 def _edited(launch: Launch, path: Path, edit: Callable[[str], str]) -> Launch:
     """Change one of the files, and read them all again."""
-    file_context = LaunchFileContext(launch.path, {**launch.files, path: edit(launch.files[path])})
+    file_context = LaunchFileContext(launch.path, {**launch.files, path: edit(launch.files[path])}, launch.supplied)
     kind, servers = servers_in_file(file_context)
     return launch_of(file_context, kind, choose(servers, launch.service, "--service"), launch.service)
 

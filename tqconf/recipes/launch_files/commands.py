@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from tqconf.recipes.launch_files.context import (
@@ -12,6 +13,7 @@ from tqconf.recipes.launch_files.context import (
     LaunchFileContext,
     is_unknown,
     known_part,
+    unknown_part,
 )
 from tqconf.recipes.launch_files.docker_run import read_docker_run
 from tqconf.recipes.launch_files.environment import Environment
@@ -34,6 +36,7 @@ from tqconf.report.model import OpenQuestion
 from tqconf.servers.containers import engine_position, starts_container
 from tqconf.servers.engines import all_engines
 from tqconf.text.bad_input import BadInput
+from tqconf.text.secret_patterns import is_secret
 from tqconf.text.user_files import MOST_NESTING, check_entries
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
@@ -54,16 +57,28 @@ def _unreadable(where: str, reason: str, advice: str = GIVE_THE_LOG, *, is_sure:
     return FoundServer([], [], where, is_sure=is_sure, refusal=f"{where}: {reason}: {advice}")
 
 
+def _unknown_but_no_secret(words: list[Word]) -> str:
+    """Return what to ask for, of a command whose words cannot be told apart yet."""
+    needed = [
+        word
+        for before, word in pairwise(["", *texts(words)])
+        if not is_secret(word.rpartition("=")[0]) and not (before.startswith("-") and is_secret(before))
+    ]
+    return unknown_part("".join(needed))
+
+
 class _Search:
     """Goes through the commands of one script or container, in the order in which they run."""
 
-    def __init__(self, file_context: LaunchFileContext, depth: int, *, on_host: bool) -> None:
+    def __init__(self, file_context: LaunchFileContext, depth: int, container: Container | None = None) -> None:
         check_entries(depth, "the script", "levels of functions and scripts", MOST_NESTING)
         self.found: list[FoundServer] = []
         self.setup: list[str] = []
         self._file_context = file_context
         self._depth = depth
-        self._on_host = on_host
+        self._sourced_by: dict[str, str] = {}  # for a command of a container's helper, the `source` that runs it
+        self._container = container
+        self._on_host = container is None
         self._may_have_left: str | None = None  # the branch in which another server takes the shell's place
 
     def script(self, shell: Shell, excerpt: Excerpt) -> None:
@@ -81,12 +96,14 @@ class _Search:
         servers = self._servers(call) if words else None
         for server in servers or []:
             if unknown_cause := call.uncertain or self._may_have_left:
+                server.depends_on += unknown_part(f"{call.uncertain}{self._may_have_left}")
                 server.refusal = (
-                    f"{server.where}: whether this server starts depends on {unknown_cause}: {GIVE_THE_LOG}"
+                    f"{server.where}: whether this server starts depends on {known_part(unknown_cause)}: {GIVE_THE_LOG}"
                 )
             elif call.placeholder:
                 server.refusal = f"{call.placeholder}: write its value in its place"
-            server.setup = self.setup + server.setup
+            helpers = {text: source for text, source in self._sourced_by.items() if source != call.sourced_by}
+            server.setup = [helpers.get(text, text) for text in self.setup] + server.setup
             server.written_before = server.written_before or len(self._file_context.written)
         if servers and call.words[0].text == "exec":
             self._may_have_left = self._may_have_left or call.uncertain
@@ -99,6 +116,7 @@ class _Search:
         self._file_context.note_written([*call.written_files, *(texts(words[1:]) if names_its_output else [])])
         if may_write or (not servers and not all(map(holds_no_code, call.written_files))):
             self.setup.append(call.text)
+            self._sourced_by |= {call.text: call.sourced_by} if call.sourced_by and self._container else {}
         return servers or []
 
     def _servers(self, call: Call) -> list[FoundServer] | None:
@@ -146,14 +164,15 @@ class _Search:
         try:
             container = read_docker_run(self._file_context, run, rest, outside, call.folder if self._on_host else None)
         except BadInput as error:
-            return [FoundServer([], [], run[0].where, is_sure=seems_to_serve(texts(rest)), refusal=str(error))]
+            server = FoundServer([], [], run[0].where, is_sure=seems_to_serve(texts(rest)), refusal=str(error))
+            return [replace(server, depends_on=_unknown_but_no_secret(rest))]
         return servers_in_container(self._file_context, container, self._depth)
 
     def _in_shell(
         self, call: Call, words: list[Word], excerpt: Excerpt, arguments: list[Word], environment: Environment
     ) -> list[FoundServer]:
         """Return the servers of a `sh -c`."""
-        shell = Shell(self._file_context, environment, call.folder, arguments, sees_files=self._on_host)
+        shell = Shell(self._file_context, environment, call.folder, arguments, container=self._container)
         shell.scope.has_moved = call.has_moved
         shell.program = _name(words[0])
         options = texts(words[1 : len(words) - len(arguments) - 1])
@@ -161,7 +180,7 @@ class _Search:
         if self._on_host and any(re.fullmatch(r"-\w*[li]\w*|--login", option) for option in options):
             found = f"{words[0].where}: this shell first reads your profile, which may set variables."
             shell.questions.append(OpenQuestion(found, "start it without -l and -i"))
-        inner = _Search(self._file_context, self._depth + 1, on_host=self._on_host)
+        inner = _Search(self._file_context, self._depth + 1, self._container)
         inner.script(shell, excerpt)
         if not inner.found:
             self.setup += inner.setup
@@ -174,7 +193,8 @@ class _Search:
             return [FoundServer([], [], first.where, is_sure=False, refusal=f"{first.where}: {reason}")]
         if is_unknown(first.text) and not _name(first):
             reason = str(self._file_context.why_unknown(first.text))
-            return [FoundServer([], [], first.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")]
+            server = FoundServer([], [], first.where, is_sure=False, refusal=f"{reason}: {GIVE_THE_LOG}")
+            return [replace(server, depends_on=_unknown_but_no_secret(words))]
         if hidden := next((word for word in words if " -" in word.text and program_length(word.text.split())), None):
             return [_unreadable(hidden.where, f"the server's command is a string that `{_name(first)}` runs")]
         return None
@@ -213,7 +233,7 @@ def _script_of_shell(words: list[Word]) -> tuple[int, Excerpt, list[Word]] | Non
 
 
 def _search_container(file_context: LaunchFileContext, container: Container, words: list[Word], depth: int) -> _Search:
-    search = _Search(file_context, depth + 1, on_host=False)
+    search = _Search(file_context, depth + 1, container)
     folder = Path(container.workdir) if container.workdir else None
     search.command(Call(words, shlex.join(texts(words)), lambda: container.environment, folder))
     return search
@@ -275,11 +295,9 @@ def _is_model(word: str, image: str) -> bool:
 
 def read_script(file_context: LaunchFileContext) -> list[FoundServer]:
     excerpt = file_context.file(file_context.path).excerpt()
-    shell = Shell(
-        file_context, Environment(is_inherited=True), file_context.path.absolute().parent, None, sees_files=True
-    )
+    shell = Shell(file_context, Environment(is_inherited=True), file_context.path.absolute().parent, None)
     if named := re.match(r"#!.*?\b(sh|dash|ash|zsh)\b", excerpt.text):
         shell.program = named[1]
-    search = _Search(file_context, 0, on_host=True)
+    search = _Search(file_context, 0)
     search.script(shell, as_meant(excerpt, file_context.questions))
     return search.found

@@ -33,7 +33,7 @@ class Project:
             first = read_env_file(file_context, folder / ".env", os.environ.get)
             own = {name: value for name, value in first.items() if name.startswith("COMPOSE_")}
             dotenv = read_env_file(file_context, folder / ".env", (own | dict(os.environ)).get)
-        variables = dotenv | dict(os.environ)
+        variables = file_context.supplied.over(dotenv | dict(os.environ))
         _check_is_whole(folder / file_context.path.name, root, variables)
         written = Interpolator(file_context, variables.get).text(root.text_at("name") or "", root.where)
         name = variables.get("COMPOSE_PROJECT_NAME") or written or folder.name

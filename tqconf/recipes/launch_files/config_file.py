@@ -137,15 +137,7 @@ def locate(file: Path, server: FoundServer, name: str) -> Path | str | None:
         folders = [Path("/")] if os.path.isabs(name) else start_folders(file, server)
         return next((folder / name for folder in folders if os.path.isfile(folder / name)), None)
     folder = server.folder if server.has_moved else container.workdir
-    inside = PurePosixPath(os.path.normpath(PurePosixPath(folder or "", name)))
-    for target in sorted(container.mounts, key=lambda target: len(PurePosixPath(target).parts), reverse=True):
-        source = container.mounts[target]
-        if inside.is_relative_to(target):
-            if not isinstance(source, Path):
-                return source if inside == PurePosixPath(target) else None
-            path = source / inside.relative_to(target)
-            return path if os.path.isfile(path) else None
-    return None
+    return container.file_at(PurePosixPath(folder or "", name))
 
 
 def flags_of_config(file_context: LaunchFileContext, server: FoundServer, name: Word) -> list[Word]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tqconf.recipes.launch_files.context import Container, LaunchFileContext, is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import InCommand, Word, texts
+from tqconf.recipes.launch_files.supplied import AT_THE_START
 from tqconf.servers.containers import run_option
 from tqconf.text.redaction import remember
 
@@ -44,10 +45,12 @@ def _anchored(name: str, value: str, folder: Path) -> str | None:
     return f"{value[: found.end()]}{folder}/{value[found.end() :]}" if found else None
 
 
-def _setting(text: str, outside: Environment) -> dict[str, str]:
+def _setting(file_context: LaunchFileContext, text: str, outside: Environment) -> dict[str, str]:
     """Return the variable of a `NAME=value`, or of a name alone, which takes its value from outside if it has one."""
     name, equals, value = text.partition("=")
     found = value if equals or is_unknown(name) else outside.get(name)
+    if not equals and name in file_context.supplied and outside.inherits(name):
+        found = file_context.supplied.take(name, AT_THE_START) or None
     remember({name: found or ""})
     return {} if found is None else {name: found}
 
@@ -60,7 +63,7 @@ def _env_file(file_context: LaunchFileContext, path: Path, outside: Environment)
         file_context.count_work(1)
         if not re.match(r"[^\s=]+(=|$)", line[1]):
             raise refusal(f"{file.where(line.start())}: `docker run` rejects this line", "write it as NAME=value")
-        variables |= _setting(line[1], outside)
+        variables |= _setting(file_context, line[1], outside)
     return variables
 
 
@@ -93,7 +96,7 @@ def read_docker_run(
         if value is None:
             continue
         if name == "--env":
-            given |= _setting(value.text, outside) or dict.fromkeys([value.text])
+            given |= _setting(file_context, value.text, outside) or dict.fromkeys([value.text])
         elif name == "--env-file" and folder and os.path.isfile(folder / value.text):
             file_context.check_not_written(value.text, value.where)
             container.environment = container.environment.changed(_env_file(file_context, folder / value.text, outside))

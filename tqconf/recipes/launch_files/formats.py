@@ -86,14 +86,23 @@ def _check_is_recipe(root: Entry) -> None:
         raise refusal(reason, _GIVE_IT_RENDERED)
 
 
-def choose(servers: list[FoundServer], service: str | None, option: str) -> FoundServer:
-    """Return the file's only server, or the one with this name or number. `option` is how the user gives that."""
-    likely = [server for server in servers if server.is_sure] or servers
-    chosen = likely
+def _likely(servers: list[FoundServer]) -> list[FoundServer]:
+    return [server for server in servers if server.is_sure] or servers
+
+
+def candidates(servers: list[FoundServer], service: str | None) -> list[FoundServer]:
+    """Return the servers that the user may mean, by a name or a number, or by giving neither."""
+    chosen = likely = _likely(servers)
     if service:
         chosen = [server for server in servers if service in server.names]
         chosen = [server for server in chosen if server.is_sure] or chosen
         chosen = chosen or [server for number, server in enumerate(likely, 1) if str(number) == service]
+    return chosen
+
+
+def choose(servers: list[FoundServer], service: str | None, option: str) -> FoundServer:
+    """Return the file's only server, or the one with this name or number. `option` is how the user gives that."""
+    chosen, likely = candidates(servers, service), _likely(servers)
     if len(chosen) == 1:
         return chosen[0]
     if chosen and all(server.refusal for server in chosen):

@@ -80,11 +80,13 @@ def _container(file_context: LaunchFileContext, entry: Entry, config_maps: Confi
         """Put in each `$(NAME)` that the container has. Kubernetes leaves the others as they are."""
         parts = []
         for found in re.finditer(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)", excerpt.text):
-            if found[1] is None or found[1] in variables:
-                parts.append((*found.span(), variables[found[1]] if found[1] else "$"))
-            elif unseen or found[1].isupper():
-                not_set = f"{excerpt.where(found.start())}: $({found[1]}) is not set"
-                parts.append((*found.span(), unseen or file_context.unknown(not_set)))
+            name = found[1]
+            if name is None:
+                parts.append((*found.span(), "$"))
+            elif name in variables or unseen or name.isupper():
+                not_set = f"{excerpt.where(found.start())}: $({name}) is not set"
+                value = variables[name] if name in variables else unseen or file_context.unknown(not_set)
+                parts.append((*found.span(), file_context.value_of(name, value)))
         check_command_length(len(excerpt.text) + sum(len(new) for _, _, new in parts))
         return excerpt.substituted(parts)
 

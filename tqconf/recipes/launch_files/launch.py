@@ -16,11 +16,13 @@ from tqconf.recipes.launch_files.context import (
     is_unknown,
     known_part,
     refusal,
+    unknown_part,
 )
-from tqconf.recipes.launch_files.environment import FINDS_CODE
+from tqconf.recipes.launch_files.environment import FINDS_CODE, Environment
 from tqconf.recipes.launch_files.formats import Format
 from tqconf.recipes.launch_files.places import Word, texts
 from tqconf.recipes.launch_files.recipe_yaml import DEFAULT_LAUNCH
+from tqconf.recipes.launch_files.supplied import AT_THE_START, OPTION, PLACEHOLDER, Wanted
 from tqconf.report.model import OpenQuestion
 from tqconf.servers.containers import run_option
 from tqconf.servers.engines import all_engines, engine_launched_by
@@ -80,6 +82,7 @@ class Launch:
     why_cannot_start: str | None  # why `recipe` cannot be started, although its settings are known
     # The rest is for writing changes back.
     service: str | None = field(repr=False)
+    supplied: Sequence[str] = field(repr=False)  # each NAME=VALUE of --tq-set
     server: FoundServer = field(repr=False)
     written: Sequence[WrittenFlag] = field(repr=False)
     files: Mapping[Path, str] = field(repr=False)
@@ -109,9 +112,10 @@ def _anchored(word: str, folders: Sequence[Path]) -> str:
 
 
 def _grouped(words: Sequence[Word], engine: ServingEngine) -> list[WrittenFlag]:
-    groups: list[list[Word]] = []
+    """Return each flag with its values. A first word that is no flag is the model."""
+    groups: list[list[Word]] = [[Word("--model", words[0].where)]] if words and not is_flag(words[0].text) else []
     for word in words:
-        if is_flag(word.text) or not groups:
+        if is_flag(word.text):
             groups.append([])
         groups[-1].append(word)
     return [WrittenFlag(Flags.parse(texts(group), engine.aliases).items[0], group) for group in groups]
@@ -133,12 +137,10 @@ def _written_flags(file_context: LaunchFileContext, server: FoundServer, engine:
             if re.fullmatch(pattern, word.text, re.DOTALL) and "{%" not in word.text:
                 raise refusal(f"{word.where}: {mistake}", "write the word as the server should get it, or give its log")
     model_comes_first = bool(words) and not is_flag(words[0].text)
-    if model_comes_first:
-        words.insert(0, Word("--model", words[0].where))
     flags = _grouped(words, engine)
     for flag in flags[1:] if model_comes_first else []:
         if flag.item[0] == "--model" and flag.item != flags[0].item:
-            if reason := file_context.why_unknown(words[1].text):  # so the first word need not be a model
+            if reason := file_context.why_unknown(words[0].text):  # so the first word need not be a model
                 raise refusal(reason)
             raise refusal(f"{flag.words[0].where}: it names a second model", "keep one of the two")
     for number, flag in enumerate([flag for flag in flags if flag.item[0] == engine.config_flag]):
@@ -163,17 +165,49 @@ def _may_change_answers(variable: str) -> bool:
     return is_tuning(variable) and not _ONLY_SAYS_WHERE.search(variable) and not is_secret(variable)
 
 
-def _check_is_known(
-    file_context: LaunchFileContext, server: FoundServer, flags: list[WrittenFlag], engine: ServingEngine
-) -> None:
-    """Refuse once, with every unknown value that the server's settings depend on."""
+def _with_supplied(
+    file_context: LaunchFileContext, environment: Environment, flags: list[WrittenFlag], engine: ServingEngine
+) -> Environment:
+    """Return a server's variables with the user's values: for those not known, and for those that the caller gives."""
+    supplied, variables = file_context.supplied, environment.variables
+    if unseen := file_context.why_unknown(environment.unseen or ""):  # it may set a variable that stands for a flag
+        for name, flag in engine.variable_flags.items():
+            if name not in environment.changes and flag not in (one.item[0] for one in flags):
+                variables[name] = file_context.unknown(Wanted(name, unseen, earlier=os.environ.get(name, "")))
+    changes: dict[str, str | None] = {}
+    for name, value in variables.items():
+        text = file_context.value_of(name, value)
+        changes[name] = text if text or not value else None
+    for name in sorted(filter(is_tuning, supplied.values.keys() - environment.changes.keys() - changes.keys())):
+        if supplied.is_unused(name) if unseen else environment.is_inherited:
+            changes[name] = supplied.take(name, unseen or AT_THE_START) or None
+    return environment.changed(changes)
+
+
+def _needed_to_judge(variables: Mapping[str, str], flags: list[WrittenFlag], engine: ServingEngine) -> str:
     needed = [word for flag in flags if not _may_stay_unknown(flag) for word in flag.item]
-    for name, value in server.environment.variables.items():
+    for name, value in variables.items():
         needed += [name, value] if re.fullmatch(engine.own_variables, name) and _may_change_answers(name) else [name]
-    if reasons := file_context.why_unknown("".join(needed)):
-        raise refusal(reasons)
-    if engine.variable_flags and (reason := file_context.why_unknown(server.environment.unseen or "")):
-        raise refusal(f"{reason}, and this server reads its flags from variables too")
+    return "".join(needed)
+
+
+def _needed_to_start(variables: Mapping[str, str], flags: list[WrittenFlag]) -> str:
+    needed = [word for flag in flags if not re.fullmatch(_OURS_TO_SET, flag.item[0]) for word in flag.item]
+    return "".join([*needed, *(value for name, value in variables.items() if FINDS_CODE.fullmatch(name))])
+
+
+def unknowns_of(file_context: LaunchFileContext, server: FoundServer, *, to_start: bool) -> str:
+    """Return all the unknown values that stand between a server and its recipe, and its start if that is wanted."""
+    container = server.container
+    engine = _engine_of(server.program, container.image if container else None, texts(server.arguments))
+    flags = _grouped(server.arguments, engine)
+    variables = _with_supplied(file_context, server.environment, flags, engine).variables
+    needed = [server.depends_on, *(PurePath(word).name for word in server.program[-1:])]
+    needed.append(_needed_to_judge(variables, flags, engine))
+    if to_start:
+        needed += [*server.program, _needed_to_start(variables, flags)]
+        needed += _docker_run(server, container, variables, {})[0] if container else []
+    return unknown_part("".join(needed))
 
 
 def _known_variables(file_context: LaunchFileContext, server: FoundServer) -> dict[str, str]:
@@ -188,7 +222,7 @@ def _known_variables(file_context: LaunchFileContext, server: FoundServer) -> di
             variables[name] = known_part(value, "?")
         elif _may_change_answers(name):
             found = f"{name} was left out, since its value is not known: {reason}."
-            server.questions.append(OpenQuestion(found, f"write the value of {name} into the file"))
+            server.questions.append(OpenQuestion(found, f"add {OPTION}={name}={PLACEHOLDER} with its value"))
         else:
             server.notes.append(f"{name} is left out, since {reason}")
     remember(variables)
@@ -279,7 +313,9 @@ def launch_of(file_context: LaunchFileContext, kind: Format, server: FoundServer
     for name, *values in (flag.item for flag in every_flag):
         for value in values:
             remember({name: known_part(value)})
-    _check_is_known(file_context, server, every_flag, engine)
+    server.environment = _with_supplied(file_context, server.environment, every_flag, engine)
+    if reasons := file_context.why_unknown(_needed_to_judge(server.environment.variables, every_flag, engine)):
+        raise refusal(reasons)
     variables = _known_variables(file_context, server)
     as_flags = {name: variables.pop(name) for name in engine.variable_flags if name in variables}
     written = [flag for flag in every_flag if not is_unknown("".join(flag.item))]
@@ -299,11 +335,10 @@ def launch_of(file_context: LaunchFileContext, kind: Format, server: FoundServer
     else:
         launch, environment = [_anchored(word, folders) for word in program], variables
         written = [replace(flag, item=tuple(_anchored(word, folders) for word in flag.item)) for flag in written]
-    needed = [word for flag in every_flag if not re.fullmatch(_OURS_TO_SET, flag.item[0]) for word in flag.item]
-    needed += [value for name, value in server.environment.variables.items() if FINDS_CODE.fullmatch(name)]
-    reasons_not_to_start.append(file_context.why_unknown("".join([*launch, *needed])))
+    needed = _needed_to_start(server.environment.variables, every_flag)
+    reasons_not_to_start.append(file_context.why_unknown("".join([*launch, needed])))
 
-    questions = dict.fromkeys([*file_context.questions, *server.questions])
+    questions = dict.fromkeys([*file_context.questions, *server.questions, *file_context.supplied.questions()])
     flags = Flags(tuple(flag.item for flag in written))
     model = flags.value("--model") or ""
     recipe = Recipe(
@@ -327,11 +362,12 @@ def launch_of(file_context: LaunchFileContext, kind: Format, server: FoundServer
         variables=variables,
         image=known_part(container.image, "?") if container and container.image else None,
         version=server.version,
-        notes=tuple(dict.fromkeys(server.notes)),
+        notes=tuple(dict.fromkeys([*file_context.supplied.notes(), *server.notes])),
         open_questions=tuple(replace(one, found=one_line(known_part(one.found, "?"))) for one in questions),
         setup=tuple(redact(known_part(command, "?")) for command in dict.fromkeys(server.setup)),
         why_cannot_start=next(filter(None, reasons_not_to_start), None),
         service=service,
+        supplied=file_context.supplied.settings,
         server=server,
         written=written,
         files={path: file.text for path, file in file_context.files.items()},

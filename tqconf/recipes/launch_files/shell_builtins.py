@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from tqconf.recipes.launch_files.context import is_unknown, refusal
+from tqconf.recipes.launch_files.context import NotFollowed, is_unknown, refusal
 from tqconf.recipes.launch_files.places import Word, texts
 from tqconf.recipes.launch_files.shell_state import Exited, Fragment, Returned, Shell, Value, Variable, value_of
 from tqconf.recipes.launch_files.shell_syntax import Syntax
@@ -40,7 +40,11 @@ def assignment_of(expander: Expander, node: Syntax) -> Assignment:
         return Assignment(name, shell.unknown(reason))
     if "Array" in node:
         value = value_of(expander.words([item["Value"] for item in items]))
-        return Assignment(name, value, (shell.lookup(name) or ()) if node.get("Append") else (), is_array=True)
+        if not node.get("Append"):
+            return Assignment(name, value, is_array=True)
+        is_supplied = name in shell.file_context.supplied  # only then is it worth going through the items
+        kept = shell.lookup(name, as_array=True) if is_supplied else shell.value_in_file(name)
+        return Assignment(name, value, kept or (), is_array=True)
     new = expander.value(node.get("Value"))
     if node.get("Append") and (before := shell.lookup(name)):
         new = Fragment(before[0].text + new.text, written=(before[0].written + new.written)[-50:])
@@ -78,14 +82,14 @@ def declare(expander: Expander, node: Syntax) -> None:
     if odd == ["-A"]:  # whose items are never worked out
         settings = [(name, Assignment(name, shell.unknown(f"{where}: ${name} is a table"))) for name, _ in settings]
     elif odd:
-        raise refusal(f"{where}: the suite does not follow `{variant} {' '.join(odd)}`")
+        raise NotFollowed(where, f"`{variant} {' '.join(odd)}`")
     if variant == "local" and not shell.locals:
         raise refusal(f"{where}: `local` fails outside a function", "take the word out")
     letters = "".join(option for option in options if option.startswith("-"))
     if "a" in shell.scope.options and ("n" in letters or "+x" in options) and any(one for _, one in settings):
-        raise refusal(f"{where}: the suite does not follow `{variant} {' '.join(options)}` after `set -a`")
+        raise NotFollowed(where, f"`{variant} {' '.join(options)}` after `set -a`")
     if "g" in letters and any(name in frame for frame in shell.locals for name, _ in settings):
-        raise refusal(f"{where}: the suite does not follow `{variant} -g` of a local variable")
+        raise NotFollowed(where, f"`{variant} -g` of a local variable")
     for name, setting in settings:
         if shell.locals and variant not in ("export", "readonly") and "g" not in letters:
             _make_local(shell, name, where, has_value=setting is not None)
@@ -121,7 +125,7 @@ def follow_builtin(shell: Shell, words: list[Word]) -> bool:
     where = words[0].where
     operands = [argument for argument in arguments if not argument.startswith("-")]
     if found := _NOT_FOLLOWED.match(" ".join([name, *arguments[:8], ""])):
-        raise refusal(f"{where}: the suite does not follow `{found[0]}` as it is written here")
+        raise NotFollowed(where, f"`{found[0]}` as it is written here")
     shell.has_failed = name == "return" and bool(re.fullmatch(r"[1-9]\d?", "".join(arguments)))
     if name in ("exit", "return") and not shell.unknown_cause:
         raise Exited if name == "exit" else Returned
@@ -156,12 +160,14 @@ def _shift(shell: Shell, arguments: list[str], where: str) -> None:
 def _unset(shell: Shell, arguments: list[str], where: str) -> None:
     for operand in [argument for argument in arguments if not argument.startswith("-")]:
         name, is_item, _ = operand.partition("[")
-        if name in shell.scope.functions and "-v" not in arguments:
-            raise refusal(f"{where}: the suite does not follow `unset` of a function")
+        if name in shell.scope.functions and "-f" in arguments:
+            shell.scope.functions[name] = []  # which matters only if it is called again
+        elif name in shell.scope.functions and "-v" not in arguments:
+            raise NotFollowed(where, "`unset` of a function")
         if is_unknown(name):
             shell.overwrite(f"{where} may unset any variable")
         elif any(name in frame for frame in shell.locals):  # which may bring an outer one back
-            raise refusal(f"{where}: the suite does not follow `unset` of a local variable")
+            raise NotFollowed(where, "`unset` of a local variable")
         elif "-f" not in arguments:
             shell.assign(name, shell.unknown(f"{where} unsets an item of ${name}") if is_item else None)
 

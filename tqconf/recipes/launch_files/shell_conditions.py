@@ -22,6 +22,7 @@ _OF_NUMBERS: dict[str, Callable[[int, int], bool]] = {
     "-ge": operator.ge,
 }
 _IN_ARITHMETIC = {"==": "-eq", "!=": "-ne", "<": "-lt", "<=": "-le", ">": "-gt", ">=": "-ge"}
+_ASKS_THE_MACHINE = re.compile(r"\$[(#?]|`|=~|(?<!\S)-[a-mo-yA-Z](?!\S)|\$\{[#!]|\$\{\w+[^\w:=+}-]")
 _NOT_AS_IN_FNMATCH = re.compile(r"[\\~]|\[[\^:]|\[[^\]]*$")
 
 
@@ -61,6 +62,15 @@ def chosen_statements(expander: Expander, case: Syntax) -> list[Syntax] | None:
             if is_match:
                 return list(item.get("Stmts", []))
     return []
+
+
+def only_compares(excerpt: Excerpt, node: Syntax) -> bool:
+    """Tell whether a condition, or the word of a `case`, is likely to be decided once its variables are known."""
+    command = node.get("Cmd", {})
+    if command.get("Type") == "BinaryCmd":
+        return command["Op"] in ("&&", "||") and all(only_compares(excerpt, command[side]) for side in "XY")
+    text = spelling(excerpt, command or node)
+    return bool(not command or re.match(r"""\[|test |"?\$""", text)) and not _ASKS_THE_MACHINE.search(text)
 
 
 def may_fail(excerpt: Excerpt, statement: Syntax) -> bool:

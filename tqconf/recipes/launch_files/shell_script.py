@@ -9,14 +9,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from tqconf.recipes.launch_files.context import is_unknown, known_part, refusal
+from tqconf.recipes.launch_files.context import NotFollowed, is_unknown, known_part, refusal
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Word, texts
 from tqconf.recipes.launch_files.shell_builtins import assignment_of, declare, follow_builtin, known_output
-from tqconf.recipes.launch_files.shell_conditions import chosen_statements, is_a_test, may_fail, succeeds
+from tqconf.recipes.launch_files.shell_conditions import chosen_statements, is_a_test, may_fail, only_compares, succeeds
 from tqconf.recipes.launch_files.shell_state import (
     Exited,
     Fragment,
@@ -51,6 +51,7 @@ class Call:
     first_word: InCommand | None = None
     written_files: list[str] = field(default_factory=list)  # that its output is redirected to
     placeholder: str | None = None  # where it has something like <model>
+    sourced_by: str | None = None  # the `source` command that reads the file which it is in
 
 
 def follow_script(shell: Shell, excerpt: Excerpt, run: Callable[[Call], None]) -> None:
@@ -58,11 +59,16 @@ def follow_script(shell: Shell, excerpt: Excerpt, run: Callable[[Call], None]) -
         _Script(shell, run).read(excerpt)
 
 
+def _text_of(excerpt: Excerpt, statement: Syntax) -> str:
+    return " ".join(spelling(excerpt, statement).replace("\\\n", " ").split()).rstrip(" ;&")
+
+
 class _Script:
     def __init__(self, shell: Shell, run: Callable[[Call], None]) -> None:
         self._shell = shell
         self._run = run
         self._depth = 0
+        self._sourced_by: str | None = None
         self._output: str | None = None  # of the last command, if that is known
         self._is_tested = False  # whether a failure here only decides a condition, so that `set -e` ignores it
 
@@ -173,11 +179,11 @@ class _Script:
                 self._statements(excerpt, chosen)
         elif kind == "CaseClause":
             expander.pass_over([node["Word"], *(item["Patterns"] for item in node.get("Items", []))])
-            with shell.perhaps(f"the branch at {where}"):
+            with shell.perhaps(self._branch(f"the branch at {where}", excerpt, [node["Word"]])):
                 for item in node.get("Items", []):
                     self._statements(excerpt, item.get("Stmts", []))
         elif kind in ("WhileClause", "ForClause"):
-            with shell.perhaps(f"the loop at {where}"):
+            with shell.perhaps(shell.undecidable(f"the loop at {where}")):
                 if loop := node.get("Loop"):
                     forget(loop.get("Name", loop), "loop")
                     expander.pass_over(loop)
@@ -200,6 +206,13 @@ class _Script:
                 return None
         return result
 
+    def _branch(self, name: str, excerpt: Excerpt, conditions: list[Syntax]) -> str:
+        """Return the name of a branch that was not decided, with the unknown values that would decide it."""
+        if not all(only_compares(excerpt, condition) for condition in conditions):
+            return self._shell.undecidable(name)
+        with self._shell.perhaps(name):  # this only looks at the variables
+            return name + self._shell.unknowns_in(" ".join(spelling(excerpt, condition) for condition in conditions))
+
     def _if(self, excerpt: Excerpt, node: Syntax) -> None:
         while node:
             conditions = node.get("Cond", [])  # an `else` has none
@@ -216,7 +229,10 @@ class _Script:
         if node:
             with self._tested():
                 self._statements(excerpt, node["Cond"])
-            with self._shell.perhaps(f"the branch at {excerpt.where(node['Pos'])}"):
+            conditions, later = list(node["Cond"]), node
+            while later := later.get("Else", {}):
+                conditions += later.get("Cond", [])
+            with self._shell.perhaps(self._branch(f"the branch at {excerpt.where(node['Pos'])}", excerpt, conditions)):
                 self._statements(excerpt, node.get("Then", []))
                 while node := node.get("Else", {}):
                     self._statements(excerpt, node.get("Cond", []) + node.get("Then", []))
@@ -229,7 +245,7 @@ class _Script:
         """
         shell, first, second = self._shell, node["X"], node["Y"]
         where = excerpt.where(node["Pos"])
-        branch = f"the condition at {where}"
+        name = f"the condition at {where}"
         if node["Op"] in ("|", "|&"):
             failed = []
             for side in (first, second):
@@ -244,13 +260,13 @@ class _Script:
         elif node["Op"] == "||" or is_a_test(excerpt, first, shell.scope.functions):
             with self._tested():
                 self._statement(excerpt, first)
-            with shell.perhaps(branch):
+            with shell.perhaps(self._branch(name, excerpt, [first])):
                 self._statement(excerpt, second)
             shell.has_failed = False
         elif not may_fail(excerpt, first):
             self._statements(excerpt, [first, second])
         else:
-            in_doubt = {}
+            in_doubt, branch = {}, shell.undecidable(name)
             with self._tested():
                 if first["Cmd"]["Type"] == "BinaryCmd":
                     in_doubt = self._pair(excerpt, first["Cmd"])
@@ -288,7 +304,12 @@ class _Script:
         if name in shell.scope.functions or name in ("source", ".", "eval"):
             self._hand_over(excerpt, statement, [], {})
             with shell.for_one_command(prefix, words[0].where):
-                is_followed = self._follow_into(words)
+                outer = self._sourced_by
+                self._sourced_by = outer or (_text_of(excerpt, statement) if name in ("source", ".") else None)
+                try:
+                    is_followed = self._follow_into(words)
+                finally:
+                    self._sourced_by = outer
             if not is_followed:
                 self._hand_over(excerpt, statement, words, prefix)
             return
@@ -304,8 +325,9 @@ class _Script:
         shell, scope = self._shell, self._shell.scope
         if not words and "Redirs" not in statement:
             return
-        text = " ".join(spelling(excerpt, statement).replace("\\\n", " ").split()).rstrip(" ;&")
+        text = _text_of(excerpt, statement)
         call = Call(words, text, lambda: shell.environment(prefix), scope.folder, scope.has_moved, shell.unknown_cause)
+        call.sourced_by = self._sourced_by
         if words:
             first = statement["Cmd"]["Args"][0]
             call.first_word = InCommand(excerpt, first["Pos"], first["End"])
@@ -340,6 +362,8 @@ class _Script:
     def _follow_into(self, words: list[Word]) -> bool:
         """Follow a function, `source` or `eval`. Tell whether all that it runs was seen."""
         shell, name, where = self._shell, words[0].text, words[0].where
+        if shell.scope.functions.get(name) == []:
+            raise NotFollowed(where, "a call of a function that may have been unset")
         if functions := shell.scope.functions.get(name):
             for function in functions:
                 with shell.perhaps(functions[-1].unknown_cause), self._nested():
@@ -365,8 +389,7 @@ class _Script:
         name = words[0].text if words else ""
         if _ACTIVATES_PYTHON.fullmatch(name):
             return False
-        path = shell.scope.folder / name if shell.scope.folder else Path(name)
-        if not (shell.sees_files and path.is_absolute() and not is_unknown(name) and os.path.isfile(path)):
+        if not (path := self._file_named(name)):
             shell.overwrite(f"{where} takes variables from {known_part(name, '?')}, which is not at hand")
             return False
         shell.file_context.check_not_written(name, where)
@@ -374,11 +397,26 @@ class _Script:
             raise refusal(f"{where}: bash misreads {path.name}, which was saved for Windows", f"run `dos2unix {path}`")
         given = {"BASH_SOURCE": (Fragment(name),)} | ({"@": value_of(words[1:])} if words[1:] else {})
         with shell.for_one_command(given, where), shell.until_return():
-            self.read(shell.file_context.file(path).excerpt())
+            try:
+                self.read(shell.file_context.file(path).excerpt())
+            except NotFollowed as error:
+                shell.overwrite(f"{where} takes variables from {name}, and at {error.reason}")
+                return False
             if words[1:] and shell.variable("@") != Variable(given["@"], is_exported=True, era=shell.scope.era):
-                raise refusal(f"{where}: the suite does not follow a file that changes the arguments of its `source`")
+                raise NotFollowed(where, "a file that changes the arguments of its `source`")
         self._output = None
         return True
+
+    def _file_named(self, name: str) -> Path | None:
+        """Return the file that `source` reads, if it is at hand. A container's may be mounted from outside."""
+        shell = self._shell
+        path = shell.scope.folder / name if shell.scope.folder else Path(name)
+        if is_unknown(name) or not path.is_absolute():
+            return None
+        if shell.container:  # whose PATH, which bash searches for a bare name, is not known
+            mounted = shell.container.file_at(PurePosixPath(path)) if "/" in name else None
+            return mounted if isinstance(mounted, Path) else None
+        return path if os.path.isfile(path) else None
 
     def _eval(self, words: list[Word], where: str) -> bool:
         text = " ".join(texts(words))

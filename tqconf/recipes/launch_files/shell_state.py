@@ -9,10 +9,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tqconf.recipes.launch_files.context import SET_THE_VARIABLES, LaunchFileContext, is_unknown, known_part, refusal
+from tqconf.recipes.launch_files.context import (
+    SET_THE_VARIABLES,
+    Container,
+    LaunchFileContext,
+    is_unknown,
+    known_part,
+    refusal,
+    unknown_part,
+)
 from tqconf.recipes.launch_files.environment import Environment
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Place, Word
 from tqconf.recipes.launch_files.shell_syntax import Syntax
+from tqconf.recipes.launch_files.supplied import ARGUMENTS, AT_THE_START, Wanted
 from tqconf.report.model import OpenQuestion
 from tqconf.text.redaction import remember
 from tqconf.text.user_files import check_command_length, check_entries
@@ -54,6 +63,7 @@ class Variable:
     is_array: bool = False  # which no program gets
     is_readonly: bool = False
     era: int = 0  # how often all variables had been overwritten when it was set
+    may_be_unset: bool = False  # whether only one branch has set it
 
 
 class Function(NamedTuple):
@@ -101,18 +111,20 @@ class Shell:
         folder: Path | None,
         arguments: Sequence[Word] | None,
         *,
-        sees_files: bool,
+        container: Container | None = None,
     ) -> None:
-        """`arguments` start with $0, and are None for the user's own script. A container's shell sees no files."""
+        """`arguments` start with $0, and are None for the user's own script. A container's shell sees its mounts."""
         self.file_context = file_context
         self.scope = ShellScope(folder)
-        self.sees_files = sees_files
+        self.container = container
+        self.sees_files = container is None
         self.program = "bash"
         self.locals: list[dict[str, Variable | None]] = []  # for each running function, the variables to restore
         self.questions: list[OpenQuestion] = []
         self.has_started_server = False
         self.has_failed = False  # whether the last command is known to have failed
         self._given = given
+        self._has_arguments = arguments is not None
         self._has_exited = False
         self._branch: str | None = None
         self._looked_up: dict[str, bool] = {}  # the variables that are left to the caller, and whether each is set
@@ -130,12 +142,17 @@ class Shell:
     @property
     def unknown_cause(self) -> str | None:
         """The branch or loop on which it depends whether the script gets here."""
-        return self._branch or self.scope.may_have_returned
+        returned = self.scope.may_have_returned
+        return self._branch + unknown_part(returned or "") if self._branch else returned
+
+    def undecidable(self, what: str) -> str:
+        """Return the name of a branch or a loop that no value of the user's would decide."""
+        return what + self.file_context.unknown(what)
 
     @contextmanager
     def perhaps(self, branch: str | None) -> Iterator[None]:
         before = self._branch
-        self._branch = before or branch
+        self._branch = known_part(before) + unknown_part(before + (branch or "")) if before else branch
         try:
             yield
         finally:
@@ -176,7 +193,7 @@ class Shell:
                 self.note_early_exit(where)
 
     def note_early_exit(self, where: str) -> None:
-        found = f"{where}: with these variables and no arguments, the script exits before it starts the server."
+        found = f"{where}: with these variables and arguments, the script exits before it starts the server."
         if not self._has_exited:  # once is enough
             self.questions.append(OpenQuestion(found, SET_THE_VARIABLES))
         self._has_exited = True
@@ -243,7 +260,48 @@ class Shell:
             (Fragment(text),), is_exported=text != self._given.unseen and (text if is_unknown(text) else True)
         )
 
-    def lookup(self, name: str) -> Value | None:
+    def lookup(self, name: str, *, as_array: bool = False, must_be_set: bool = False) -> Value | None:
+        """Return a variable's value. One that the user supplies takes the place of what is not known."""
+        value, context, supplied = self.value_in_file(name), self.file_context, self.file_context.supplied
+        if not name.isidentifier() or (value is None and not (must_be_set and name in supplied)):
+            return value
+        reason = context.why_unknown("".join(item.text for item in value)) if value is not None else AT_THE_START
+        if name in supplied and reason:
+            text = supplied.take(name, None if self.unknown_cause else reason)
+            return tuple(map(Fragment, supplied.words(name) if as_array or self.variable(name).is_array else [text]))
+        if value and not reason:
+            supplied.note_known(name, value[0].text)
+            return value
+        in_any_case = must_be_set and self.variable(name).may_be_unset
+        return tuple(
+            replace(item, text=context.asking_for(name, item.text, in_any_case=in_any_case)) for item in value or ()
+        )
+
+    def unknowns_in(self, text: str) -> str:
+        """Return what is not known of the variables that a piece of the script names."""
+        marks = ""
+        for brace, name, operation in re.findall(r"\$(\{?)(\w+)(:?[-=+])?", text):
+            value = self.lookup(name, must_be_set=not (brace and operation))
+            if value is None and not (brace and operation):
+                value = (Fragment(self.not_set(name, f"${name} is not set")),)
+            marks += "".join(item.text for item in value or ())
+        return unknown_part(marks + text)
+
+    def not_set(self, name: str, reason: str) -> str:
+        """Return the unknown value of a variable or an argument that has none."""
+        if name.isdigit() and (ARGUMENTS in self.file_context.supplied or self.locals or self._has_arguments):
+            return self.file_context.unknown(reason)
+        return self.file_context.unknown(Wanted(ARGUMENTS if name.isdigit() else name, reason))
+
+    def _supplied_at_the_start(self, name: str) -> Value | None:
+        """Return the user's value of a variable that the file leaves to its caller, or of the script's arguments."""
+        supplied = self.file_context.supplied
+        text = supplied.take(name, AT_THE_START if self._given.is_inherited else "the script is given it")
+        value = tuple(map(Fragment, supplied.words(name) if name == ARGUMENTS else [text])) if text else None
+        self.scope.variables[name] = Variable(value, is_exported=bool(text), era=self.scope.era)
+        return value
+
+    def value_in_file(self, name: str) -> Value | None:
         scope = self.scope
         if name.isdigit() and name != "0":
             arguments = (self.lookup("@") or ())[: int(name)]
@@ -257,6 +315,9 @@ class Shell:
         if name not in scope.variables:
             if _SET_BY_THE_SHELL.fullmatch(name) and (variable.value is None or name != "HOSTNAME"):
                 return self.unknown(f"the shell itself sets ${name}")
+            is_left_open = name == ARGUMENTS or (name not in self._given.changes and not self._given.unseen)
+            if is_left_open and name in self.file_context.supplied:
+                return self._supplied_at_the_start(name)
             if name not in self._given.changes:
                 self._looked_up[name] = variable.value is not None
         return variable.value
@@ -276,6 +337,8 @@ class Shell:
         for item in value or ():
             if len(item.text) <= _LONGEST_SECRET and not is_unknown(item.text):
                 remember({name: item.text})
+        if value and not is_unknown(value[0].text):
+            self.file_context.supplied.note_known(name, value[0].text)
         new = Variable(None, era=self.scope.era)
         if value is not None:
             is_exported = "a" in self.scope.options or old.is_exported
@@ -285,11 +348,25 @@ class Shell:
 
     def either(self, name: str, old: Variable, new: Variable, branch: str) -> Variable:
         """Return a variable that a branch may have changed. Its text stays, so that a server is still seen in it."""
-        mark = self.file_context.unknown(f"${name} depends on {branch}")
+        before = (Fragment(str(self.scope.overwritten)),) if self._is_overwritten(name, old) else old.value or ()
+        context, reason = self.file_context, f"${name} depends on {branch}"
+        inputs = [  # a value that this same branch has left unknown is asked for only after the branch
+            item.text if context.why_unknown(item.text) == known_part(reason) else context.asking_for(name, item.text)
+            for item in (*before[-1:], *(new.value or ()))
+        ]
+        mark = context.unknown(reason + unknown_part("".join(inputs)))
         value = tuple(Fragment(f"{mark}{known_part(item.text)}{mark}") for item in new.value or [Fragment("")])
         is_passed_alike = old.is_exported == new.is_exported and (old.is_array == new.is_array or not new.is_exported)
         is_exported = new.is_exported if is_passed_alike else mark
-        return Variable(value, is_exported, old.is_array and new.is_array, new.is_readonly, self.scope.era)
+        is_array = old.is_array and new.is_array
+        return Variable(value, is_exported, is_array, new.is_readonly, self.scope.era, may_be_unset=old.value is None)
+
+    def add_doubt(self, name: str, text: str) -> None:
+        """Take note that an unknown variable may get a default here, so that what decides that is asked for too."""
+        old = self.variable(name)
+        if not old.is_array:
+            new = replace(old, value=(Fragment(text),), era=self.scope.era)
+            self.scope.variables[name] = self.either(name, old, new, self.unknown_cause) if self.unknown_cause else new
 
     def set_attributes(self, name: str, **attributes: bool) -> None:
         """Change what `Variable` says of a variable beside its value."""
@@ -303,6 +380,13 @@ class Shell:
     def overwrite(self, reason: str) -> None:
         """Make every variable unknown until it is set again."""
         self.scope.overwritten = self.file_context.unknown(reason)
+        values = {name: self.variable(name) for name in (*self._given.changes, *self.scope.variables)}
+        self.file_context.count_work(len(values))
+        self.file_context.earlier[self.scope.overwritten] = {
+            name: one.value[0].text
+            for name, one in values.items()
+            if one.value and not one.is_array and not is_unknown(one.value[0].text)
+        }
         self.scope.era += 1
 
     def change_folder(self, target: str | None, where: str) -> None:

@@ -13,12 +13,14 @@ from tqconf.recipes.launch_files.environment import FINDS_CODE
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Place, Word
 from tqconf.recipes.launch_files.shell_state import Fragment, Shell, Value
 from tqconf.recipes.launch_files.shell_syntax import Syntax, spelling
+from tqconf.recipes.launch_files.supplied import Wanted, is_name
 from tqconf.text.user_files import check_command_length, check_entries
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 NUMBER = re.compile(r"0|-?[1-9]\d{0,17}")
 _FILE_PATTERN = re.compile(r"[^=*?]*[*?][^=]*")
 _ANY_FILES = "a pattern stands for whichever files there are"
+_NEEDS_A_COMMAND = "it needs the output of a command, and the suite cannot run other commands"
 _OTHER_TILDE = "the suite works out a ~ only as the first folder of a word: write $HOME"
 
 
@@ -59,7 +61,7 @@ class Expander:
     def pass_over(self, node: Any) -> None:
         """Follow the side effects of a part of the tree whose value is not worked out: commands, and assignments."""
         if isinstance(node, dict) and node.get("Type") in ("CmdSubst", "ProcSubst"):
-            with self.shell.perhaps(f"the expansion at {self.where(node)}"):
+            with self.shell.perhaps(self.shell.undecidable(f"the expansion at {self.where(node)}")):
                 self._output_of(node.get("Stmts", []))
         elif isinstance(node, dict) and node.get("Type") == "ArithmExp":
             self.number(node.get("X", {}))
@@ -75,6 +77,14 @@ class Expander:
 
     def _unknown(self, node: Syntax, what: str) -> Fragment:
         return Fragment(self.shell.file_context.unknown(f"{self.where(node)}: {what}"))
+
+    def _not_worked_out(self, part: Syntax, what: str, quoted: bool) -> Fragment:
+        """Return the user's value of an expansion, or an unknown one that can be supplied under its spelling."""
+        context, reason = self.shell.file_context, f"{self.where(part)}: {what}"
+        name = " ".join(spelling(self._excerpt, part).replace("\\\n", " ").split())
+        if name in context.supplied:
+            return Fragment(context.supplied.take(name, reason), splits=not quoted)
+        return Fragment(context.unknown(Wanted(name, reason, is_variable=False) if is_name(name) else reason))
 
     def doubt_about_braces(self, node: Syntax | None) -> str:
         """Return an unknown value if a shell would make several words of this one, and otherwise nothing."""
@@ -170,11 +180,20 @@ class Expander:
             yield Fragment(output, splits=not quoted)
         elif kind in ("CmdSubst", "ProcSubst"):
             self.pass_over(part if kind == "ProcSubst" else None)
-            yield self._unknown(part, "it needs the output of a command, and the suite cannot run other commands")
+            yield self._not_worked_out(part, _NEEDS_A_COMMAND, quoted)
         elif kind == "ArithmExp" and (result := self.number(part.get("X", {}))) is not None:
             yield Fragment(str(result))
+        elif kind == "ArithmExp" and (inputs := self._unknown_numbers(part)):
+            yield self._unknown(part, f"this arithmetic needs a value that is not known{inputs}")
         else:
-            yield self._unknown(part, "the suite does not work out this kind of expansion")
+            yield self._not_worked_out(part, "the suite does not work out this kind of expansion", quoted)
+
+    def _unknown_numbers(self, part: Syntax) -> str:
+        """Return the unknown variables of an arithmetic expansion, if it needs nothing else to be worked out."""
+        text = spelling(self._excerpt, part)[1:]
+        if re.search(r"[^\w\s$(){}+*/-]|\$\(|\*\*|\+\+|--", text):
+            return ""
+        return self.shell.unknowns_in(re.sub(r"\b(?<![${])(?=[A-Za-z_])", "$", text))
 
     def number(self, node: Syntax) -> int | None:
         """Return the value of an arithmetic expression, or None if it is not known."""
@@ -210,9 +229,12 @@ class Expander:
         is_plain = not any(part.get(kind) for kind in ("Excl", "Length", "Width", "Slice", "Repl", "Names"))
         if not (is_plain and re.fullmatch(r"\w+|[@*]", name) and re.fullmatch(r"(:?[-=+?])?", operation)):
             self.pass_over(part)
-            yield self._unknown(part, f"the suite does not work out this use of ${name}")
+            yield self._not_worked_out(part, f"the suite does not work out this use of ${name}", quoted)
             return
-        value = self.shell.lookup("@" if name == "*" else name)
+        value = self.shell.lookup("@" if name == "*" else name, as_array=index != "0", must_be_set=not operation)
+        if operation in ("-", "=", "+") and value == (Fragment(""),) and name in self.shell.file_context.supplied:
+            value = (self._not_worked_out(part, f"it matters here whether ${name} is empty or not set", quoted),)
+            operation = ""
         if value is None and not operation and name in self._prefix:
             value = (self._unknown(part, f"a shell expands ${name} before it sets it, unless that is on a line above"),)
         elif value is None and not operation and FINDS_CODE.fullmatch(name) and self._may_be_empty:
@@ -220,12 +242,16 @@ class Expander:
         if index == "0" and value is not None:
             value = value[:1] or None
         elif index not in ("0", "@", "*"):
-            value = (self._unknown(part, f"the suite does not work out this item of ${name}"),)
+            value = (self._not_worked_out(part, f"the suite does not work out this item of ${name}", quoted),)
         whole = " ".join(item.text for item in value or ())
         is_set = bool(whole if operation.startswith(":") else value)
         other = part.get("Exp", {}).get("Word", {}).get("Parts", [])
         if operation and is_unknown(whole):
             self.pass_over(other)
+            inputs = self.shell.unknowns_in(spelling(self._excerpt, part["Exp"]["Word"])) if other else ""
+            if operation.endswith("=") and (inputs or self.shell.unknown_cause) and name.isidentifier():
+                self.shell.add_doubt(name, whole + inputs)
+            yield Fragment(inputs)
         if operation.endswith("+") and is_unknown(whole):
             yield Fragment(whole)
         elif operation.endswith("+"):
@@ -239,7 +265,7 @@ class Expander:
         elif (operation.endswith("?") and not is_set) or (value is None and name not in ("@", "*")):
             if not self.shell.unknown_cause and (operation or "u" in self.shell.scope.options):
                 self.shell.note_early_exit(self.where(part))
-            yield self._unknown(part, f"${name} is not set")
+            yield Fragment(self.shell.not_set(name, f"{self.where(part)}: ${name} is not set"))
         elif index == "*" and quoted:
             yield (
                 self._unknown(part, "IFS changes how this is joined")

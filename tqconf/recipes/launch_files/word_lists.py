@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tqconf.recipes.launch_files.context import SET_THE_VARIABLES, LaunchFileContext, is_unknown
 from tqconf.recipes.launch_files.places import Excerpt, InCommand, Word
+from tqconf.recipes.launch_files.supplied import AT_THE_START, Wanted
 from tqconf.report.model import OpenQuestion
 from tqconf.text.bad_input import BadInput
 from tqconf.text.user_files import check_command_length, check_entries
@@ -55,7 +56,8 @@ class Interpolator:
             raise BadInput(f"{where}: this use of ${name} is not valid here: write $$ for a plain $")
         if re.search(r"\{[{}]|\n", other):
             return self._file_context.unknown(f"{where}: compose may end this default of ${name} elsewhere")
-        value = self._look_up(name)
+        supplied = self._file_context.supplied
+        value = (supplied.take(name, AT_THE_START) or None) if name in supplied else self._look_up(name)
         self.looked_up[name] = value is not None
         is_set = bool(value) if operation.startswith(":") else value is not None
         if operation.endswith("+") and not is_unknown(value or ""):
@@ -65,7 +67,9 @@ class Interpolator:
             self._file_context.questions.append(OpenQuestion(found_unset, SET_THE_VARIABLES))
         if operation.endswith("-") and not is_set:
             return self.text(other, where)
-        return value if value is not None and is_set else self._file_context.unknown(f"{where}: ${name} is not set")
+        if is_set or name in supplied:
+            return value or ""
+        return self._file_context.unknown(Wanted(name, f"{where}: ${name} is not set"))
 
 
 def _closing_brace(text: str, start: int, where: str) -> int:
