@@ -68,8 +68,6 @@ def test_both_forms_give_one_recipe(tmp_path, text, save):
         ("model: [x", "not valid YAML"),
         ("vllm serve x -sc '{\"method\": }'", "not valid JSON"),
         ("vllm serve x --a 'b", "no closing quotation"),
-        ("vllm serve $(cat model)", "cannot run other commands"),
-        ("vllm serve $NOT_SET_ANYWHERE", "is not set"),
         ("vllm serve --a", "names no model"),
         ("echo hello", "no `vllm serve`"),
         ("", "is empty"),

@@ -193,6 +193,12 @@ def test_helper_that_cannot_be_followed_may_change_any_variable(helper, read, as
     assert "variables that were not seen" in questions(launch)
 
 
+def test_helper_does_not_get_its_path_outside_the_container(asked, tmp_path):
+    (tmp_path / "helper.sh").write_text('f() { DRAFTS=$(dirname "$BASH_SOURCE"); }; f; LINKED=1')
+
+    assert asked(COMPOSE) == ["DRAFTS=..."]
+
+
 def test_values_from_before_a_missing_file_are_filled_in(asked):
     assert asked(COMPOSE) == ["DRAFTS=3", "LINKED=..."]
 

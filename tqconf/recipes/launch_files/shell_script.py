@@ -376,7 +376,9 @@ class _Script:
 
     def _function(self, function: Function, arguments: Value, where: str) -> None:
         shell = self._shell
-        source = (Fragment(str(function.excerpt.file.path.absolute())),)
+        source: Value = (Fragment(str(function.excerpt.file.path.absolute())),)
+        if shell.container:
+            source = shell.unknown(f"{where}: the container has its own path for this function's file")
         with shell.for_one_command({"@": arguments, "BASH_SOURCE": source}, where) as saved, shell.until_return():
             shell.locals.append(saved)
             try:
