@@ -61,7 +61,12 @@ def _parser() -> argparse.ArgumentParser:
         epilog = "Options after -- go to `tqconf run`, as in: -- -m sm120" if name in _TAKE_PYTEST_OPTIONS else None
         if name == "check":
             epilog = f"{epilog} --tq-device=cpu --tq-gpu-memory=GIB --tq-model-config=FILE --tq-report=DIR"
-        return commands.add_parser(name, description=summaries[name], epilog=epilog, allow_abbrev=False)
+        added = commands.add_parser(name, description=summaries[name], epilog=epilog, allow_abbrev=False)
+        if name in ("check", "doctor", "isolate"):
+            added.add_argument(
+                "--tq-set", action="append", default=[], metavar="NAME=VALUE", help="a value that the file cannot give"
+            )
+        return added
 
     command("run")
 
@@ -133,6 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(argv[:split])
+    options.command_line = ["tqconf", *argv]
     options.pytest = [*unknown, *argv[split + 1 :]]
     is_stray = unknown and options.command in ("matrix", "bisect")  # an option's value would be taken for a build
     if is_stray or (options.pytest and options.command not in _TAKE_PYTEST_OPTIONS):

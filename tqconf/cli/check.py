@@ -6,6 +6,7 @@ from pathlib import Path
 from tqconf.cli import check_screen
 from tqconf.deploy.check import add_remedies, judge_deployment
 from tqconf.recipes.deployment_inputs import DeploymentInputs
+from tqconf.recipes.launch_files.supplied import OPTION, as_options
 from tqconf.recipes.open_questions import Commands
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.report.files import remove_report, write_report
@@ -21,22 +22,25 @@ def _split_options(options: Namespace) -> tuple[list[str], Namespace]:
     parser = ArgumentParser("tqconf check", add_help=False, allow_abbrev=False)
     for names in (["--tq-report"], ["--tq-model-config"], ["--junitxml", "--junit-xml"]):
         parser.add_argument(*names, type=lambda text: Path(text).expanduser().absolute())
+    parser.add_argument(OPTION, action="append", default=[])
     own, others = parser.parse_known_args(options.pytest)
     if refused := [word for word in others if word.partition("=")[0] in _NOT_FOR_A_CHECK]:
         raise BadInput(f"a check judges one file as it is, so it does not take {refused[0]}")
     ours = [f"--tq-deployment={options.file}", *([f"--tq-service={options.service}"] if options.service else [])]
     ours += [f"--tq-model-config={own.tq_model_config}"] if own.tq_model_config else []
-    return [*others, *ours], own
+    return [*others, *ours, *as_options(own.tq_set)], own
 
 
 def main(options: Namespace) -> int:
+    options.pytest[:0] = as_options(options.tq_set)  # it may stand on either side of --
     arguments, own = _split_options(options)
     folder: Path | None = own.tq_report
     if folder:
         remove_report(folder)
     if own.junitxml:
         own.junitxml.unlink(missing_ok=True)
-    inputs = DeploymentInputs.of(read_launch(options.file, options.service), own.tq_model_config)
+    launch = read_launch(options.file, options.service, own.tq_set, command=options.command_line)
+    inputs = DeploymentInputs.of(launch, own.tq_model_config)
     report = judge_deployment(inputs, arguments, folder)
     if folder:
         write_report(report, folder)

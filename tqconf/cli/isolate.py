@@ -1,5 +1,6 @@
 """`tqconf isolate RECIPE`"""
 
+import shlex
 from argparse import Namespace
 
 from tqconf.deploy.isolation import Isolation, isolate, speed_of
@@ -8,6 +9,7 @@ from tqconf.machine.gpus import choose_gpus
 from tqconf.outcomes.errors import HarnessError
 from tqconf.recipes.deployed_model import find_model
 from tqconf.recipes.deployment_inputs import on_canary_like
+from tqconf.recipes.launch_files.supplied import as_options
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.recipes.variants import Variant, in_words
 from tqconf.servers.placement import device_for
@@ -35,12 +37,14 @@ def _conclusions(found: Isolation | None) -> list[str]:
 
 
 def main(options: Namespace) -> int:
-    launch = read_launch(options.recipe, options.service)
+    launch = read_launch(options.recipe, options.service, options.tq_set, command=options.command_line, to_start=True)
     recipe = on_canary_like(find_model(launch, options.tq_model_config), launch.recipe)
     gpus = choose_gpus(device_for(recipe, options.device, None), None)
     if not gpus and not recipe.launch:
-        raise HarnessError(f"serving with vLLM needs a GPU. Without one, run: tqconf check {options.recipe}")
+        check = ["tqconf", "check", options.recipe, *as_options(options.tq_set)]
+        raise HarnessError(f"serving with vLLM needs a GPU. Without one, run: {shlex.join(check)}")
     arguments = [f"--tq-recipe={options.recipe}", "--tq-canary", f"--tq-device={options.device}"]
+    arguments += as_options(options.tq_set)
     arguments += [f"--tq-service={options.service}"] if options.service else []
     arguments += [f"--tq-model-config={options.tq_model_config}"] if options.tq_model_config else []
 

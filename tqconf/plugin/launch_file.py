@@ -1,6 +1,7 @@
 """The launch file of --tq-recipe or --tq-deployment: what is started of it, and what that leaves open."""
 
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from tqconf.recipes import open_questions
 from tqconf.recipes.deployed_model import DeployedModel, find_model
 from tqconf.recipes.deployment_inputs import DeploymentInputs, on_canary_like, variables_to_hide
 from tqconf.recipes.launch_files.launch import Launch
+from tqconf.recipes.launch_files.supplied import as_options
 from tqconf.recipes.open_questions import Commands
 from tqconf.recipes.recipe_files import read_launch, recipe_to_start
 from tqconf.report.model import OpenQuestion, Report
@@ -24,6 +26,7 @@ def _commands(config: pytest.Config, file: str, arch: int | None) -> Commands:
     values = {"--tq-model-config": option.tq_model_config, "--tq-gpu-memory": option.tq_gpu_memory}
     values["--tq-device"] = None if option.tq_device == "auto" else option.tq_device
     others = [*(["-m", f"sm{arch}"] if arch else []), *(f"{name}={value}" for name, value in values.items() if value)]
+    others += as_options(option.tq_set)
     return Commands.of(file, option.tq_service, others, is_check=bool(option.tq_deployment), on_canary=option.tq_canary)
 
 
@@ -42,8 +45,16 @@ class LaunchFile:
         option = config.option
         if not (file := option.tq_deployment or option.tq_recipe):
             return None
-        launch = read_launch(file, option.tq_service, option="--tq-service")
         commands = _commands(config, file, arch)
+        typed = ["tqconf", *sys.argv[1:]] if sys.argv[1:2] == ["run"] else commands.same
+        launch = read_launch(
+            file,
+            option.tq_service,
+            option.tq_set,
+            command=typed,
+            option="--tq-service",
+            to_start=bool(option.tq_recipe),
+        )
         model_config = Path(option.tq_model_config).expanduser() if option.tq_model_config else None
         for name in variables_to_hide(launch):
             del os.environ[name]

@@ -51,6 +51,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-model-config", metavar="FILE", help="the config.json of the file's model, if it cannot be found")
     add("--tq-gpu-memory", type=float, metavar="GIB", help="the deployment's GPU has this much, and not the target's")
     add("--tq-service", metavar="NAME", help="which server of the recipe's file, if it has several")
+    add("--tq-set", action="append", default=[], metavar="NAME=VALUE", help="a value that the file cannot give")
     add("--tq-canary", action="store_true", help="run the recipe on a canary, in place of its model")
     add("--tq-server", metavar="URL", help="test a running server; its key goes in TQCONF_API_KEY")
     add("--tq-control", metavar="URL", help="a running server with the same model and an unquantized cache")
@@ -138,6 +139,8 @@ class RunOptions:
             raise BadInput("--tq-control goes with --tq-server")
         if option.tq_canary and not option.tq_recipe:
             raise BadInput("--tq-canary goes with --tq-recipe")
+        if option.tq_set and not has_file:
+            raise BadInput("--tq-set goes with --tq-recipe")
         if (option.tq_service or option.tq_model_config) and not has_file:
             raise BadInput(f"--tq-{'service' if option.tq_service else 'model-config'} goes with --tq-recipe")
         if option.tq_gpu_memory is not None and not (option.tq_deployment and 0 < option.tq_gpu_memory < 4096):

@@ -50,6 +50,7 @@ def empty_report(config: pytest.Config, options: RunOptions) -> Report:
     option = config.option
     rerun = [f"--tq-subject={options.subject}"] if not (option.tq_server or options.file) else []
     rerun += [f"--tq-change={change}" for change in option.tq_change]
+    rerun += [f"--tq-set={setting}" for setting in option.tq_set]
     for name in _REPEATED:
         if value := config.getoption(f"tq_{name}"):
             rerun.append(f"--tq-{name.replace('_', '-')}" + ("" if value is True else f"={value}"))

@@ -35,6 +35,7 @@ class Commands:
         serve = ["tqconf", "run", f"--tq-recipe={file}", *([f"--tq-service={service}"] if service else [])]
         check = ["tqconf", "check", file, *(["--service", service] if service else []), "--"]
         same = check if is_check else [*serve, *(["--tq-canary"] if on_canary else [])]
+        serve += [word for word in options if word.startswith("--tq-set=")]
         return cls([*same, *options], shlex.join(serve), shlex.join([*serve, "--tq-canary"]))
 
     def on_a_gpu(self) -> str:
