@@ -6,9 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.scripts.fixes import FIXES
 from tests.support import ROOT, faults, tqconf, vllm_python
-from tools.planting import EditedBuild
+from tools.planting import EditedBuild, edits_of
 
 HYBRID = "vllm serve a/Qwen3.8-27B-W4A16 --max-model-len 32768 --max-num-seqs 1 --kv-cache-dtype turboquant_"
 DENSE = "vllm serve Qwen/Qwen3-8B --max-model-len 4096 --max-num-seqs 1 --kv-cache-dtype turboquant_"
@@ -38,7 +37,7 @@ def test_deployment_that_reaches_a_fault_is_unsafe_and_gets_its_change(tmp_path)
     assert report["deployment"]["diff"] in done.stdout
 
 
-@pytest.mark.parametrize(("edits", "status"), [((), 1), (FIXES, 0)], ids=["stock", "fixed"])
+@pytest.mark.parametrize(("edits", "status"), [((), 1), (edits_of(), 0)], ids=["stock", "patched"])
 def test_repro_script_fails_until_its_fault_is_fixed(tmp_path, edits, status):
     python = vllm_python("0.35.0")
     assert tqconf("repro", "prefill-drops-cached-prefix", "--script", tmp_path / "test_fault.py").returncode == 0

@@ -5,6 +5,7 @@ from typing import Any
 
 from tqconf.report.markdown import table
 from tqconf.spec.catalog import Fault, faults, load_fixture
+from tqconf.spec.patches import patches
 
 VLLM_ISSUES = "https://github.com/vllm-project/vllm/issues"
 
@@ -17,9 +18,13 @@ def _faults(members: Iterable[Fault]) -> str:
     return table(["Name", "What happens", "Workaround"], [[_name(f), f.summary, f.workaround] for f in members])
 
 
+def _patch(fault: Fault) -> str:
+    return f"[{patches()[fault.patch].title}](../fixtures/patches/{fault.patch}.toml)" if fault.patch else ""
+
+
 def _faults_of_cases(members: Iterable[Fault]) -> str:
-    rows = [[_name(fault), fault.users_see, fault.summary, fault.workaround] for fault in members]
-    return table(["Name", "What users see", "Cause", "Workaround"], rows)
+    rows = [[_name(fault), fault.users_see, fault.summary, fault.workaround, _patch(fault)] for fault in members]
+    return table(["Name", "What users see", "Cause", "Workaround", "Patch"], rows)
 
 
 def release_marks(failure: str) -> dict[str, str]:
@@ -86,6 +91,7 @@ def faults_page() -> str:
         "Reports and `tqconf diagnose` use the names on this page. A failure is named by how the build behaves, "
         "never by the build's version. `make docs` generates the page from `fixtures/`.",
         "## Faults that the cases find",
+        "[`tqconf patch NAME`](bug-reports.md#4-patch-your-build) prints a fault's patch as a diff.",
         _faults_of_cases(fault for fault in known if fault.seen_as),
         *_releases(),
         "## Faults that a server's log shows",

@@ -10,8 +10,8 @@ from pathlib import Path
 import yaml
 
 from tools.mechanical import changes
-from tools.patches import PATCHES
-from tools.planting import Edit, EditedBuild
+from tools.planting import EditedBuild, edits_of
+from tqconf.spec.patches import Edit
 
 TOOLS = Path(__file__).parent
 
@@ -27,12 +27,12 @@ class Mutant:
     no_effect: str = ""  # why a mechanical mutant changes no result
     arch: str = "sm120"
     gpu: bool = False  # only a GPU can show it
-    patched: bool = False  # it is planted in vLLM with the edits of patches.py
+    patched: bool = False  # it is planted in vLLM with all patches, so that vLLM's own faults cannot hide it
     shows: str = ""  # when a user would meet it
 
     @property
     def unchanged(self) -> EditedBuild:
-        return EditedBuild(self.subject, PATCHES if self.patched else ())
+        return EditedBuild(self.subject, edits_of() if self.patched else ())
 
     @property
     def build(self) -> EditedBuild:

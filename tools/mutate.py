@@ -12,7 +12,8 @@ from functools import cache
 from typing import Any
 
 from tools.mutant import Mutant, draw_mutants, load_mutants
-from tools.planting import EditedBuild, StaleEdit
+from tools.planting import EditedBuild
+from tqconf.spec.patches import StaleEdit
 
 Results = dict[str, dict[str, Any]]  # by case id
 

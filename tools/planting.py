@@ -9,30 +9,17 @@ from subprocess import DEVNULL
 from typing import Any
 
 from tqconf.builds.installing import copy_package, locate
+from tqconf.builds.patching import edited_files
 from tqconf.paths import ROOT
 from tqconf.runner.runs import run_cases
+from tqconf.spec.patches import Edit, patches
 
 PACKAGES = {"reference": "reference_kernels", "vllm": "vllm"}
 
 
-class StaleEdit(Exception):
-    """The subject no longer has the text that an edit replaces."""
-
-
-@dataclass(frozen=True)
-class Edit:
-    file: str  # within the subject's package
-    old: str
-    new: str
-    everywhere: bool = False  # otherwise `old` must occur once
-
-    def applied_to(self, package: Path) -> str:
-        path = package / self.file
-        text = path.read_text(encoding="utf-8") if path.is_file() else ""
-        found = text.count(self.old)
-        if found == 0 or (found > 1 and not self.everywhere):
-            raise StaleEdit(f"{path} has {self.old!r} {found} times")
-        return text.replace(self.old, self.new)
+def edits_of(*names: str) -> tuple[Edit, ...]:
+    """Return the edits of these patches of vLLM, or of all."""
+    return tuple(edit for name in names or patches() for edit in patches()[name].edits)
 
 
 @dataclass(frozen=True)
@@ -48,8 +35,8 @@ class EditedBuild:
 
     def write(self, folder: Path) -> None:
         copy = copy_package(self.package(), folder)
-        for edit in self.edits:
-            (copy / edit.file).write_text(edit.applied_to(copy), encoding="utf-8")
+        for file, text in edited_files(copy, self.edits).items():
+            (copy / file).write_text(text, encoding="utf-8")
 
     def run(self, *arguments: str) -> dict[str, Any]:
         """Return the report of `tqconf run` with these arguments."""

@@ -28,6 +28,7 @@ def test_every_faults_case_exists(python):
     [
         (["repro", "odd-head-sizes"], 2, "did you mean odd-head-size?"),
         (["repro", "mla-refused"], 2, "only a log shows it"),
+        (["repro", "odd-head-size", "--launch-file", "no/such.sh"], 2, "there is no file or recipe"),
         (["matrix", "no/such/build"], 2, "no version, wheel or virtual environment"),
         (["isolate", "no-such-recipe"], 2, ", sm120-qwen3.6-27b-k8v4, "),
         (["doctor"], 1, "HAMi's CUDA_DEVICE_MEMORY_LIMIT_0 is '0m'"),

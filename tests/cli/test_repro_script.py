@@ -11,7 +11,7 @@ SLUG = "verify-graph-drops-context"
 
 
 def write(what, path, *options):
-    return repro.main(Namespace(what=what, script=Path(path), pytest=list(options)))
+    return repro.main(Namespace(what=what, script=Path(path), pytest=list(options), launch_file=None, service=None))
 
 
 def test_script_is_written_and_may_be_written_again(tmp_path):

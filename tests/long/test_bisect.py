@@ -7,10 +7,11 @@ import pytest
 
 from tests.history import History
 from tests.support import tqconf, vllm_python
-from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
+from tests.vllm_edits import BACKEND
 from tools.faults_page import release_marks
-from tools.patches import BACKEND
+from tools.planting import edits_of
 from tqconf.builds.installing import locate
+from tqconf.builds.patching import edited_files
 from tqconf.spec.catalog import faults
 
 pytestmark = pytest.mark.releases
@@ -38,7 +39,7 @@ def test_planted_commit_is_found_among_thirty_of_which_two_do_not_import(tmp_pat
     package = locate(python, "vllm")
     history = History(tmp_path / "vllm")
     shutil.copytree(package, history.folder / "vllm", ignore=shutil.ignore_patterns(*BUILT))
-    stock, patched = (package / BACKEND).read_text(), VERIFY_FROM_DEVICE_LENGTHS.applied_to(package)
+    stock, patched = (package / BACKEND).read_text(), edited_files(package, edits_of("verify-as-decode"))[BACKEND]
     backend, top = f"vllm/{BACKEND}", "vllm/__init__.py"
     changes = {
         0: {".gitignore": "\n".join(BUILT), backend: patched},

@@ -10,8 +10,7 @@ import pytest
 from tests import llama
 from tests.support import ROOT, faults, tqconf, vllm_python
 from tools.mutant import load_mutants
-from tools.patches import PATCHES
-from tools.planting import EditedBuild
+from tools.planting import EditedBuild, edits_of
 
 pytestmark = pytest.mark.check
 
@@ -141,7 +140,7 @@ def test_change_is_the_smallest_and_the_others_are_offered(tmp_path):
     assert re.search(f"not reached: .*{P}", done.stdout, re.DOTALL)
 
 
-@pytest.mark.parametrize("build", [{"edits": PATCHES}, {"TQCONF_BACKEND": "1"}], ids=["patched", "backend"])
+@pytest.mark.parametrize("build", [{"edits": edits_of()}, {"TQCONF_BACKEND": "1"}], ids=["patched", "backend"])
 def test_answer_follows_the_build(tmp_path, build):
     done, found = check(tmp_path, "mtp-defaults.sh", **build)
 

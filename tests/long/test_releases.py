@@ -9,8 +9,7 @@ import pytest
 
 from tests.long.test_scripts import NOT_EMULATED
 from tests.support import ROOT, faults, outcomes, tqconf, vllm_python
-from tests.vllm_edits import WORKSPACE_RESERVED
-from tools.patches import NO_VERIFY_GRAPHS
+from tests.vllm_edits import NO_VERIFY_GRAPHS, WORKSPACE_RESERVED
 from tools.planting import EditedBuild
 from tqconf.scripts.assembly import assemble, scripted_faults
 from tqconf.spec.catalog import load_fixture

@@ -1,4 +1,4 @@
-"""Run the scripts of `repro --script` on vLLM 0.35.0: as it is, with its silent faults patched, and with all fixed.
+"""Run the scripts of `repro --script` on vLLM 0.35.0: as it is, and with all patches.
 
 On a GPU they run side by side, where none of this project can be imported. Add -rP to see what each one printed.
 """
@@ -14,26 +14,18 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from tests.scripts.fixes import FIXES
 from tests.support import ROOT, vllm_python
-from tools.patches import PATCHES
-from tools.planting import EditedBuild
+from tools.planting import EditedBuild, edits_of
 from tqconf.machine.gpus import GIB, visible_gpus
 from tqconf.scripts.assembly import assemble, scripted_faults
 
 pytestmark = pytest.mark.workflows
 
 SLUGS = list(scripted_faults())
-SILENT = {
-    "verify-graph-drops-context",
-    "verify-trusts-host-lengths",
-    "prefill-drops-cached-prefix",
-    "one-token-prompt-keeps-placeholders",
-}
 # One measures the GPU's memory at 262,144 tokens, and the other boots an engine.
 NOT_EMULATED = {"long-prefill-out-of-memory", "one-token-prompt-keeps-placeholders"}
-EDITS = {"stock": (), "patched": PATCHES, "fixed": FIXES}
-ABSENT = {"stock": set(), "patched": SILENT, "fixed": set(SLUGS)}
+EDITS = {"stock": (), "patched": edits_of()}
+ABSENT = {"stock": set(), "patched": set(SLUGS)}
 OUR_PACKAGES = ["reference_backend", "reference_kernels", "suites", "tools", "tqconf"]
 BYTES_PER_SCRIPT = 4 * GIB  # of the GPU and of the host; only two scripts come near it
 
@@ -98,7 +90,7 @@ def gpu_runs(request):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("build", ["stock", "fixed"])
+@pytest.mark.parametrize("build", EDITS)
 def test_scripts_as_tests_of_one_pytest_run_on_a_gpu(gpu_runs, build):
     _, output = gpu_runs[build, None].result()
     print(output)

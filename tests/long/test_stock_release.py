@@ -1,11 +1,12 @@
 """Most cases against real vLLM 0.35.0, with no GPU, and what the report says of them."""
 
+import os
 import re
 
 import pytest
 
 from tests.subjects.test_vllm import ENGINE_FAULTS, KERNEL_FAULTS, THREE, python  # noqa: F401
-from tests.support import Ran, faults, outcomes, tqconf
+from tests.support import ROOT, Ran, faults, outcomes, tqconf
 from tools.planting import Edit, EditedBuild
 from tqconf.scripts.assembly import assemble
 from tqconf.spec.catalog import faults as known_faults
@@ -53,13 +54,21 @@ def test_reference_backend_passes_where_stock_fails(python, tmp_path):  # noqa: 
     assert ran.report["subject"]["edited files"] == "none"
 
 
-def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python):  # noqa: F811
-    done = tqconf("repro", "ampere-key-clip", python=python)
+def test_repro_prints_a_bug_report_and_emulates_an_absent_card(python, tmp_path):  # noqa: F811
+    (tmp_path / "run.sh").write_text("HF_TOKEN=PLANTED-key vllm serve a/b --kv-cache-dtype turboquant_k8v4\n")
+    with_uv = f"{os.environ['PATH']}:{ROOT}/.venv/bin"  # collect_env lists the packages with it
+    variables = os.environ | {"NCCL_NOTE": "first line\nPLANTED line", "PATH": with_uv}
+
+    done = tqconf("repro", "ampere-key-clip", "--launch-file", tmp_path / "run.sh", python=python, env=variables)
 
     assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("### Your current environment")
+    assert "\n# [Bug]: TurboQuant: Below sm_89" in done.stdout
     assert all(text in done.stdout for text in ("Describe the bug", "version: 0.35.0", "-m sm86", "was emulated"))
+    assert all(text in done.stdout for text in ("PyTorch version", "NCCL_NOTE=***", "vllm serve a/b --kv-cache"))
+    assert "PLANTED" not in done.stdout + done.stderr
     assert assemble("ampere-key-clip") in done.stdout
+    diff = tqconf("patch", "ampere-key-clip", python=python).stdout
+    assert diff[diff.index("--- a/") :] in done.stdout
 
 
 @pytest.mark.parametrize(

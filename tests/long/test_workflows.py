@@ -1,15 +1,13 @@
 """Work that takes several runs: a maintainer's with a baseline, a vendor's with a patch, and planted faults."""
 
-import difflib
 from pathlib import Path
 
 import pytest
 
 from tests.support import Ran, outcomes, tqconf, vllm_python
 from tests.support import faults as faults_in
-from tests.vllm_edits import VERIFY_FROM_DEVICE_LENGTHS
-from tools.patches import BACKEND, NO_VERIFY_GRAPHS
-from tools.planting import Edit, EditedBuild
+from tests.vllm_edits import BACKEND, NO_VERIFY_GRAPHS
+from tools.planting import Edit, EditedBuild, edits_of
 from tqconf.spec.catalog import faults
 
 pytestmark = pytest.mark.workflows
@@ -40,7 +38,7 @@ def test_baseline_passes_stock_fails_a_planted_fault_and_lists_a_fix(python, tmp
     assert again.status == 0, again.output
     assert 'failures="0"' in (tmp_path / "again" / "junit.xml").read_text()
 
-    fixed = run("fixed", "--tq-baseline", str(expectations), edits=[VERIFY_FROM_DEVICE_LENGTHS])
+    fixed = run("fixed", "--tq-baseline", str(expectations), edits=edits_of("verify-as-decode"))
     assert fixed.status == 0, fixed.output
     assert "FIXED  verify-trusts-host-lengths" in fixed.output
 
@@ -52,12 +50,9 @@ def test_baseline_passes_stock_fails_a_planted_fault_and_lists_a_fix(python, tmp
 
 
 def test_matrix_shows_red_before_and_green_after_and_runs_nothing_twice(python, tmp_path):
-    package = EditedBuild("vllm", python=python).package()
-    lines = [
-        text.splitlines(True)
-        for text in ((package / BACKEND).read_text(), VERIFY_FROM_DEVICE_LENGTHS.applied_to(package))
-    ]
-    (tmp_path / "fix.diff").write_text("".join(difflib.unified_diff(*lines, f"a/vllm/{BACKEND}", f"b/vllm/{BACKEND}")))
+    backend = EditedBuild("vllm", python=python).package() / BACKEND
+    stock = backend.read_text()
+    (tmp_path / "fix.diff").write_text(tqconf("patch", "verify-trusts-host-lengths", python=python).stdout)
     arguments = ["matrix", Path(python).parents[1], "--patch", tmp_path / "fix.diff", "-o", tmp_path]
     arguments += ["--", "--tq-device=cpu", f"suites/{faults()['verify-trusts-host-lengths'].case}"]
 
@@ -66,15 +61,15 @@ def test_matrix_shows_red_before_and_green_after_and_runs_nothing_twice(python, 
     assert first.returncode == 0, first.stderr
     assert "| `verify-trusts-host-lengths` | X | . |\n| verdict | fail | pass |" in first.stdout
     assert (second.stdout, "test session starts" in second.stderr) == (first.stdout, False)
-    assert (package / BACKEND).read_text() == "".join(lines[0])
+    assert backend.read_text() == stock
 
 
 def test_verify_fix_cures_two_faults_and_not_the_third(python):
     cases = "replayed_verify or replay_follows or change_nothing or test_batch"
-    report = EditedBuild("vllm", [VERIFY_FROM_DEVICE_LENGTHS], python).run("--tq-device=cpu", "-k", cases)
+    report = EditedBuild("vllm", edits_of("verify-as-decode"), python).run("--tq-device=cpu", "-k", cases)
 
     assert faults_in(report) == {"prefill-drops-cached-prefix"}
-    assert report["subject"]["edited files"] == f"vllm/{VERIFY_FROM_DEVICE_LENGTHS.file}"
+    assert report["subject"]["edited files"] == f"vllm/{BACKEND}"
     assert [outcomes(report, requirement) for requirement in ("ENG-4", "ENG-5", "ENG-8")] == [{"passed"}] * 3
 
 

@@ -30,6 +30,7 @@ def test_opening_has_every_fault_and_the_cases_are_folded_beneath():
     assert all(f"`{name}`" in text[:600] for name in KNOWN + UNNAMED)
     for fault in (faults()[slug] for slug in KNOWN):
         assert all(fact in opening for fact in (fault.users_see, fault.workaround, f'href="{fault.link}"'))
+        assert f"<code>tqconf patch {fault.slug}</code>" in opening
     assert "speculative decoding and full CUDA graphs" in opening
     assert "suites/" not in opening
     assert all(result.id in folded for result in stock().failures())

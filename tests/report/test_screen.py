@@ -44,6 +44,8 @@ def test_each_fault_is_told_once_with_one_case():
         (paragraph,) = [part for part in text.split("\n\n") if part.startswith(f"{slug}  (9 cases)")]
         fault = faults()[slug]
         assert all(fact in paragraph for fact in (fault.users_see, "reached with:", fault.workaround, fault.link))
+        assert f"patch:        tqconf patch {slug}" in paragraph
+    assert text.count("tqconf patch") == len(KNOWN)
     assert text.count("suites/") == len(KNOWN + UNNAMED)
 
 

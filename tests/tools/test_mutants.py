@@ -5,7 +5,9 @@ import pytest
 from tests.support import vllm_python
 from tools.mutant import load_mutants
 from tools.mutate import _compare, hunt
-from tools.planting import Edit, EditedBuild, StaleEdit
+from tools.planting import EditedBuild
+from tqconf.builds.patching import edited_files
+from tqconf.spec.patches import Edit, StaleEdit
 
 MUTANTS = {mutant.name: mutant for mutant in load_mutants()}
 
@@ -29,7 +31,8 @@ def test_every_mutant_still_fits_its_subject(subject):
     ).package()
     for mutant in MUTANTS.values():
         if mutant.subject == subject:
-            assert all(edit.applied_to(package) != (package / edit.file).read_text() for edit in mutant.build.edits)
+            edited_files(package, mutant.build.edits)  # raises if one does not fit
+            assert all(edit.old != edit.new for edit in mutant.edits)
 
 
 def test_harmless_change_is_not_cleared_by_two_runs_that_judged_nothing():

@@ -21,9 +21,9 @@
     workspace-assumes-a-full-last-chunk:
       shows: "The locked workspace is too small when a prompt continues from within one chunk of the maximum length."
       file: v1/attention/backends/turboquant_attn.py
-      old: "max_cached_len = max(0, model_config.max_model_len - 1)"
+      old: "alloc_len = round_up(model_config.max_model_len,"
       new: "chunk = scheduler_config.max_num_batched_tokens\n\
-        \        max_cached_len = max(1, model_config.max_model_len - chunk)"
+        \        alloc_len = round_up(max(1, model_config.max_model_len - chunk),"
       suspect: two_layers
     mixed-batch-offsets-rebased-in-place:
       shows: "From the second layer of a step that mixes one-token decodes with a continuing prompt."
@@ -45,7 +45,7 @@
       arch: sm86
       suspect: two_layers
     verify-drops-norm-correction:
-      shows: "Scores are slightly too flat in verify steps and short continuations of the _nc presets, most at 3 bits."
+      shows: "Scores are slightly too flat in short continuations of the _nc presets, most at 3 bits."
       file: v1/attention/backends/turboquant_attn.py
       old: "norm_correction=self.tq_config.norm_correction,\n\
         \                            PiT=PiT,\n\
@@ -54,7 +54,7 @@
         \                        )"
       suspect: test_one_request
     short-continuation-sees-next-token:
-      shows: "Every position but the last of a verify step or a continuation of up to 128 tokens sees one token ahead."
+      shows: "Every position but the last of a continuation of up to 128 tokens sees one token ahead."
       file: v1/attention/backends/turboquant_attn.py
       old: "synth_seq_lens = _arange_cache[cached_len + 1 : seq_len + 1]"
       new: "synth_seq_lens = _arange_cache[cached_len + 1 : seq_len + 1]\n\

@@ -1,4 +1,4 @@
-# Faults that only a served hybrid model shows, planted in vLLM 0.35.0 with its own silent faults mended.
+# Faults that only a served hybrid model shows, planted in vLLM 0.35.0 with all patches.
 
 - subject: vllm
   layer: e2e and not throughput

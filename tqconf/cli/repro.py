@@ -7,9 +7,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tqconf.report import summary, tables
-from tqconf.report.markdown import block
-from tqconf.report.model import EXIT_CODES, Report
+from tqconf.cli.bug_report import bug_report, where_to_report
+from tqconf.recipes.recipe_files import read_launch
+from tqconf.report import summary
+from tqconf.report.model import EXIT_CODES
 from tqconf.runner.case_arguments import case_arguments
 from tqconf.runner.runs import run_cases
 from tqconf.scripts.assembly import assemble, scripted_faults
@@ -19,35 +20,6 @@ from tqconf.text.user_files import replace_file
 
 # Python looks in a script's own folder first, so a script with one of these names would import itself.
 _IMPORTED_NAMES = {*sys.stdlib_module_names, "numpy", "pytest", "torch", "transformers", "triton", "vllm"}
-
-
-def _script_section(slug: str) -> list[str]:
-    return [
-        "This script needs only vLLM and a GPU. It exits with 1 while the fault is there, and also runs under pytest.",
-        f"<details>\n<summary>test_{slug.replace('-', '_')}.py</summary>",
-        block(assemble(slug).rstrip(), "python"),
-        "</details>",
-    ]
-
-
-def _bug_report(report: Report) -> str:
-    failed = report.failures()
-    environment = "\n".join(f"{name}: {value}" for name, value in tables.about(report).items())
-    fault = faults().get(failed[0].fault or "")
-    emulated = " This run was emulated: the build's own code ran on a CPU." if report.scope.emulated else ""
-    script = _script_section(fault.slug) if fault and fault.slug in scripted_faults() else []
-    purpose = "To run the case that found it" if script else "To reproduce it"
-    parts = [
-        "### Your current environment",
-        f"<details>\n<summary>Build and machine</summary>\n\n{block(environment)}\n\n</details>",
-        "### \N{BUG} Describe the bug",
-        f"{fault.summary} {fault.link}" if fault else "A TurboQuant conformance case fails.",
-        *script,
-        f"{purpose}, install turboquant-conformance beside vLLM.{emulated}",
-        block(summary.rerun_command(failed[0], report.scope)),
-        block("\n\n".join([*summary.findings(report), summary.headline(report)])),
-    ]
-    return "\n\n".join(parts)
 
 
 def _why_no_script(what: str) -> str:
@@ -79,14 +51,22 @@ def _write_script(what: str, path: Path) -> None:
 
 
 def main(options: Namespace) -> int:
+    if options.service and not options.launch_file:
+        raise BadInput("--service chooses a server of --launch-file, which is not given")
     if options.script:
+        if options.launch_file:
+            raise BadInput("--script writes no bug report, so it has no use for --launch-file")
         if options.pytest:
             raise BadInput(f"--script runs nothing, so it has no use for {shlex.join(options.pytest)}")
         _write_script(options.what, options.script)
         return 0
+    recipe = read_launch(options.launch_file, options.service).recipe if options.launch_file else None
     report = run_cases(case_arguments(options.what, options.pytest))
     if report.failures() and not report.tested_another_subject:
-        print(_bug_report(report))
+        print(bug_report(report, recipe))
+        print(f"\n{where_to_report(report)}", file=sys.stderr)
+        if not recipe and "command" not in report.subject:
+            print("To put your server's command into the report, add --launch-file FILE.", file=sys.stderr)
     else:
         answer = "It does not reproduce." if report.verdict == "pass" else "It could not be run."
         print(answer, summary.headline(report))

@@ -24,6 +24,7 @@ class Cause:
     users_see: str
     settings: str  # that reach it
     workaround: str
+    patch: str  # the command that prints one, if there is one
     link: str
     standing: Standing | None  # None without a baseline
     changes: dict[str, str]  # case id: how it is worse than in the baseline
@@ -113,6 +114,7 @@ def _cause(name: str, failures: list[Result], report: Report, worse: dict[str, s
         users_see=(fault.users_see or fault.summary) if fault else f"It breaks {broken_requirement(cases[0])}",
         settings=_known_settings(fault) if fault else _observed_settings(cases),
         workaround=fault.workaround if fault else "none is known",
+        patch=f"tqconf patch {name}" if fault and fault.patch else "",
         link=fault.link if fault else "",
         standing=_standing(cases, changes) if report.baseline else None,
         changes=changes,

@@ -95,6 +95,8 @@ class _Page:
         if not cause.is_named and cause.cases[0].message.strip():
             lines.append(f"Found: {self._name(cause.cases[0].message)}")
         lines += [f"Reached with: {_words(self._cut(cause.settings))}", f"Workaround: {_words(cause.workaround)}"]
+        if cause.patch:
+            lines.append(f"Patch: {self._name(cause.patch)}")
         return "\n  - ".join(lines)
 
     def _opening(self, causes: list[Cause], shown: list[Cause]) -> str:

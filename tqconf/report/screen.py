@@ -41,7 +41,8 @@ def _overview(causes: list[Cause], screen: os.terminal_size) -> list[str]:
     as_before = _wrapped("  as before: ", expected, columns, rows // 2)
     if not news:
         return [f"{tally(causes)}:", *as_before]
-    return [f"{tally(causes)} (workarounds above):", *_listed(news, columns, rows - len(as_before)), *as_before]
+    offers = "workarounds and patches" if any(cause.patch for cause in news) else "workarounds"
+    return [f"{tally(causes)} ({offers} above):", *_listed(news, columns, rows - len(as_before)), *as_before]
 
 
 def render(report: Report, screen: os.terminal_size, page: Path | None = None) -> str:

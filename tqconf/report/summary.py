@@ -74,6 +74,7 @@ def explain(cause: Cause, scope: Scope) -> str:
         "users see": cause.users_see if cause.is_named else "",
         "reached with": cause.settings,
         "workaround": cause.workaround,
+        "patch": cause.patch,
         "link": cause.link,
         "baseline": cause.changes.get(first.id, ""),
         "breaks": broken_requirement(first),

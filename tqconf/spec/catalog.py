@@ -49,6 +49,10 @@ class Fault:
     workaround: str
     users_see: str = ""
     link: str = ""
+    patch: str = ""  # the name of a file in fixtures/patches/
+    at_fault: str = ""  # FILE::FUNCTION
+    open_issue: str = ""
+    fixed_in: str = ""
     seen_as: tuple[FailurePattern, ...] = ()
     log: tuple[tuple[str, ...], ...] = ()
     log_frame: str | None = None
