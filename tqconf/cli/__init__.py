@@ -29,6 +29,7 @@ _COMMANDS_BY_JOB = {
         "diagnose": "find the root cause in a server's log",
         "isolate": "find which settings of a launch file fail together, and the fastest that work",
         "repro": "run the smallest case for a fault, and print a bug report",
+        "patch": "print a diff that mends known faults in the installed vLLM",
         "canary": "write a small model whose right answers are known, to serve it yourself",
         "bundle": "run the gate, and pack its report and this GPU's speeds for the suite's maintainers",
     },
@@ -111,6 +112,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command("repro").add_argument
     add("what", metavar="SLUG_OR_CASE", help="a fault's name, a case's id, or a file from a report's traffic/")
     add("--script", type=Path, metavar="FILE", help="run nothing, and write a test of the fault that needs only vLLM")
+    add("--launch-file", metavar="FILE", help="quote the server's command from this file, in any format of `check`")
+    add("--service", metavar="NAME", help="which server of the file, if it has several")
+
+    add = command("patch").add_argument
+    add("faults", nargs="*", metavar="FAULT", help="default: every fault that has a patch")
 
     add = command("isolate").add_argument
     add("recipe", metavar="RECIPE")

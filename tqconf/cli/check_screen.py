@@ -20,6 +20,8 @@ def _fault(cause: Cause, report: Report) -> list[str]:
     lines = [f"{cause.name}  {cause.link}".strip(), textwrap.indent(textwrap.fill(cause.users_see, WIDTH), "  ")]
     if not cause.is_named or first.symptom == "unplanned-memory":  # whose message has the sizes that would do
         lines.append(f"  found: {first.message}")
+    if cause.patch:
+        lines.append(f"  patch: {cause.patch}")
     if not cause.is_named:
         lines.append(f"  rerun: {summary.rerun_command(first, report.scope)}")
     return ["", *lines]
