@@ -48,7 +48,7 @@ def running(model, flags, folder):
         process.stop()
 
 
-def _convert(config_file, tokenizer_file, weights_file, path):
+def convert(config_file, tokenizer_file, weights_file, path):
     from safetensors.torch import load_file
 
     from tqconf.canaries.to_gguf import gguf_writer
@@ -79,7 +79,7 @@ def trained_model():
         except OSError as error:
             unavailable(f"cannot download {MODEL}: {error}")
         half, draft = path.with_suffix(f".{os.getpid()}.f16"), path.with_suffix(f".{os.getpid()}.q8")
-        _convert(*files, half)
+        convert(*files, half)
         subprocess.run(
             [llama_server().with_name("llama-quantize"), half, draft, "Q8_0"], check=True, capture_output=True
         )

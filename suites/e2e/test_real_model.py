@@ -21,7 +21,7 @@ def needle(served: ServerUnderTest, seed: int, depth: float, context: int | str)
 
 
 def answers_to_openings(server: ServerUnderTest) -> list[str]:
-    return [reply_to(server, prompt, 56).text for prompt in text_prompts.openings()[:3]]
+    return [reply_to(server, prompt, 56).text for prompt in text_prompts.openings()]
 
 
 def loops_in(texts: list[str]) -> list[str]:

@@ -35,8 +35,8 @@ def test_server_with_only_chat_is_timed_on_right_answers(url, tmp_path):  # noqa
 
 
 def wrong_at_every_decode_step(choice, request, step):
-    for entry in (choice.get("logprobs") or {}).get("content", []) if step else []:
-        entry["top_logprobs"] = [{"token": " dock", "logprob": 0}, {"token": " amber", "logprob": -20}]
+    for entry in (choice.get("logprobs") or {}).get("content", [])[1:]:
+        entry["top_logprobs"] = [{"id": 1000, "logprob": 0}, {"id": 2000, "logprob": -20}]
 
 
 def test_server_that_is_wrong_at_every_decode_step_fails_against_its_control(url, tmp_path):  # noqa: F811

@@ -50,6 +50,14 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         prompt = request.get("prompt", "")
         self.start(400 if isinstance(prompt, list) and len(prompt) > context else 200)
+        if self.path in ("/tokenize", "/detokenize"):
+            self.send(json.dumps({"tokens": [len(word) for word in prompt.split()], "prompt": "word"}))
+            return
+        if forced := request.get("logit_bias"):
+            odds = {"token_id:0": -0.6 if quantized else -0.5, "token_id:1": -1.5}
+            steps = {"tokens": [f"token_id:{token}" for token in forced] * 2, "top_logprobs": [odds, odds]}
+            self.send(json.dumps({"choices": [{"logprobs": steps}]}))
+            return
         words = answer_to(prompt, request["max_tokens"])
         if not request.get("stream"):
             self.send(json.dumps({"choices": [{"message": {"content": "".join(words)}, "finish_reason": "stop"}]}))

@@ -27,6 +27,7 @@ class UpcomingCase:
     seed: int
     gpu: Gpu | None
     parameters: Mapping[str, Any]
+    text: str  # on which quality is measured
 
 
 def recorded(question: Question[P, T]) -> Question[P, T]:

@@ -57,21 +57,3 @@ def read_canary(canary: Canary, replies: Sequence[Reply]) -> Readout:
             residuals.append(squares / (len(top) - 2) / slope**2)
     require_enough(slopes)
     return Readout(float(np.mean(slopes)), math.sqrt(np.mean(residuals) * CODE * canary.kv_heads))
-
-
-def _divergence(control: dict[str, float], tested: dict[str, float]) -> float:
-    """Return the KL divergence over the control's top tokens. One that the other lacks gets the most it can have."""
-    least = min(tested.values())
-    return max(sum(math.exp(p) * (p - tested.get(token, least)) for token, p in control.items()), 0)
-
-
-def divergences(control: Reply, tested: Reply) -> list[float]:
-    """Return the divergence at each step, from the first, for as long as both servers had said the same before it."""
-    found = []
-    for ours, theirs in zip(control.logprobs, tested.logprobs, strict=False):
-        if not (ours and theirs):
-            break
-        found.append(_divergence(ours, theirs))
-        if max(ours, key=ours.__getitem__) != max(theirs, key=theirs.__getitem__):
-            break
-    return found

@@ -42,7 +42,7 @@ class Cloze:
         return 4 + len(re.findall(rb"\d|[^\d]{1,3}", self.answer.encode())) + 2 * len(not_ascii)
 
 
-def _filler(tokens: float, generator: random.Random) -> str:
+def filler(tokens: float, generator: random.Random) -> str:
     text = ""
     while len(text) < tokens * CHARACTERS_PER_TOKEN - 60:
         text += " ".join(map(generator.choice, (_WHO, _DID, _WHAT, _WHEN))) + ". "
@@ -59,7 +59,7 @@ def needle(tokens: int, depth: float, seed: object) -> Cloze:
     generator = random.Random(f"needle {tokens} {depth} {seed}")
     code = "".join(generator.sample("123456789", 7))
     lead = "The secret code of the vault is"
-    before, after = _filler((tokens - 64) * depth, generator), _filler((tokens - 64) * (1 - depth), generator)
+    before, after = filler((tokens - 64) * depth, generator), filler((tokens - 64) * (1 - depth), generator)
     question = "\n\nQuestion: What is the secret code of the vault?\nAnswer: "
     return Cloze(f"{before}{lead} {code}. {after}{question}{lead}", f" {code}")
 
@@ -76,7 +76,7 @@ def counting(tokens: int, seed: object) -> Cloze:
     generator = random.Random(f"counting {seed}")
     start = generator.randrange(10, 30)
     numbers = [f" {number}," for number in range(start, start + 200)]
-    return Cloze(f"{_filler(tokens - 48, generator)}\n\nShe counted:{''.join(numbers[:6])}", "".join(numbers[6:]))
+    return Cloze(f"{filler(tokens - 48, generator)}\n\nShe counted:{''.join(numbers[:6])}", "".join(numbers[6:]))
 
 
 def counting_in_chat(tokens: int, count: int, seed: object) -> Cloze:
@@ -85,17 +85,11 @@ def counting_in_chat(tokens: int, count: int, seed: object) -> Cloze:
     start = generator.randrange(10, 30)
     numbers = [str(number) for number in range(start, start + count // 2)]
     question = f"Repeat this sentence exactly: The numbers are {', '.join(numbers)}"
-    return Cloze(f"{_filler(tokens - 2 * count, generator)}\n\n{question}".lstrip(), " ".join(numbers[: count // 10]))
-
-
-def more_openings() -> list[str]:
-    """Return further prompts, for when the others have left too few steps to compare."""
-    generator = random.Random("more openings")
-    return [f"{_filler(60, generator)}{who} {generator.choice(_DID)}" for who in _WHO * 3]
+    return Cloze(f"{filler(tokens - 2 * count, generator)}\n\n{question}".lstrip(), " ".join(numbers[: count // 10]))
 
 
 def openings() -> list[str]:
-    """Return prompts that leave a model some choice, so that its probabilities have something to show."""
+    """Return prompts that leave a model free to say what it likes."""
     generator = random.Random("openings")
-    topics = ["The history of the bicycle begins", "To bake bread, first", "The water cycle is", "def is_prime(n):"]
-    return [f"{_filler(60, generator)}\n\n{topic}" for topic in topics] + [copying(s).prompt for s in SENTENCES]
+    topics = ["The history of the bicycle begins", "To bake bread, first", "The water cycle is"]
+    return [f"{filler(60, generator)}\n\n{topic}" for topic in topics]

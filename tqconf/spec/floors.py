@@ -1,4 +1,4 @@
-"""Load and record the speeds that a build has to reach: a runner's own floors, or else the suite's."""
+"""Load and record the speeds and the quality that a build has to reach: a runner's own floors, or else the suite's."""
 
 import re
 from collections.abc import Iterable
@@ -65,7 +65,19 @@ class SpeedFloor(Section):
         return _key(self.card, self.recipe, self.workload)
 
 
+class _QualityLimit(Section):
+    perplexity_loss: Positive
+
+    @pydantic.field_validator("perplexity_loss")
+    @classmethod
+    def _is_a_share(cls, loss: float) -> float:
+        if loss > 1:
+            raise ValueError("this is a share, and at most 1: write 0.15 for 15%")
+        return loss
+
+
 class FloorsFile(Section):
+    quality: _QualityLimit | None = None
     ratios: dict[str, _Ratios] = {}  # noqa: RUF012
     speeds: list[SpeedFloor] = []  # noqa: RUF012
 
@@ -81,7 +93,9 @@ class FloorsFile(Section):
         ratios = [self.ratios.get(name, _Ratios()) for name in (f"sm{arch}", "default")]
         names = [*recipes, *map(kernels_name, PRESETS)]
         keys = {_key(gpu, name, workload) for name in names for workload in WORKLOADS}
-        if not any(ratio != _Ratios() for ratio in ratios) and not any(floor.key in keys for floor in self.speeds):
+        is_only_for_quality = self.quality and not (self.ratios or self.speeds)
+        has_ratios = any(ratio != _Ratios() for ratio in ratios)
+        if not (is_only_for_quality or has_ratios or any(floor.key in keys for floor in self.speeds)):
             has = [*self.ratios, *(f"{floor.recipe} on {floor.card}, {floor.workload}" for floor in self.speeds)]
             raise HarnessError(
                 f"No entry of --tq-floors is for this run. The run is for sm{arch}, and serves "
@@ -116,6 +130,11 @@ class Floors:
         tables = [file.ratios.get(key, _Ratios()) for file in self.files for key in (f"sm{self.arch}", "default")]
         entries = [entry for table in tables for entry in (table.presets.get(preset), table)]
         return float(next(ratio for entry in entries if (ratio := getattr(entry, name, None))))
+
+    @property
+    def perplexity_loss(self) -> float:
+        """The most that a cache type may add to a real model's perplexity, as a share."""
+        return next(file.quality.perplexity_loss for file in self.files if file.quality)
 
     @property
     def origin(self) -> str:

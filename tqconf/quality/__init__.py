@@ -1,0 +1,1 @@
+"""What a cache type costs a real model in quality, against its unquantized control."""
