@@ -1,21 +1,19 @@
 """Is the cache quantized at all, and no worse than its preset says? Every other case would pass with TurboQuant off."""
 
 import math
-from functools import cache
-from statistics import fmean
+from collections.abc import Callable
 
 from reference_kernels.formats import PRESETS
 from tqconf.canaries.tasks import Task, copy_task
-from tqconf.e2e import text_prompts
-from tqconf.e2e.control_record import UpcomingCase, recorded
+from tqconf.e2e.control_record import recorded
 from tqconf.e2e.copying import assert_copies, one_by_one
-from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, divergences, read_canary
+from tqconf.e2e.logits import FEWEST_STEPS, TOP, Readout, decode_steps, read_canary
 from tqconf.e2e.server_under_test import NoControl, ServerUnderTest
-from tqconf.e2e.text import reply_to
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.outcomes.measurements import assert_at_least, assert_at_most, assert_within, note
 from tqconf.plugin.markers import asks_control, judges_deployments, needs, requirement
-from tqconf.servers.api import Reply
+from tqconf.plugin.state import Run
+from tqconf.quality.comparison import MOST_OF_A_CACHE_TYPE, quality_of, record_reading
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
 from tqconf.spec.needs import Need
 
@@ -23,15 +21,12 @@ from tqconf.spec.needs import Need
 VALUE_ERROR = {bits: 5.2 / (2**bits - 1) / math.sqrt(12) for bits in (3, 4)}
 # Half of what 4 bits leave. An 8-bit float leaves 0.027, and bfloat16 logits add about 0.01.
 LEAST_VALUE_ERROR = VALUE_ERROR[4] / 2
-# On a model of 135M, which suffers most, 4 bits give 0.15 nats, 3 bits 0.22 and 2 bits 0.75.
-MOST_DIVERGENCE = 0.5
 ROW_ELEMENTS = 128
 # In each fork's layout.
 ROW_BYTES = {"f32": [512], "f16": [256], "bf16": [256], "q8_0": [136], "q5_1": [96], "q5_0": [88], "q4_1": [80]}
 ROW_BYTES |= {"q4_0": [72], "iq4_nl": [72], "turbo4": [66, 68], "turbo3": [50, 56], "turbo2": [34, 40]}
 ROW_BYTES |= {"turbo3_tcq": [52], "turbo2_tcq": [36]}
 TOKEN_RECORD_BYTES = 32  # at most, for a saved token's id, position and sequence
-OPENINGS = [(text_prompts.openings(), 24), (text_prompts.more_openings(), 2)]  # prompts, and tokens of each answer
 
 
 @recorded
@@ -54,33 +49,6 @@ def readout_of_scores(server: ServerUnderTest, context: int, seed: int) -> Reado
     return readout(server, min(2000, context // 2), 1, seed)
 
 
-def replies_with_logprobs(server: ServerUnderTest, prompts: list[str], count: int) -> list[Reply]:
-    return [reply_to(server, prompt, count, logprobs=TOP) for prompt in prompts]
-
-
-def record_openings(case: UpcomingCase) -> None:
-    for prompts, count in OPENINGS:
-        replies_with_logprobs(case.control, prompts, count)
-
-
-@cache
-def divergence_from_control(served: ServerUnderTest) -> float:
-    """Return the mean divergence at decode steps. A build that is wrong at once gives one step for each prompt."""
-    first, later = [], []
-    for prompts, count in OPENINGS:
-        replies = replies_with_logprobs(served, prompts, count)
-        control_replies = replies_with_logprobs(served.require_control(), prompts, count)
-        decode_steps(replies)
-        for steps in map(divergences, control_replies, replies):
-            first += steps[:1]
-            later += steps[1:]
-        if len(later) >= FEWEST_STEPS:
-            return fmean(later)
-    if len(first) >= FEWEST_STEPS:  # it never agrees for long enough to decode, which is wrong in itself
-        assert_at_most("divergence from the control", fmean(first), MOST_DIVERGENCE, "probabilities-differ")
-    raise Inconclusive(f"log-probabilities could be compared at only {len(later)} decode steps")
-
-
 @requirement("E2E-5")
 @needs(Need.CANARY)
 @judges_deployments
@@ -96,8 +64,8 @@ def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-5")
 @needs(Need.COMPLETIONS, Need.REAL_MODEL, Need.CACHE_EVIDENCE)
-@asks_control(record_openings)
-def test_real_model_has_a_quantized_cache(served: ServerUnderTest) -> None:
+@asks_control(record_reading)
+def test_real_model_has_a_quantized_cache(served: ServerUnderTest, run: Run) -> None:
     info = served.connect().info()
     note("KV cache", f"{info.cache_type or 'of unknown type'}, {served.describe_cache_size()}")
     if info.cache_type and info.cache_type.startswith(("auto", "fp8", "float", "bfloat")):
@@ -107,14 +75,14 @@ def test_real_model_has_a_quantized_cache(served: ServerUnderTest) -> None:
     if info.preset and served.spec.control is None:
         return
     try:
-        found = divergence_from_control(served)
+        found = quality_of(served, run.text).whole.decode
     except NoControl:
         if info.preset:  # its word has to do
             return
         raise
     # 8 bits give 0.004 on a small model, and 4 bits 0.1; equal caches give 0.
-    assert_at_least("divergence from the control", found, 1e-5, "not-quantized", "it answers exactly as that does")
-    assert_at_most("divergence from the control", found, MOST_DIVERGENCE, "probabilities-differ")
+    assert_at_least("divergence from the control", found.kl, 1e-5, "not-quantized", "it answers exactly as that does")
+    assert_at_most("divergence from the control", found.kl_low, MOST_OF_A_CACHE_TYPE, "probabilities-differ")
 
 
 @requirement("E2E-19")
@@ -153,8 +121,13 @@ def test_scores_are_the_controls(served: ServerUnderTest, seed: int) -> None:
 
 @requirement("E2E-11")
 @needs(Need.COMPLETIONS, Need.REAL_MODEL, Need.CONTROL)
-@asks_control(record_openings)
-def test_probabilities_are_near_the_controls(served: ServerUnderTest) -> None:
-    assert_at_most(
-        "divergence from the control", divergence_from_control(served), MOST_DIVERGENCE, "probabilities-differ"
-    )
+@asks_control(record_reading)
+def test_probabilities_are_near_the_controls(
+    served: ServerUnderTest, run: Run, record_property: Callable[[str, object], None]
+) -> None:
+    quality = quality_of(served, run.text)
+
+    for name, fact in quality.facts(run.floors.perplexity_loss).items():
+        note(name, fact)
+        record_property(name, fact)  # for JUnit
+    quality.assert_within(run.floors.perplexity_loss)

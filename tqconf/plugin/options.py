@@ -17,6 +17,7 @@ from tqconf.plugin.launch_file import LaunchFile
 from tqconf.plugin.ordering import runs_alone
 from tqconf.plugin.selection import parse_selection
 from tqconf.plugin.state import Run
+from tqconf.quality.passages import load_text
 from tqconf.recipes.hami import memory_limits
 from tqconf.recipes.variants import UNCHANGED, applied, variant_named
 from tqconf.report.baseline import Baseline
@@ -59,6 +60,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tq-assume-quantized", action="store_true", help="let a server pass that cannot show its cache's type")
     add("--tq-traffic", type=float, default=0, metavar="MINUTES", help="keep each server under traffic for so long")
     add("--tq-replay", metavar="FILE", help="send this saved failure of traffic, in place of generated requests")
+    add("--tq-text", metavar="FILE", help="measure a real model's quality on this text")
     add("--tq-floors", metavar="FILE", help="this runner's own floors, from `tqconf calibrate`")
     add(
         "--tq-timeout",
@@ -97,6 +99,7 @@ class RunOptions:
         if self.recipe and self.file and self.file.inputs:
             self.recipe = self.file.inputs.on_canary(self.recipe, gpus=self.recipe.settings.gpus)
         self._own_floors = read_floors(path) if (path := path_option(config, "tq_floors")) else None
+        self._text = load_text(path_option(config, "tq_text"))
         if path := path_option(config, "tq_replay"):
             SavedFailure.read(path)  # so that a bad file is refused before any server boots
         self._baseline = self._load_baseline()
@@ -137,6 +140,8 @@ class RunOptions:
             raise BadInput(f"--tq-subject={option.tq_subject} cannot go with a server or a launch file: drop it")
         if option.tq_control and not option.tq_server:
             raise BadInput("--tq-control goes with --tq-server")
+        if option.tq_text and (option.tq_canary or not (option.tq_control or has_file)):
+            raise BadInput("--tq-text is for a real model: give --tq-recipe, or --tq-server and --tq-control")
         if option.tq_canary and not option.tq_recipe:
             raise BadInput("--tq-canary goes with --tq-recipe")
         if option.tq_set and not has_file:
@@ -230,6 +235,7 @@ class RunOptions:
         if self.file and (inputs := self.file.inputs) and self.kind.adapter:
             variants = self._variants.items()
             run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
+        run.text = self._text
         run.has_deployment = bool(self._option.tq_deployment)
         run.only_marked = tuple(self._option.tq_marked)
         if self._option.tq_change:

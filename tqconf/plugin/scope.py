@@ -31,6 +31,7 @@ _REPEATED = (
     "may_crash",
     "assume_quantized",
     "floors",
+    "text",
 )  # in a rerun
 _SELECTING = {"-m": "markexpr", "-k": "keyword", "--deselect": "deselect"}
 _DROPPING_UNSEEN = {"--lf": "lf", "--sw": "stepwise", "--ignore": "ignore", "--ignore-glob": "ignore_glob"}

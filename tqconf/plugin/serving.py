@@ -70,7 +70,7 @@ class Serving:
             if marker and server_of(later) == server_of(item) and self.pool.is_up(control.spec):  # it may crash
                 parameters = {name: value for name, value in parameters_of(later).items() if name != "served"}
                 with suppress(Violation, Refused, HarnessError):  # a failure is on record, for the case that asks
-                    marker.args[0](UpcomingCase(served, control, seed, gpu, parameters))
+                    marker.args[0](UpcomingCase(served, control, seed, gpu, parameters, self._run.text))
         take_notes()  # they are about the control, and not about this case
 
     @pytest.hookimpl(wrapper=True)

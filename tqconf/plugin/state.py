@@ -35,6 +35,7 @@ class Run:
     floors: Floors
     baseline: Baseline | None
     assume_quantized: bool
+    text: str = ""  # on which a real model's quality is measured
     servers_that_run_alone: set[ServerSpec] = field(default_factory=set)  # they need the other processes' memory
     deployments: list[Deployment] = field(default_factory=list)
     has_deployment: bool = False  # also true for an engine that only requests reach, which has no `deployments`

@@ -189,6 +189,7 @@ def remarks(report: Report) -> list[str]:
         facts = result.facts
         if "judged" in facts and (speed := result.speeds.get("tokens/s")):
             lines.append(f"speed: {speed:g} tokens/s, {facts['recipe']}, {facts['workload']}; {facts['judged']}")
+        lines += [f"{name}: {fact}" for name, fact in facts.items() if name.startswith("quality")]
         if "fallback" in facts:
             lines.append(f"cost: {facts['recipe']}, {facts['workload']}: {facts['fallback']}")
         if result.outcome == "unsupported" and result.is_served:
