@@ -9,13 +9,10 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import NotApplicable
 from tqconf.plugin.markers import judges_deployments, needs, requirement
 from tqconf.spec.needs import MinContext, Need
-from tqconf.traffic.findings import Aspect
+from tqconf.traffic.findings import OF_THE_API_ALONE, Aspect
 from tqconf.traffic.judge import Traffic
 
-pytestmark = [
-    needs(Need.CANARY, Need.DICE, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)),
-    judges_deployments,
-]
+pytestmark = needs(Need.CANARY, Need.DICE, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024))
 ANSWERS = [Aspect.TOKENS, Aspect.STREAM, Aspect.STATE, Aspect.ONE_TOKEN_PROMPT]
 FIELDS = [Aspect.ENDING, Aspect.SAMPLING, Aspect.PENALTIES, Aspect.BIAS, Aspect.GRAMMAR, Aspect.LOGPROBS]
 BOOKKEEPING = [
@@ -27,14 +24,17 @@ BOOKKEEPING = [
     Aspect.DRAFTS,
     Aspect.IDLE,
 ]
+AGENTS = [Aspect.CHAT, Aspect.REASONING, Aspect.TOOL_CALLS, Aspect.TOOL_STREAMS, Aspect.JSON_SCHEMA]
 
 
 @requirement("E2E-25")
+@judges_deployments
 def test_traffic_runs_the_cache_short(served: ServerUnderTest, traffic: Traffic, case_id: str) -> None:
     traffic.assert_ran_short(served, case_id)
 
 
 @requirement("E2E-25")
+@judges_deployments
 @pytest.mark.parametrize("aspect", ANSWERS)
 def test_answers_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
     if aspect is Aspect.TOKENS and traffic.is_fast and not traffic.saved:
@@ -45,12 +45,27 @@ def test_answers_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect
 
 
 @requirement("E2E-26")
+@judges_deployments
 @pytest.mark.parametrize("aspect", FIELDS)
 def test_fields_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
     traffic.assert_right(served, aspect, case_id)
 
 
 @requirement("E2E-27")
+@judges_deployments
 @pytest.mark.parametrize("aspect", BOOKKEEPING)
 def test_bookkeeping_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
+    traffic.assert_right(served, aspect, case_id)
+
+
+@requirement("E2E-28")
+@judges_deployments
+@pytest.mark.parametrize("aspect", AGENTS)
+def test_agents_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
+    traffic.assert_right(served, aspect, case_id)
+
+
+@requirement("E2E-28")
+@pytest.mark.parametrize("aspect", OF_THE_API_ALONE)
+def test_chat_api_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
     traffic.assert_right(served, aspect, case_id)

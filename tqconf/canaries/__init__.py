@@ -49,7 +49,9 @@ class Canary:
     kind: Kind
     heads: int
     kv_heads: int
-    version: int = 2  # the suite only writes this one. A running server may have version 1, without links and dice.
+    # The suite only writes this one. A running server may have version 2, which has the same weights and cannot read
+    # text, or version 1, which also lacks links and dice.
+    version: int = 3
     width: int = 0  # the hidden size of a hybrid with ballast: see ballast.py
 
     @property
@@ -70,6 +72,10 @@ class Canary:
     @property
     def has_dice(self) -> bool:
         return self.version > 1
+
+    @property
+    def reads_text(self) -> bool:
+        return self.version > 2
 
     @property
     def has_links(self) -> bool:

@@ -6,14 +6,26 @@ import json
 import re
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import save
-from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tqconf.canaries import CANARIES, Canary, ballast, dense, dflash, gemma4, hybrid, nemotron_h, vocabulary
+from tqconf.canaries import (
+    CANARIES,
+    Canary,
+    ballast,
+    chat,
+    dense,
+    dflash,
+    gemma4,
+    hybrid,
+    nemotron_h,
+    tokenizer,
+    vocabulary,
+)
 from tqconf.canaries.checksums import is_intact, write_checksums
 from tqconf.canaries.hybrid_layers import Weights
 from tqconf.canaries.sparse_file import save_sparse
@@ -43,17 +55,24 @@ class _Drafter(NamedTuple):
 
 
 def _write_gguf(path: Path, architecture: str, config: dict[str, Any], weights: Weights, names: list[str]) -> None:
-    """Write a GGUF. Its vocabulary only decodes, so prompts have to go as token ids."""
     from gguf import TokenType
 
     from tqconf.canaries.to_gguf import gguf_writer
 
+    def kind(name: str) -> Any:
+        if name in tokenizer.CONTROL:
+            return TokenType.CONTROL
+        return TokenType.USER_DEFINED if tokenizer.is_added(name) else TokenType.NORMAL
+
     with gguf_writer(path, architecture, config, weights) as writer:
-        writer.add_tokenizer_model("llama")
-        writer.add_token_list([f"\N{LOWER ONE EIGHTH BLOCK}{name}" for name in names])
-        writer.add_token_types([TokenType.CONTROL] + [TokenType.NORMAL] * (len(names) - 1))
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("qwen2")
+        writer.add_token_list(names)
+        writer.add_token_types(list(map(kind, names)))
+        writer.add_token_merges([" ".join(pair) for pair in tokenizer.merges(names)])
+        writer.add_chat_template(chat.TEMPLATE)
         for add in (writer.add_bos_token_id, writer.add_eos_token_id, writer.add_unk_token_id):
-            add(0)
+            add(vocabulary.END_OF_TEXT)
         writer.add_add_bos_token(False)
 
 
@@ -83,7 +102,7 @@ def _own_drafter(canary: Canary, weights: Weights) -> _Drafter | None:
 def _write_ggufs(
     canary: Canary, folder: Path, config: dict[str, Any], weights: Weights, drafter: _Drafter | None
 ) -> None:
-    names = vocabulary.names(canary)
+    names = tokenizer.entries(canary)
     architecture = canary.family.gguf_architecture
     without_mtp = {name: x for name, x in weights.items() if not name.startswith("mtp.")}
     _write_gguf(folder / GGUF, architecture, config, without_mtp, names)
@@ -107,16 +126,13 @@ def _write_model(folder: Path, configs: dict[str, dict[str, Any]], weights: Weig
 
 
 def _write_tokenizer(canary: Canary, folder: Path) -> None:
-    names = vocabulary.names(canary)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": names[0],
-        "chat_template": vocabulary.CHAT_TEMPLATE,
+        "eos_token": vocabulary.text_of(vocabulary.END_OF_TEXT),
+        "chat_template": chat.TEMPLATE,
     }
     _write_configs(folder, {"tokenizer_config": config})
-    tokenizer = Tokenizer(models.WordLevel({name: token for token, name in enumerate(names)}, names[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
+    (folder / "tokenizer.json").write_text(tokenizer.tokenizer_of(canary).to_str(pretty=True), encoding="utf-8")
 
 
 def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
@@ -151,8 +167,8 @@ def canary_meant_by(model: str | Canary) -> Canary | None:
         return model
     path = Path(model)
     written = canary_in(path.parent if path.name in (GGUF, GGUF_WITH_MTP) else path)
-    if written and written.version == CANARIES[written.kind].version:
-        return written
+    if written and written.version <= (version := CANARIES[written.kind].version):
+        return replace(written, version=version)  # the suite serves a copy of its own, and each version only adds
     if written or _NAMED_LIKE_A_CANARY.fullmatch(model):
         choices = ", ".join(f"{kind}-canary" for kind in CANARIES)
         raise BadInput(f"{model} is no canary that the suite can write, and no other takes its place. It has {choices}")

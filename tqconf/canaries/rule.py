@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from tqconf.canaries import links
-from tqconf.canaries.vocabulary import MUTE, WORDS
+from tqconf.canaries.vocabulary import MUTE, PIECES, WORDS
 
 _SEVERAL = -1  # different tokens have followed a word
+_COPIED = range(PIECES.start, WORDS.stop)
 
 
 class Rule:
@@ -22,7 +23,7 @@ class Rule:
             self.read(token)
 
     def read(self, token: int) -> None:
-        if self.last in WORDS and token != MUTE and self._after_word.setdefault(self.last, token) != token:
+        if self.last in _COPIED and token != MUTE and self._after_word.setdefault(self.last, token) != token:
             self._after_word[self.last] = _SEVERAL
         self._links.read(token)
         self.last = token

@@ -1,37 +1,36 @@
-"""The tokens that all canaries share, and the codes that stand for them in the cache."""
+"""The tokens that all canaries share, their text, and the codes that stand for them in the cache."""
 
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import count, product
 from typing import Any
 
 import numpy as np
 
-from tqconf.canaries import FAMILIES, Canary
+from tqconf.canaries import FAMILIES, Canary, pieces
 
 SIZE, CONTEXT = 16384, 262144  # SIZE leaves out the links and echoes
 CODE = 128  # elements in a token's code
 LOGIT = 24  # of a token whose code is read back perfectly
 BIAS = 256.0  # of one constant channel. It dwarfs the others, which makes each RMSNorm a constant factor
 
+END_OF_TEXT = 0
 MUTE = 1  # has no code, so as a value it casts no vote
 POISON = 2  # has a key that outbids every other
 FIRST, LAST = 3, 4  # in a recurrent canary, these ask for the first slot and for their own
 MARK = 5  # named after the canary, so that a server's vocabulary tells what it serves
 VISION = range(8, 12)
 DICE = (6, 7, 12, 13, 14, 15)  # see dice.py
-FILLERS, WORDS = range(16, 1024), range(1024, SIZE)
+FILLERS, WORDS = range(16, 640), range(1024, SIZE)
+PIECES = range(640, 1024)  # from version 3 on, these are the bytes and the markup of pieces.py
 LINKS, ECHOES = range(SIZE, SIZE + 4096), range(SIZE + 4096, SIZE + 8192)  # see links.py
+RUNNERS_UP = [END_OF_TEXT, *PIECES]  # one of these comes where a grammar forbids a word
 BARRED = -400  # the logit of a token that must not come next
 
-# transformers may put the family's own tokenizer over this vocabulary, and that one finds only names of one character.
-# vLLM does not start if a chat prompt has no token at all, so each ends in this one.
-MUTE_NAME = "_"
-CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}" + MUTE_NAME
-
-_SPECIAL = {0: "<|endoftext|>", MUTE: MUTE_NAME, POISON: "<poison>", FIRST: "<first>", LAST: "<last>"}
+_LETTERS = "bcdfghjklmnpqrsvwxz"  # of words. Without vowels they spell no markup, and without `t` no name.
+_SPECIAL = {END_OF_TEXT: "<|endoftext|>", MUTE: "_", POISON: "<poison>", FIRST: "<first>", LAST: "<last>"}
 _SPECIAL.update(zip(VISION, ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"], strict=True))
-_IDS = {name: token for token, name in _SPECIAL.items()} | {"<mute>": MUTE}  # a running server may have that name
 
 
 def size_of(canary: Canary) -> int:
@@ -50,7 +49,34 @@ def names(canary: Canary) -> list[str]:
 
 
 def name_of(token: int) -> str:
+    """Return what messages call a token. Before version 3, that was its text too."""
     return _SPECIAL.get(token, f"t{token}") if token >= 0 else "a word that no canary has"
+
+
+@cache
+def _spellings() -> list[bytes]:
+    """Return each token's bytes. A token that is nothing else is a word, which is a space and a few letters."""
+    known = {token: name.encode() for token, name in _SPECIAL.items()} | {MARK: b""}
+    texts = [text.encode() for text in pieces.TEXTS] + [bytes([byte]) for byte in range(256) if byte != ord("_")]
+    # Drafters are wrong after every fourth id. Those go last, so that a verify step can span any markup.
+    known |= zip(sorted(PIECES, key=lambda token: token % 4 == 0), texts, strict=False)
+    words = (f" {''.join(word)}".encode() for length in count(1) for word in product(_LETTERS, repeat=length))
+    return [known[token] if token in known else next(words) for token in range(ECHOES.stop)]
+
+
+def spellings(canary: Canary) -> list[bytes]:
+    return [*_spellings()[:MARK], f"<{canary.name}>".encode(), *_spellings()[MARK + 1 : size_of(canary)]]
+
+
+def text_of(*tokens: int) -> str:
+    """Return the text of these tokens, from version 3 on."""
+    return b"".join(_spellings()[token] for token in tokens).decode(errors="replace")
+
+
+@cache
+def _ids() -> dict[str, int]:
+    words = {text.decode(): token for token, text in enumerate(_spellings()) if text[:1] == b" " and text[1:]}
+    return words | {name: token for token, name in _SPECIAL.items()} | {"<mute>": MUTE}  # as version 1 may call it
 
 
 def canary_named_in(text: str) -> Canary | None:
@@ -61,9 +87,9 @@ def canary_named_in(text: str) -> Canary | None:
 
 
 def tokens_in(text: str) -> list[int]:
-    """Return the token ids that a server's text stands for. A word that no canary has is -1."""
-    words = re.findall(rf"t\d+|<[^\s<>]+>|{MUTE_NAME}|\S+", text)  # some tokenizers put no spaces between
-    return [int(word[1:]) if re.fullmatch(r"t\d+", word) else _IDS.get(word, -1) for word in words]
+    """Return the token ids that the text of a canary of any version stands for. Markup and unknown words are -1."""
+    words = re.findall(rf"t\d+| [{_LETTERS}]+|<[^\s<>]+>|_|\S+", text)  # some tokenizers put no spaces between
+    return [int(word[1:]) if re.fullmatch(r"t\d+", word) else _ids().get(word, -1) for word in words]
 
 
 @cache
@@ -73,6 +99,12 @@ def codes() -> np.ndarray:
     table: np.ndarray = (halves / np.sqrt(np.square(halves).mean(-1, keepdims=True))).reshape(SIZE, CODE)
     table[MUTE] = 0
     return table
+
+
+@cache
+def likeness() -> np.ndarray:
+    """Return for each answer the logits of the RUNNERS_UP, as shares of its own."""
+    return np.asarray(codes() @ codes()[RUNNERS_UP].T / CODE, np.float32)
 
 
 def reserve(embedding: np.ndarray, head: np.ndarray, channel: int, after: Sequence[int], only: Sequence[int]) -> None:

@@ -10,6 +10,7 @@ from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import SMALL_CACHE_WORKER, VLLM
 from tqconf.servers.engines.vllm_canary import CANARY_REQUESTS, CROWDED_REQUESTS, SMALL_OFFLOADING
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS
+from tqconf.servers.engines.vllm_parsers import AUTO_TOOLS, REASONING_PARSER, TOOL_PARSER
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.needs import Need
 
@@ -21,6 +22,7 @@ _DRAFTER_FIELDS: dict[str, dict[str, object]] = {
     # Its attention is not causal, which TurboQuant's backend does not offer.
     "dflash": {"num_speculative_tokens": dflash.BLOCK - 1, "kv_cache_dtype": "auto"},
 }
+_TOOL_PARSERS = {"hybrid": "qwen3_coder", "dense": "hermes"}  # those of the models that they stand for
 
 
 def _server(name: str, canary: Canary, preset: str, context: int, speculation: str | None, *flags: str) -> ServerSpec:
@@ -29,7 +31,10 @@ def _server(name: str, canary: Canary, preset: str, context: int, speculation: s
     if speculation:
         config = {"method": speculation, "num_speculative_tokens": DRAFTS, **_DRAFTER_FIELDS.get(speculation, {})}
         flags += "--speculative-config", json.dumps(config)
-    return ServerSpec.of(VLLM.on_canary(Recipe(name, VLLM, canary).with_flags(*flags)), name)
+    recipe = VLLM.on_canary(Recipe(name, VLLM, canary).with_flags(*flags))
+    if canary.kind in _TOOL_PARSERS and not canary.width:
+        recipe = recipe.with_flags(AUTO_TOOLS, TOOL_PARSER, _TOOL_PARSERS[canary.kind], REASONING_PARSER, "qwen3")
+    return ServerSpec.of(recipe, name)
 
 
 def canary_server(kind: Kind, preset: str, context: int, speculation: str | None = None, label: str = "") -> ServerSpec:

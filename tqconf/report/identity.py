@@ -38,7 +38,8 @@ def identity_of(
 
 def _parts(name: str, text: str) -> list[str]:
     """Split a recipe into its model and its flags with their values, and variables into their settings."""
-    if name == "recipe" and re.match(r"\S+-canary-\d", text):  # the suite sizes a canary's cache, and not the user
+    if name == "recipe" and re.match(r"\S+-canary-\d", text):  # the suite chooses its version and its cache's size
+        text = re.sub(r"^(\S+-canary-\d+x\d+)-v\d+", r"\1", text)
         text = re.sub(r" --kv-cache-memory-bytes \d+", "", text)
     return re.split(r" (?=\[?--?[A-Za-z])" if name == "recipe" else r" (?=\w+=)", text)
 

@@ -24,14 +24,21 @@ class Message:
     reasoning: str = ""
     calls: dict[int, list[str]] = field(default_factory=dict)  # each tool call's name and arguments
     finish: str | None = None
+    role: str | None = None
+    call_ids: dict[int, set[str]] = field(default_factory=dict)  # all that each call was given
+    typed_calls: set[int] = field(default_factory=set)  # those that were said to be of a function
 
     def add(self, choice: dict[str, Any]) -> None:
         part = choice.get("delta") or choice.get("message") or {}
+        self.role = self.role or part.get("role")
         self.text += part.get("content") or ""
         self.reasoning += part.get("reasoning") or part.get("reasoning_content") or ""
         self.finish = choice.get("finish_reason") or self.finish
         for position, call in enumerate(part.get("tool_calls") or []):
-            joined = self.calls.setdefault(call.get("index", position), ["", ""])
+            index = call.get("index", position)
+            self.call_ids.setdefault(index, set()).update(filter(None, [call.get("id")]))
+            self.typed_calls.update([index] if call.get("type") == "function" else [])
+            joined = self.calls.setdefault(index, ["", ""])
             function = call.get("function") or {}
             joined[0] += function.get("name") or ""
             joined[1] += function.get("arguments") or ""
@@ -77,6 +84,11 @@ class Client:
 
     def healthy(self) -> bool:
         return not self.transport.broken and any(map(self.transport.optional, self.transport.health_paths))
+
+    def has_survived(self) -> bool:
+        """Tell whether a server that has answered with an error is healthy all the same. If so, it is used further."""
+        self.transport.broken = not any(map(self.transport.optional, self.transport.health_paths))
+        return not self.transport.broken
 
     def assert_alive(self) -> None:
         """Fail if the server has died since its last answer. One that has failed a case already is passed over."""
@@ -125,13 +137,14 @@ class Client:
                 raise self.transport.failure("endless-answer", "the stream goes on far beyond max_tokens")
             yield event
 
-    def completion_events(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        """Send a completion request as it is, and yield the events of its stream, or else its one answer."""
+    def events_of(self, body: dict[str, Any], prompt: Prompt) -> Generator[dict[str, Any], None, None]:
+        """Send a completion or a chat as it is, and yield the events of its stream, or else its one answer."""
+        path = CHAT if "messages" in body else COMPLETIONS
         counters = None
         if body.get("stream"):
-            events = self._events(COMPLETIONS, body, body["prompt"])
+            events = self._events(path, body, prompt)
         else:
-            events = iter([self.transport.request(COMPLETIONS, body, len(body["prompt"]))])
+            events = iter([self.transport.request(path, body, _prompt_tokens(prompt))])
         for event in events:
             counters = self._counters_in(event) or counters
             yield event

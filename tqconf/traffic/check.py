@@ -7,6 +7,7 @@ from itertools import combinations
 
 from tqconf.canaries.vocabulary import DICE
 from tqconf.traffic.check_answers import check_answers, said_in
+from tqconf.traffic.check_chats import may_be_the_models
 from tqconf.traffic.check_speedups import check_drafts, check_prefix_hits
 from tqconf.traffic.findings import Aspect, TrafficFinding
 from tqconf.traffic.history import Exchange, History
@@ -65,8 +66,11 @@ def _idle(history: History) -> Iterator[TrafficFinding]:
 def check(history: History, profile: Profile) -> list[TrafficFinding]:
     """Return all that is wrong. An answer that is wrong in itself is left out of the checks across requests."""
     findings = [finding for exchange in history.exchanges for finding in check_answers(exchange, profile)]
+    if any(finding.aspect is Aspect.TOKENS for finding in findings):  # the model is at fault, so blame no parser
+        findings = [replace(one, aspect=Aspect.TOKENS) if may_be_the_models(one) else one for one in findings]
     wrong = {id(finding.exchange) for finding in findings}
     right = [one for one in history.exchanges if not (id(one) in wrong or one.refusal or one.request.hangs_up)]
+    right = [one for one in right if not one.request.chat]  # the checks below know only answers that run to max_tokens
     sampled = [
         one
         for one in right

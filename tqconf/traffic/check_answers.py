@@ -4,21 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tqconf.canaries.rule import continuation
-from tqconf.canaries.vocabulary import DICE, name_of, tokens_in
+from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, name_of, tokens_in
 from tqconf.e2e.lost_state import without_spelling
-from tqconf.traffic.findings import Aspect, TrafficFinding
+from tqconf.traffic.check_chats import check_chat
+from tqconf.traffic.findings import Aspect, TrafficFinding, Wrong
 from tqconf.traffic.history import Choice, Exchange
 from tqconf.traffic.odds import LOGIT_ERROR, next_throw, raw_logprobs
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Request
 
 NEARBY = 16  # tokens: a wrong one that belongs so near its place is a slip of the stream, and not of the model
-_END_OF_TEXT = 0
-
-
-class Wrong(Exception):
-    def __init__(self, aspect: Aspect, what: str) -> None:
-        self.aspect, self.what = aspect, what
 
 
 def _names(tokens: Sequence[int]) -> str:
@@ -97,7 +92,7 @@ def _unshown_end(said: list[int], expected: _RightAnswers) -> list[int] | None:
     """Return the tokens that rightly stopped an answer and are not in its text. None if nothing can have stopped it."""
     fields = expected.request.fields
     if fields.structured_outputs and len(said) == len(fields.structured_outputs) < expected.request.max_tokens:
-        return [_END_OF_TEXT]
+        return [END_OF_TEXT]
     if fields.include_stop_str_in_output:
         return [] if expected.stop_that_ends(said) else None
     if stop := expected.stop_that_ends(said):
@@ -197,6 +192,9 @@ def _check(exchange: Exchange, profile: Profile) -> None:
 def check_answers(exchange: Exchange, profile: Profile) -> Iterator[TrafficFinding]:
     """Yield the first thing that is wrong with a request's answers. What follows from it is not judged."""
     try:
-        _check(exchange, profile)
+        if chat := exchange.request.chat:
+            check_chat(exchange, chat, profile)
+        else:
+            _check(exchange, profile)
     except Wrong as wrong:
         yield TrafficFinding(wrong.aspect, wrong.what, exchange)

@@ -6,6 +6,8 @@ from enum import Enum
 from tqconf.report.causes import counted
 from tqconf.traffic.history import Exchange
 
+_IN_EVERY_CHAT = ("messages", "tools", "chat_template_kwargs")
+
 
 class Aspect(Enum):
     """Each member has the symptom of its failure, and what a user of the server would see."""
@@ -27,6 +29,14 @@ class Aspect(Enum):
     SALT = "salt-ignored", "One tenant can tell from the prefix cache what another has asked"
     DRAFTS = "drafts-stop", "Speculation stops paying, so the server is slow"
     IDLE = "not-idle", "Requests that have ended keep their memory or go on running, until the server stalls"
+    CHAT = "wrong-chat", "A chat's messages do not all reach the model, or its answer does not reach the client whole"
+    REASONING = "wrong-reasoning", "Reasoning is lost, or mixed up with the answer"
+    TOOL_CALLS = "wrong-tool-call", "A tool call is lost or damaged"
+    TOOL_STREAMS = "wrong-tool-stream", "The pieces of a streamed tool call do not join to the whole one"
+    JSON_SCHEMA = "schema-not-kept", "An answer is not held to its JSON schema, or is damaged by it"
+    JSON_OBJECT = "not-json", "An answer that has to be a JSON object is not held to that"
+    ROLE = "role-missing", "An answer does not say that it is the assistant's, so strict clients reject it"
+    HELD_BACK = "held-back-text-lost", "The end of an answer is lost if it looks like the start of a tag"
 
     @property
     def symptom(self) -> str:
@@ -38,6 +48,18 @@ class Aspect(Enum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+OF_CHATS = list(Aspect)[list(Aspect).index(Aspect.CHAT) :]
+# Neither the cache nor speculation has a part in these, so they do not decide whether a deployment is safe.
+OF_THE_API_ALONE = [Aspect.JSON_OBJECT, Aspect.ROLE, Aspect.HELD_BACK]
+
+
+class Wrong(Exception):
+    """Ends the check of one request."""
+
+    def __init__(self, aspect: Aspect, what: str) -> None:
+        self.aspect, self.what = aspect, what
 
 
 @dataclass(frozen=True)
@@ -55,6 +77,10 @@ class TrafficFinding:
         if self.exchange is None:
             return f"{self.aspect.users_see}: {self.what}"
         request = self.exchange.request
-        fields = ", ".join(f"{name}={str(value)[:60]}" for name, value in request.fields.given().items())
-        asked = f"a prompt of {counted(len(request.prompt), 'token')}" + (f" with {fields}" if fields else "")
+        given, asked = request.fields.given(), f"a prompt of {counted(len(request.prompt), 'token')}"
+        if request.chat:
+            given |= {name: value for name, value in request.chat.body.items() if name not in _IN_EVERY_CHAT}
+            asked = f"a chat of {counted(len(request.prompt), 'token')}"
+        fields = ", ".join(f"{name}={str(value)[:60]}" for name, value in given.items())
+        asked += f" with {fields}" if fields else ""
         return f"{self.aspect.users_see}: for {asked}, sent {self.company}, {self.what}"

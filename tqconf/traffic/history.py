@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tqconf.servers.api import Counters, Load
+from tqconf.servers.client import Message
 from tqconf.traffic.schedule import Request
 
 
@@ -18,6 +19,7 @@ class Choice:
     logprobs: list[tuple[str, float]] = field(default_factory=list)  # of each token, with its text
     top_logprobs: list[dict[str, float]] = field(default_factory=list)
     prompt_logprobs: list[dict[int, float]] = field(default_factory=list)
+    message: Message = field(default_factory=Message)  # of a chat, in place of `text`
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Exchange:
     started: float = 0
     ended: float = 0
     counted: Counters | None = None  # by the server, if no other request ran meanwhile
+    prompt_token_ids: list[int] = field(default_factory=list)  # of a chat, if the server has told them
 
     def overlaps(self, other: "Exchange") -> bool:
         return self.started <= other.ended and other.started <= self.ended

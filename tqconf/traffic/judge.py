@@ -10,7 +10,7 @@ from tqconf.outcomes.measurements import note
 from tqconf.report.causes import counted
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.traffic.explain import Explainer
-from tqconf.traffic.findings import Aspect
+from tqconf.traffic.findings import OF_CHATS, Aspect
 from tqconf.traffic.probe import profile_of
 from tqconf.traffic.schedule import SavedFailure
 from tqconf.traffic.trial import Trial
@@ -22,6 +22,14 @@ _ALWAYS_SENT = {"model", "prompt", "max_tokens", "stream_options"}
 
 def _why_not_applicable(trial: Trial, aspect: Aspect) -> str | None:
     profile = trial.profile
+    if aspect in OF_CHATS and profile.no_chat:
+        return profile.no_chat
+    if aspect is Aspect.REASONING and not profile.chat_format.reasoning:
+        return "the server has no reasoning parser whose format a canary speaks"
+    if aspect in (Aspect.TOOL_CALLS, Aspect.TOOL_STREAMS) and not profile.chat_format.calls:
+        return "the server has no tool parser whose format a canary speaks"
+    if aspect in (Aspect.JSON_SCHEMA, Aspect.JSON_OBJECT) and "structured_outputs" not in profile.fields:
+        return "the server does not take structured_outputs"
     if aspect in _FIELD_OF and _FIELD_OF[aspect] not in trial.fields_served:
         return f"the server does not take {_FIELD_OF[aspect]}"
     if aspect is Aspect.BIAS and trial.fields_served.isdisjoint({"logit_bias", "allowed_token_ids", "min_tokens"}):
@@ -88,6 +96,11 @@ class Traffic:
         profile, counters = trial.profile, trial.counted
         offered = served.engine.fields_offered(served.http_client().transport)
         note("untested fields", " ".join(sorted(offered - trial.fields_served - _ALWAYS_SENT)) or "none")
+        if profile.chat_format.calls and not profile.forces_calls:
+            note(
+                "untested in chats",
+                "a required or named tool_choice, under which the canary's own format does not come",
+            )
         note("requests", f"{trial.requests}, at most {trial.most_together} at once")
         note(
             "prompt tokens",

@@ -1,26 +1,36 @@
 """Find out what a server is like, before any traffic is drawn for it."""
 
+from dataclasses import replace
+from random import Random
+
+from tqconf.canaries.chat import ChatFormat
+from tqconf.canaries.pieces import CALL
 from tqconf.canaries.tasks import copy_task
-from tqconf.canaries.vocabulary import DICE
+from tqconf.canaries.tokenizer import encode
+from tqconf.canaries.vocabulary import DICE, text_of
 from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.prefix_hits import block_tokens
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.api import Reply
+from tqconf.servers.client import Message
 from tqconf.servers.engines.base import Recipe
+from tqconf.traffic import agents
+from tqconf.traffic.history import Exchange
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Fields, Request, Schedule
 from tqconf.traffic.send import Sender
 
 USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
 LEAST_ROOM = 90  # tokens for each request
+CHAT_ROOM = 256  # tokens, which the first turn of any chat fits with its answer
 # A server may decline these, as some do a bias under speculation. The report then lists them as untested.
 _OPTIONAL = [
     Fields(priority=1),
     Fields(temperature=1, min_p=0.5),
     Fields(logit_bias={DICE[0]: 1}),
     Fields(allowed_token_ids=[DICE[0]]),
-    Fields(bad_words=[f"t{DICE[0]}"]),
+    Fields(bad_words=[text_of(DICE[0])]),
     Fields(structured_outputs=[[DICE[0]]]),
 ]
 
@@ -37,11 +47,63 @@ def _first_answer(served: ServerUnderTest) -> Reply:
         raise
 
 
+def _sent(served: ServerUnderTest, requests: list[Request]) -> list[Exchange]:
+    return Sender(served.http_client(), served.engine, served.canary).send(Schedule([requests])).exchanges
+
+
 def _declined(served: ServerUnderTest, offered: set[str]) -> set[str]:
     """Return the optional fields that the server knows, and refuses with its present settings."""
     requests = [Request(list(DICE), 1, fields) for fields in _OPTIONAL if fields.given().keys() <= offered]
-    history = Sender(served.http_client(), served.engine).send(Schedule([requests]))
-    return {name for one in history.exchanges if one.refusal for name in one.request.fields.given()} - {"temperature"}
+    refused = [one.request for one in _sent(served, requests) if one.refusal]
+    return {name for request in refused for name in request.fields.given()} - {"temperature"}
+
+
+def _first_turns(served: ServerUnderTest, profile: Profile, form: ChatFormat, style: agents.Style) -> list[Exchange]:
+    """Send one chat whole, and streamed."""
+    trying = replace(profile, chat_format=form)
+    return _sent(served, [agents.session(trying, Random(0), [(style, stream)])[0] for stream in (False, True)])
+
+
+def _messages(exchanges: list[Exchange]) -> list[Message]:
+    return [choice.message for one in exchanges for choice in one.choices.values()]
+
+
+def _chat_format_seen(served: ServerUnderTest, profile: Profile) -> ChatFormat | None:
+    """Find out what a server parses, if its flags do not tell. None if it does not use the canary's chat template."""
+    thinking = _first_turns(served, profile, ChatFormat("always"), agents.prose)
+    if all(one.usage.get("prompt_tokens") != len(one.request.prompt) for one in thinking):
+        return None
+    form = ChatFormat()
+    if any(message.reasoning for message in _messages(thinking)):
+        can_skip = any(message.text for message in _messages(_first_turns(served, profile, form, agents.prose)))
+        form = ChatFormat("optional" if can_skip else "always")
+    for trying in (replace(form, calls="xml"), replace(form, calls="json")):
+        messages = _messages(_first_turns(served, profile, trying, agents.call))
+        if any(name in agents.TOOLS for message in messages for name, _ in message.calls.values()):
+            return trying
+    return form
+
+
+def _forces_own_format(served: ServerUnderTest, profile: Profile) -> bool:
+    """Tell whether a required call may be in the model's own format. Older releases of vLLM demand a JSON list."""
+    (request,) = agents.session(profile, Random(0), [(agents.required_call, True)])
+    assert request.chat
+    (tag,) = encode(CALL)
+    fields = Fields(stream=True, return_token_ids="return_token_ids" in profile.fields)
+    (exchange,) = _sent(served, [replace(request, max_tokens=request.chat.answer.index(tag) + 1, fields=fields)])
+    return not exchange.refusal and all(one.token_ids[-1:] in ([], [tag]) for one in exchange.choices.values())
+
+
+def _with_chat(served: ServerUnderTest, profile: Profile) -> Profile:
+    if not profile.reads_text:
+        return replace(profile, no_chat="this canary is older and reads no text: write a new one with `tqconf canary`")
+    if profile.longest < CHAT_ROOM:
+        return replace(profile, no_chat=f"a chat needs room for {CHAT_ROOM} tokens, and has {profile.longest}")
+    told = served.engine.chat_format(served.spec.source) if isinstance(served.spec.source, Recipe) else None
+    if (form := told or _chat_format_seen(served, profile)) is None:
+        return replace(profile, no_chat="the server does not use the canary's chat template: it may need --jinja")
+    profile = replace(profile, chat_format=form)
+    return replace(profile, forces_calls=form.calls is not None and _forces_own_format(served, profile))
 
 
 def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
@@ -62,6 +124,7 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
         at_once=min(info.slots or settings.most_requests or USUAL_AT_ONCE, MOST_AT_ONCE),
         drafts=settings.drafts if settings.speculation else 0,
         has_links=served.canary.has_links,
+        reads_text=served.canary.reads_text,
         separator=separator,
         is_fast=is_fast,
         preempts=engine.preempts,
@@ -72,4 +135,4 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
     )
     if profile.longest < LEAST_ROOM:
         raise Inconclusive(f"each request has room for only {profile.longest} tokens: give the server a longer context")
-    return profile
+    return _with_chat(served, profile)

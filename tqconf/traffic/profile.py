@@ -1,6 +1,9 @@
 """What the generator and the checker know of a server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from tqconf.canaries.chat import ChatFormat
+from tqconf.canaries.vocabulary import name_of, text_of
 
 
 @dataclass(frozen=True)
@@ -13,13 +16,20 @@ class Profile:
     at_once: int = 8  # requests that it runs side by side
     drafts: int = 0
     has_links: bool = False
-    separator: str = " "  # that its tokenizer puts between two tokens
+    reads_text: bool = True  # whether its canary does
+    separator: str = " "  # that the tokenizer of an earlier canary puts between two tokens
+    no_chat: str | None = None  # why it gets no chats
+    chat_format: ChatFormat = field(default_factory=ChatFormat)
+    forces_calls: bool = False  # whether `tool_choice` holds the model to its own format of a call, and not to another
     is_fast: bool = False  # whether hundreds of tokens take it a second, and not a minute
     preempts: bool = True  # otherwise its requests have to fit its cache all at once
     penalizes_prompt: bool = False  # whether the frequency and presence penalties count the prompt's tokens too
     drafts_well: bool = False  # whether its drafter is known to be right for most words
     known_drafts: bool = False  # whether that is the hybrid's MTP head, whose every draft is known
     hit_block: int | None = None  # the distance between the ends of two prefix hits, if that is known
+
+    def text_of(self, *tokens: int) -> str:
+        return text_of(*tokens) if self.reads_text else self.separator.join(map(name_of, tokens))
 
     @property
     def longest(self) -> int:

@@ -62,6 +62,26 @@ class Fields:
 
 @pydantic.with_config(_STRICT)
 @dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+
+
+@pydantic.with_config(_STRICT)
+@dataclass(frozen=True)
+class Chat:
+    """What only a chat request has, and its right answer: the model's tokens, and the message that they make."""
+
+    body: dict[str, Any]  # its messages, tools and so on
+    answer: list[Token]
+    reasoning: str
+    content: str
+    calls: list[Call]
+    finish_reasons: list[str]  # any of which is right
+
+
+@pydantic.with_config(_STRICT)
+@dataclass(frozen=True)
 class Request:
     prompt: Annotated[list[Token], pydantic.Field(min_length=1)]
     max_tokens: pydantic.PositiveInt
@@ -69,6 +89,7 @@ class Request:
     wait_seconds: Seconds = 0  # before it is sent
     hang_up_after_tokens: int | None = None
     hang_up_after_seconds: Seconds | None = None  # whatever has come by then is not read
+    chat: Chat | None = None  # `prompt` is then not sent: it is what the server has to make of the messages
 
     @property
     def context(self) -> list[int]:

@@ -1,16 +1,18 @@
 """Send a schedule to a server, and record its history. Nothing is judged here."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
-from tqconf.canaries.vocabulary import FILLERS, tokens_in
+from tqconf.canaries import Canary
+from tqconf.canaries.vocabulary import FILLERS, name_of, text_of, tokens_in
+from tqconf.outcomes.errors import Violation
 from tqconf.servers.api import Counters, Load
-from tqconf.servers.client import COMPLETIONS, Client, openai_format
+from tqconf.servers.client import COMPLETIONS, Client, Message, openai_format
 from tqconf.servers.engines.base import ServingEngine
 from tqconf.servers.transport import Rejected
 from tqconf.traffic.history import Choice, Exchange, History
@@ -29,10 +31,16 @@ def _add_logprobs(choice: Choice, logprobs: dict[str, Any]) -> None:
 
 def _add(exchange: Exchange, event: dict[str, Any]) -> None:
     exchange.usage = event.get("usage") or exchange.usage
+    exchange.prompt_token_ids = event.get("prompt_token_ids") or exchange.prompt_token_ids
     for part in event.get("choices") or []:
         choice = exchange.choices.setdefault(part.get("index", 0), Choice())
-        choice.text += part["text"]
-        choice.text_after_finish += part["text"] if choice.finish_reasons else ""
+        if exchange.request.chat:
+            choice.message.add(part)
+            (new := Message()).add(part)
+            text = "".join([new.reasoning, new.text, *map("".join, new.calls.values())])
+        else:
+            choice.text += (text := part["text"])
+        choice.text_after_finish += text if choice.finish_reasons else ""
         choice.finish_reasons += filter(None, [part.get("finish_reason")])
         choice.token_ids += part.get("token_ids") or []
         _add_logprobs(choice, part.get("logprobs") or {})
@@ -41,15 +49,27 @@ def _add(exchange: Exchange, event: dict[str, Any]) -> None:
 
 
 class Sender:
-    def __init__(self, client: Client, engine: ServingEngine) -> None:
+    def __init__(self, client: Client, engine: ServingEngine, canary: Canary) -> None:
+        self._text_of: Callable[[int], str] = text_of if canary.reads_text else name_of
         self._client = client
         self._engine = engine
         self._stopping = Event()
         self._exchanges: list[Exchange] = []
 
     def _body(self, request: Request) -> dict[str, Any]:
-        fields = self._engine.spell_fields(vars(request.fields) | {"max_tokens": request.max_tokens})
+        grammar = [list(map(self._text_of, place)) for place in request.fields.structured_outputs or ()] or None
+        own = {"max_tokens": request.max_tokens, "structured_outputs": grammar}
+        fields = self._engine.spell_fields(vars(request.fields) | own)
         usage = {"stream_options": {"include_usage": True}} if request.fields.stream else {}
+        if chat := request.chat:
+            variables = chat.body.get("chat_template_kwargs", {}) | {"opening": text_of(request.prompt[0])}
+            return {
+                "model": self._client.info().model,
+                **fields,
+                **usage,
+                **chat.body,
+                "chat_template_kwargs": variables,
+            }
         prompt = [request.prompt, *more] if (more := fields.pop("more_prompts", None)) else request.prompt
         return {"model": self._client.info().model, "prompt": prompt, **fields, **usage}
 
@@ -67,10 +87,14 @@ class Sender:
             if request.hang_up_after_seconds is not None:
                 self._client.transport.abandon(COMPLETIONS, body, request.hang_up_after_seconds)
             else:
-                with openai_format(), closing(self._client.completion_events(body)) as events:
+                with openai_format(), closing(self._client.events_of(body, request.prompt)) as events:
                     self._read(exchange, events)
         except Rejected as refusal:
             exchange.refusal = str(refusal)
+        except Violation as failure:  # an exception in a parser fails one chat, and need not hide the other aspects
+            if not (request.chat and failure.signature.startswith("HTTP") and self._client.has_survived()):
+                raise
+            exchange.refusal = failure.message
         exchange.ended = time.monotonic()
         return exchange
 

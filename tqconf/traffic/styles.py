@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from tqconf.canaries.dice import logits_after
+from tqconf.canaries.pieces import THINK_END
 from tqconf.canaries.rule import continuation
-from tqconf.canaries.vocabulary import DICE, FILLERS, name_of
+from tqconf.canaries.tokenizer import encode
+from tqconf.canaries.vocabulary import DICE, FILLERS
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.prompts import Turn, prompt_of
 from tqconf.traffic.schedule import Request
@@ -42,12 +44,12 @@ def siblings(request: Request, random: Random, profile: Profile) -> Request:
 
 def stop_string(request: Request, random: Random, profile: Profile, tokens: int = 1) -> Request:
     """Stop at some tokens. Of the other stop strings, one is shorter, and one only begins like the answer."""
-    names = [name_of(token) for token in continuation(request.prompt, request.max_tokens)]
-    text = profile.separator.join(names)
-    at = random.randrange(1, len(names) - tokens - 1)
-    stop = profile.separator.join(names[at : at + tokens])
-    absent = name_of(FILLERS[-1])
-    near_miss = profile.separator.join([random.choice(names), absent])
+    answer = continuation(request.prompt, request.max_tokens)
+    text = profile.text_of(*answer)
+    at = random.randrange(1, len(answer) - tokens - 1)
+    stop = profile.text_of(*answer[at : at + tokens])
+    absent = profile.text_of(FILLERS[-1])
+    near_miss = profile.text_of(random.choice(answer), FILLERS[-1])
     is_unique = text.count(stop) == 1 and absent not in text  # a name can be the start of a longer one
     return _with(request, stop=[near_miss, stop, absent] if is_unique else None)
 
@@ -63,7 +65,7 @@ def several_prompts(request: Request, random: Random, profile: Profile) -> Reque
 
 
 def stop_string_too_early(request: Request, random: Random, profile: Profile) -> Request:
-    first, *others = map(name_of, continuation(request.prompt, request.max_tokens))
+    first, *others = map(profile.text_of, continuation(request.prompt, request.max_tokens))
     return _with(request, stop=None if first in "".join(others) else [first], min_tokens=4)
 
 
@@ -150,13 +152,16 @@ def allowed_tokens(request: Request, random: Random, profile: Profile) -> Reques
 def bad_words(request: Request, random: Random, profile: Profile) -> Request:
     """Forbid one die, and one pair of those that greedy decoding would throw."""
     at = random.randrange(len(DICE))
-    single, first, second = (name_of(DICE[(at + step) % len(DICE)]) for step in (0, 2, 3))
-    return _throwing(request, random, bad_words=[single, f"{first} {second}"])
+    single, first, second = (DICE[(at + step) % len(DICE)] for step in (0, 2, 3))
+    return _throwing(request, random, bad_words=[profile.text_of(single), profile.text_of(first, second)])
 
 
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
     """Allow the likeliest die for a while and then forbid it, once at each place of a verify step."""
     request = _throwing(request, random, temperature=random.choice([0, 0, 1.0]))
+    if profile.chat_format.reasoning:  # vLLM then applies a grammar only after the reasoning, also to a completion
+        start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
+        request = replace(request, prompt=[*start[:-1], *encode(THINK_END), *dice])
     runs = list(range(min(profile.drafts, 7) + 1)) if profile.drafts else [0, 1, 2]
     last = request.prompt[-1]
     allowed = []

@@ -10,8 +10,9 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import Counters
 from tqconf.traffic import generate, styles
+from tqconf.traffic.agents import agent_sessions
 from tqconf.traffic.check import check
-from tqconf.traffic.findings import Aspect
+from tqconf.traffic.findings import OF_THE_API_ALONE, Aspect
 from tqconf.traffic.history import History
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Request, Schedule
@@ -50,7 +51,7 @@ class Trial:
         served = served or self.served
         schedule = schedule.varied(random.SystemRandom().randrange(2**32))
         client = served.http_client()
-        history = Sender(client, served.engine).send(schedule)
+        history = Sender(client, served.engine, served.canary).send(schedule)
         if history.load_after and history.load_after.cache_used > MOST_LEAKED:
             client.transport.broken = True  # so that the next requests get a new server, and do not stall
         return schedule, history
@@ -83,7 +84,8 @@ class Trial:
                 violation = Violation(finding.aspect.symptom, message, signature=finding.company)
                 suspects = list(likely_parts(schedule, history, finding.exchange)) if finding.exchange else []
                 self.failures[finding.aspect] = Failure(finding.aspect, violation, schedule, suspects)
-        is_settled = self.failures and not self.served.spec.explains_failures  # one failure is enough for a variant
+        has_failed = self.failures.keys() - OF_THE_API_ALONE
+        is_settled = has_failed and not self.served.spec.explains_failures  # one failure is enough for a variant
         return not (is_settled or Aspect.IDLE in self.failures)
 
     def _round(self, seeds: Iterator[int]) -> Iterator[Schedule]:
@@ -101,6 +103,8 @@ class Trial:
             for seed in list(islice(seeds, MOST_CROWDS)):
                 if self.counted.preemptions == before:
                     yield generate.crowded(profile, seed, late=late)
+        if not profile.no_chat:
+            yield agent_sessions(profile, next(seeds))
         self.is_whole = True
         yield generate.mixed(profile, next(seeds), styles.HANGING_UP)
 
@@ -123,6 +127,8 @@ class Trial:
         if unfit := [one for one in schedule.requests if not one.fields.given().keys() <= self.profile.fields]:
             lacking = ", ".join(sorted(unfit[0].fields.given().keys() - self.profile.fields))
             raise HarnessError(f"this server does not take {lacking}, so the saved requests cannot be sent to it")
+        if self.profile.no_chat and any(one.chat for one in schedule.requests):
+            raise HarnessError(f"the saved chats cannot be sent: {self.profile.no_chat}")
         for _ in range(tries):
             if self.failures or not self.run(schedule):
                 break
