@@ -1,6 +1,8 @@
 """What each canary sees: faults are planted in its attention, and every step of an answer is judged in one pass."""
 
+from dataclasses import replace
 from functools import cache
+from random import Random
 
 import pytest
 import torch
@@ -9,11 +11,15 @@ from safetensors.numpy import load_file
 
 from reference_kernels import oracle
 from reference_kernels.formats import PRESETS, SlotFormat
+from tests.traffic.histories import DENSE
 from tqconf.canaries import CANARIES, Canary, dflash
+from tqconf.canaries.chat import ChatFormat, render
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
+from tqconf.canaries.scripts import decoy_for, rivals_of
 from tqconf.canaries.tasks import (
     BLOCK,
     TOKENS,
+    Task,
     copy_task,
     edge_task,
     hop_task,
@@ -21,7 +27,19 @@ from tqconf.canaries.tasks import (
     poison_prompt,
     short_task,
 )
-from tqconf.canaries.vocabulary import POISON, size_of, tokens_in
+from tqconf.canaries.vocabulary import (
+    DICE,
+    FILLERS,
+    MARK,
+    MUTE,
+    POISON,
+    WORDS,
+    canary_named_in,
+    size_of,
+    text_of,
+    tokens_in,
+)
+from tqconf.traffic import agents
 
 EVERY = pytest.mark.parametrize("canary", CANARIES.values(), ids=CANARIES)
 
@@ -126,12 +144,34 @@ def test_saved_drafter_has_the_weights_of_its_formula():
 
 
 @EVERY
-def test_tokenizer_that_transformers_chooses_can_serve_it(canary):
-    """For the hybrid, that is Qwen's own, whatever the files say. vLLM encodes a chat prompt as it starts."""
+def test_tokenizer_that_transformers_chooses_reads_and_writes_each_token(canary):
+    """For the hybrid, that is Qwen's own, whatever the files say."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(cached_canary(canary))
-    tokens = list(range(size_of(canary)))
+    words = [*DICE, POISON, MUTE, *FILLERS, *range(WORDS.start, size_of(canary))]
 
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": "x"}], tokenize=True, return_dict=False)
+    text = tokenizer.decode(words, skip_special_tokens=True)
 
-    assert set(chat) - set(tokenizer.get_added_vocab().values())
-    assert tokens_in(tokenizer.decode(tokens[6:] + tokens[:5])) == tokens[6:] + tokens[:5]  # the fifth names the canary
+    assert tokenizer.encode(text) == tokens_in(text) == words
+    assert canary_named_in(tokenizer.decode([MARK])) == canary
+    for request in chat(agents.call, agents.two_calls, agents.json_answer):
+        assert tokenizer.encode(render(request.chat.body)) == request.prompt
+        assert tokenizer.decode(request.chat.answer) == text_of(*request.chat.answer)
+
+
+def chat(*styles):
+    profile = replace(DENSE, chat_format=ChatFormat("optional", "xml"))
+    return agents.session(profile, Random(0), [(style, False) for style in styles])
+
+
+@EVERY
+def test_weights_give_a_chats_answer_and_under_a_grammar_the_runner_up(canary):
+    _, request = chat(agents.call_without_arguments, agents.json_against_its_will)
+    answer = request.chat.answer
+
+    found = logits(canary, Task(request.prompt, answer), preset="3bit_nc")
+
+    forced = [(token, row) for token, row in zip(answer, found, strict=True) if row.argmax() != token]
+    assert len(forced) == 3
+    for token, row in forced:
+        assert row.argmax() == decoy_for(token)
+        assert row[token] > row[rivals_of(token)].max() + 2

@@ -1,6 +1,7 @@
 """Which canary a recipe is served, and with which of its files."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -117,8 +118,9 @@ def test_named_canary_outranks_a_geometry(on_canary, launch, kind, geometry):
 
 
 @pytest.mark.parametrize(("command", "canary"), [("vllm serve {}", DENSE), ("llama-server -m {}/canary.gguf", HYBRID)])
-def test_canary_that_was_written_to_a_folder_is_kept(on_canary, tmp_path, command, canary):
-    assert on_canary(command.format(folder_of(canary.name, tmp_path))).canary == canary
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_canary_that_was_written_to_a_folder_is_kept(on_canary, tmp_path, command, canary, version):
+    assert on_canary(command.format(folder_of(replace(canary, version=version).name, tmp_path))).canary == canary
 
 
 @pytest.mark.parametrize(
@@ -135,10 +137,10 @@ def test_canary_keeps_a_kind_of_layer_unquantized_but_no_layers_number(on_canary
 @pytest.mark.parametrize("launch", ["vllm serve", "llama-server -m"])
 @pytest.mark.parametrize("model", ["gemma-canary", "hybrid_canary", "hybrid-canary.gguf", "/gone/canary.gguf", "{}"])
 def test_canary_that_cannot_be_written_is_refused(on_canary, tmp_path, launch, model):
-    first_version = folder_of("hybrid-canary-8x2", tmp_path)
+    later_version = folder_of("hybrid-canary-8x2-v4", tmp_path)
 
     with pytest.raises(BadInput, match="no other takes its place"):
-        on_canary(f"{launch} {model.format(first_version)}")
+        on_canary(f"{launch} {model.format(later_version)}")
 
 
 def test_no_engine_can_replace_a_named_canary(on_canary):

@@ -17,7 +17,7 @@ from tqconf.report.model import NOT_APPLICABLE, Result
 
 FLAGS = ["-ctk", "q4_0", "--served-model-name", "a", "b", "--sizes", "1", "2", "--config", '{"a": 1, "b": "c d"}']
 TRITON = ["--gdn-prefill-backend", "triton"]
-HYBRID = "hybrid-canary-8x2-v2"
+HYBRID = "hybrid-canary-8x2-v3"
 MADE_FOR = identity_of("vllm", "sm86", [], {})
 
 
@@ -132,7 +132,7 @@ def test_command_of_46f07dd_is_compared_from_its_model_on(tmp_path, program):
 
 @pytest.mark.parametrize(("model", "flags", "holds"), [(HYBRID, [], True), (HYBRID, TRITON, True), ("qwen", [], False)])
 def test_flag_that_46f07dd_gave_every_hybrid_canary_is_optional(tmp_path, model, flags, holds):
-    made_for = made_for_command(tmp_path, " ".join(["vllm serve", model.removesuffix("-v2"), *TRITON, "--x"]))
+    made_for = made_for_command(tmp_path, " ".join(["vllm serve", model.removesuffix("-v3"), *TRITON, "--x"]))
 
     assert (differences(made_for, identity_of("server", "sm86", [model, *flags, "--x"], {})) == []) == holds
 

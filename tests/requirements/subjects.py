@@ -197,6 +197,7 @@ PAIRS = {
     "E2E-25": Pair("answers_under_traffic and mtp and stream", STOCK, mutant("vllm-load/token-lost-at-preemption")),
     "E2E-26": Pair("under_traffic and mtp and grammar", STOCK, mutant("vllm-load/token-escapes-its-grammar")),
     "E2E-27": Pair("under_traffic and mtp and salt", STOCK, mutant("vllm-load/salt-ignored")),
+    "E2E-28": Pair("agents_under and mtp and streams", STOCK, mutant("vllm-agents/streamed-call-finishes-as-text")),
 }
 
 

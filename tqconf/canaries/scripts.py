@@ -12,17 +12,23 @@ from tqconf.canaries.vocabulary import MUTE, RUNNERS_UP, WORDS, likeness, text_o
 LEAST_LEAD = 0.15
 
 
+def rivals_of(token: int) -> list[int]:
+    """Return the others that a grammar may allow where it demands this token's text.
+
+    They begin alike, or with white space, or with a Markdown fence.
+    """
+    starts = ("", "`", text_of(token)[0])
+    return [other for other in RUNNERS_UP if other != token and text_of(other).strip()[:1] in starts]
+
+
 @cache
 def decoy_for(token: int) -> int:
     """Return a word such that a canary which wants to say it, and may not, says this token.
 
-    It then takes the allowed token whose code is most like the word's. Where a grammar demands this token's text, it
-    can only allow others that begin alike, or with white space, or with a Markdown fence.
+    It then takes the allowed token whose code is most like the word's.
     """
-    starts = ("", "`", text_of(token)[0])
-    is_rival = [other != token and text_of(other).strip()[:1] in starts for other in RUNNERS_UP]
     of_words = likeness()[WORDS.start :]
-    leads = of_words[:, RUNNERS_UP.index(token)] - of_words[:, is_rival].max(1)
+    leads = of_words[:, RUNNERS_UP.index(token)] - of_words[:, np.isin(RUNNERS_UP, rivals_of(token))].max(1)
     assert leads.max() > LEAST_LEAD
     return WORDS[int(np.argmax(leads))]
 

@@ -138,9 +138,7 @@ def _recipe_in(command: str) -> str:
 
 def _on_todays_canary(recipe: str) -> str:
     """Return a recipe of 46f07dd with what the suite itself has since changed about its canary."""
-    if found := re.match(r"(dense|hybrid)-canary-\d+x\d+(?= |$)", recipe):
-        recipe = f"{found[0]}-v2{recipe[found.end() :]}"
-    if found and found[1] == "hybrid":
+    if re.match(r"hybrid-canary-\d+x\d+( |$)", recipe):
         recipe = recipe.replace(_FORCED_BY_46F07DD, f"[{_FORCED_BY_46F07DD}]")
     return recipe
 

@@ -18,6 +18,7 @@ from tqconf.traffic.schedule import Call, Chat, Fields, Request, Schedule, Sessi
 _CHARACTERS = "éж東🙂✓글λ語"  # of two to four bytes, and no byte is in two of them
 _TO_ESCAPE = ('"', "\\", "\n\t", "{")
 _FORCEABLE = ('{"', "city", "cel", "sius", text_of(END_OF_TEXT), "search", "fore")
+FAST_REPEATS = 4
 SPARE_TOKENS = 4  # that an answer may have beyond the right ones, so that one which does not end is seen to go on
 
 
@@ -43,7 +44,7 @@ class _Unused:
         self.characters = iter(random.sample(_CHARACTERS, len(_CHARACTERS)))
         self.digits = iter(random.sample(range(1, 10), 9))
         self.to_escape = iter(random.sample(_TO_ESCAPE, len(_TO_ESCAPE)))
-        self.tools = random.sample(list(TOOLS), len(TOOLS))
+        self.tools = iter(random.sample(["search", "forecast"], 2))
 
     def words(self, count: int) -> str:
         return text_of(*(next(self._words) for _ in range(count)))
@@ -157,20 +158,18 @@ def any_json_object(turn: _Turn) -> None:
     turn.options, turn.forced = {"response_format": {"type": "json_object"}}, ['{"']
 
 
-def call(turn: _Turn, *, with_arguments: bool = False) -> None:
-    unused = turn.unused
-    name = next(name for name in unused.tools if TOOLS[name]["properties"] or not with_arguments)
-    unused.tools.remove(name)
-    arguments: dict[str, Any] = {}
-    if name == "search":
-        arguments = {"query": unused.phrase(2), "limit": 10 * next(unused.digits) + next(unused.digits)}
-    elif name == "forecast":  # a string that looks like a number has to stay a string
-        arguments = {
-            "zip": str(next(unused.digits)),
-            "hourly": True,
-            "days": [next(unused.digits), next(unused.digits)],
-        }
-    turn.calls = [Call(name, arguments)]
+def call(turn: _Turn) -> None:
+    unused, digits = turn.unused, turn.unused.digits
+    if next(unused.tools) == "search":
+        turn.calls = [Call("search", {"query": unused.phrase(2), "limit": 10 * next(digits) + next(digits)})]
+    else:  # a string that looks like a number has to stay a string
+        turn.calls = [
+            Call("forecast", {"zip": str(next(digits)), "hourly": True, "days": [next(digits), next(digits)]})
+        ]
+
+
+def call_without_arguments(turn: _Turn) -> None:
+    turn.calls = [Call("now", {})]
 
 
 def call_after_prose(turn: _Turn) -> None:
@@ -194,8 +193,7 @@ def two_calls(turn: _Turn) -> None:
 
 
 def required_call(turn: _Turn) -> None:
-    """Grammars differ in the white space of a call that has no arguments, so this one has some."""
-    call(turn, with_arguments=True)
+    call(turn)
     turn.gap, turn.options = "", {"tool_choice": "required"}
 
 
@@ -207,6 +205,17 @@ def named_call(turn: _Turn) -> None:
     turn.then = lambda request: _changed(request, finish_reasons=["stop", "tool_calls"])
 
 
+CALLS: list[Style] = [call_without_arguments, call_after_prose, call_by_two, two_calls]
+FORCED_CALLS: list[Style] = [required_call, named_call]
+PROSE: list[Style] = [prose_like_a_call, prose_with_tools_off, scored_prose, stopped_prose, cut_short, hidden_reasoning]
+JSON: list[Style] = [json_answer, json_against_its_will, json_against_its_will, any_json_object]
+# A grammar starts in one way after reasoning and in another without it. The other styles mostly reason.
+_REASONS: dict[Style, bool] = dict.fromkeys(
+    [json_against_its_will, any_json_object, named_call, hidden_reasoning], True
+)
+_REASONS |= dict.fromkeys([prose, json_answer, required_call], False)
+
+
 def _request(turn: _Turn, messages: list[dict[str, Any]], opening: int, *, stream: bool) -> Request:
     """Return the request for a turn. Its script joins the last message, and stays out of the turns that follow."""
     random, profile, form = turn.random, turn.profile, turn.profile.chat_format.calls
@@ -216,14 +225,10 @@ def _request(turn: _Turn, messages: list[dict[str, Any]], opening: int, *, strea
     (cue,), forced = encode(THINK if reasoning else THINK_END), encode(text_of(MUTE).join(turn.forced))[::2]
     shown = script(cue, answer[:-1] if len(turn.calls) > 1 else answer, known=encode(turn.thought), forced=forced)
 
-    last = messages[-1]["content"] + text_of(MUTE) + shown
-    body = turn.options | {
-        "messages": [
-            *messages[:-1],
-            messages[-1] | {"content": random.choice([last, [{"type": "text", "text": last}]])},
-        ],
-        "chat_template_kwargs": {"opening": text_of(opening), "enable_thinking": bool(reasoning)},
-    }
+    text = messages[-1]["content"] + text_of(MUTE) + shown
+    last = messages[-1] | {"content": random.choice([text, [{"type": "text", "text": text}]])}
+    variables = {"opening": text_of(opening), "enable_thinking": bool(reasoning)}
+    body = turn.options | {"messages": [*messages[:-1], last], "chat_template_kwargs": variables}
     if form and "response_format" not in body:
         functions = ({"name": name, "description": "Looks", "parameters": schema} for name, schema in TOOLS.items())
         body["tools"] = [{"type": "function", "function": function} for function in functions]
@@ -253,12 +258,9 @@ def _messages_after(chat: Chat, unused: _Unused) -> list[dict[str, Any]]:
 
 
 def _thinks(style: Style, profile: Profile, random: Random) -> bool:
-    """A grammar starts in one way after reasoning and in another without it, so each of the two has its styles."""
-    if profile.chat_format.reasoning != "optional":
-        return profile.chat_format.reasoning == "always"
-    return style not in (prose, json_answer, required_call) and (
-        style in (json_against_its_will, any_json_object, named_call) or random.random() < 0.8
-    )
+    if profile.chat_format.reasoning == "optional":
+        return _REASONS.get(style, random.random() < 0.8)
+    return profile.chat_format.reasoning == "always"
 
 
 def session(profile: Profile, random: Random, turns: Sequence[tuple[Style, bool]]) -> Session:
@@ -281,38 +283,26 @@ def session(profile: Profile, random: Random, turns: Sequence[tuple[Style, bool]
     return requests
 
 
-def _with_streams(styles: Sequence[Style], random: Random) -> Iterator[tuple[Style, bool]]:
-    """Yield the styles again and again, each time in another order. Two in three are streamed."""
-    streams = cycle(random.sample([True, True, False], 3))
-    while True:
-        yield from zip(random.sample(styles, len(styles)), streams, strict=False)
+def _chats(profile: Profile, random: Random) -> Iterator[list[tuple[Style, bool]]]:
+    """Yield the turns of some chats. Each style of call is streamed once, and half of them also come whole."""
+    middles = CALLS + FORCED_CALLS * profile.forces_calls if profile.chat_format.calls else [prose, scored_prose]
+    waiting = [(style, True) for style in middles]
+    waiting += [(style, False) for style in random.sample(middles, len(middles) // 2)]
+    random.shuffle(waiting)
+    ends = PROSE + JSON * ("structured_outputs" in profile.fields)
+    for end, stream, calls in zip(random.sample(ends, len(ends)), cycle([True, True, False]), cycle([2, 1, 0, 0])):
+        yield [*waiting[:calls], (end, stream)]
+        del waiting[:calls]
+    yield [(prose, True)]  # this stream begins within a character
+    yield [(prose_that_ends_like_a_call, True)]
 
 
 def agent_sessions(profile: Profile, seed: int) -> Schedule:
-    """Return chats of up to three turns, in which each style comes once, or many times for a fast server."""
+    """Return chats of up to three turns, in which each style comes once, or several times for a fast server."""
     random = Random(seed)
-    middles: list[Style] = [prose, scored_prose]
-    if profile.chat_format.calls:
-        middles = [call, call_after_prose, call_by_two, two_calls, *[required_call, named_call] * profile.forces_calls]
-    ends: list[Style] = [
-        prose_like_a_call,
-        prose_with_tools_off,
-        scored_prose,
-        stopped_prose,
-        cut_short,
-        hidden_reasoning,
-    ]
-    if "structured_outputs" in profile.fields:
-        ends += [json_answer, json_against_its_will, json_against_its_will, any_json_object]
-    calls, answers = _with_streams(middles, random), _with_streams(ends, random)
-    plans, sessions = [], []
-    for number in range(len(ends) * (4 if profile.is_fast else 1)):
-        turns = [*(next(calls) for _ in range((2, 0, 1, 0)[number % 4])), next(answers)]
-        plans.append(turns)
-    plans += [[(prose, True)], [(prose_that_ends_like_a_call, True)]]  # the first may begin within a character
-    for turns in plans:
-        fitting = [
-            one for one in session(profile, random, turns) if len(one.prompt) + one.max_tokens <= profile.longest
-        ]
-        sessions += [fitting] if fitting else []
+    sessions = []
+    for _ in range(FAST_REPEATS if profile.is_fast else 1):
+        for turns in _chats(profile, random):
+            requests = session(profile, random, turns)
+            sessions.append([one for one in requests if len(one.prompt) + one.max_tokens <= profile.longest])
     return Schedule(sessions, clients=profile.at_once)

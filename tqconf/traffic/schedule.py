@@ -79,6 +79,11 @@ class Chat:
     calls: list[Call]
     finish_reasons: list[str]  # any of which is right
 
+    def __post_init__(self) -> None:
+        for name, kind in [("messages", list), ("chat_template_kwargs", dict), ("response_format", dict)]:
+            if not isinstance(self.body.get(name, {}), kind):
+                raise ValueError(f"the body's {name} is no {'list' if kind is list else 'object'}")
+
 
 @pydantic.with_config(_STRICT)
 @dataclass(frozen=True)

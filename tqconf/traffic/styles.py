@@ -159,7 +159,7 @@ def bad_words(request: Request, random: Random, profile: Profile) -> Request:
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
     """Allow the likeliest die for a while and then forbid it, once at each place of a verify step."""
     request = _throwing(request, random, temperature=random.choice([0, 0, 1.0]))
-    if profile.chat_format.reasoning:  # vLLM then applies a grammar only after the reasoning, also to a completion
+    if profile.reads_text:  # with a reasoning parser, vLLM applies even a completion's grammar only after reasoning
         start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
         request = replace(request, prompt=[*start[:-1], *encode(THINK_END), *dice])
     runs = list(range(min(profile.drafts, 7) + 1)) if profile.drafts else [0, 1, 2]
