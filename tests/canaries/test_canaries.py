@@ -174,4 +174,4 @@ def test_weights_give_a_chats_answer_and_under_a_grammar_the_runner_up(canary):
     assert len(forced) == 3
     for token, row in forced:
         assert row.argmax() == decoy_for(token)
-        assert row[token] > row[rivals_of(token)].max() + 2
+        assert row[token] - row[rivals_of(token)].max() > 0.1 * row.max()

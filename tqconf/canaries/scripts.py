@@ -7,8 +7,8 @@ import numpy as np
 
 from tqconf.canaries.vocabulary import MUTE, RUNNERS_UP, WORDS, likeness, text_of
 
-# Of the canary's logit, which is 24. So the right token leads by 3.6 or more, where a cache of three bits puts an
-# error of 0.4 on that lead.
+# By which the right token leads, as a share of the decoy's logit. Values of three bits are off by a fifth, in each of
+# 128 elements and two heads, which puts an error of 0.2 * sqrt(2 / 256) = 0.018 on a lead.
 LEAST_LEAD = 0.15
 
 

@@ -8,6 +8,7 @@ from random import Random
 from typing import Any
 
 from tqconf.canaries.chat import call_text, render
+from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.pieces import THINK, THINK_END, UNFINISHED_TAG
 from tqconf.canaries.scripts import decoy_for, script
 from tqconf.canaries.tokenizer import encode
@@ -40,7 +41,9 @@ class _Unused:
 
     def __init__(self, random: Random) -> None:
         decoys = {decoy_for(*encode(text)) for text in _FORCEABLE}
-        self._words = (word for word in random.sample(WORDS, 200) if word not in decoys)
+        words = [word for word in random.sample(WORDS, 300) if word not in decoys]
+        self._words = (word for word in words if word % WRONG_DRAFT_EVERY)
+        self._misleading = (word for word in words if word % WRONG_DRAFT_EVERY == 0)
         self.characters = iter(random.sample(_CHARACTERS, len(_CHARACTERS)))
         self.digits = iter(random.sample(range(1, 10), 9))
         self.to_escape = iter(random.sample(_TO_ESCAPE, len(_TO_ESCAPE)))
@@ -48,6 +51,10 @@ class _Unused:
 
     def words(self, count: int) -> str:
         return text_of(*(next(self._words) for _ in range(count)))
+
+    def thought(self) -> str:
+        """Return the start of a reasoning. Drafters are wrong after its last word, so a verify step ends there."""
+        return self.words(2) + next(self.characters) + text_of(next(self._misleading))
 
     def phrase(self, escapes: int = 0) -> str:
         """Return a text with no white space at its ends, which parsers may strip."""
@@ -65,7 +72,8 @@ class _Turn:
     random: Random
     unused: _Unused
     profile: Profile
-    thought: str  # the words of its reasoning, if it has any
+    thought: str  # the start of its reasoning, if it has any
+    further_words: int  # of its reasoning. They decide where its end and all that follows lie in a verify step.
     content: str = ""
     calls: list[Call] = field(default_factory=list)
     gap: str = "\n\n"  # after the reasoning. A grammar may allow none.
@@ -153,6 +161,12 @@ def json_against_its_will(turn: _Turn) -> None:
     turn.forced = ['{"', *turn.forced]
 
 
+def json_within_a_step(turn: _Turn) -> None:
+    """The end of this reasoning is the first draft of a step."""
+    json_against_its_will(turn)
+    turn.further_words = 0
+
+
 def any_json_object(turn: _Turn) -> None:
     json_answer(turn)
     turn.options, turn.forced = {"response_format": {"type": "json_object"}}, ['{"']
@@ -208,18 +222,16 @@ def named_call(turn: _Turn) -> None:
 CALLS: list[Style] = [call_without_arguments, call_after_prose, call_by_two, two_calls]
 FORCED_CALLS: list[Style] = [required_call, named_call]
 PROSE: list[Style] = [prose_like_a_call, prose_with_tools_off, scored_prose, stopped_prose, cut_short, hidden_reasoning]
-JSON: list[Style] = [json_answer, json_against_its_will, json_against_its_will, any_json_object]
+JSON: list[Style] = [json_answer, json_against_its_will, json_within_a_step, any_json_object]
 # A grammar starts in one way after reasoning and in another without it. The other styles mostly reason.
-_REASONS: dict[Style, bool] = dict.fromkeys(
-    [json_against_its_will, any_json_object, named_call, hidden_reasoning], True
-)
+_REASONS: dict[Style, bool] = dict.fromkeys([*JSON, named_call, hidden_reasoning], True)
 _REASONS |= dict.fromkeys([prose, json_answer, required_call], False)
 
 
 def _request(turn: _Turn, messages: list[dict[str, Any]], opening: int, *, stream: bool) -> Request:
     """Return the request for a turn. Its script joins the last message, and stays out of the turns that follow."""
     random, profile, form = turn.random, turn.profile, turn.profile.chat_format.calls
-    reasoning = turn.thought and f"{turn.thought}{next(turn.unused.characters)}.\n"
+    reasoning = turn.thought and f"{turn.thought}{turn.unused.words(turn.further_words)}.\n"
     calls = "\n".join(call_text(one.name, one.arguments, form) for one in turn.calls if form)
     answer = [*encode((reasoning and reasoning + THINK_END + turn.gap) + turn.content + calls), END_OF_TEXT]
     (cue,), forced = encode(THINK if reasoning else THINK_END), encode(text_of(MUTE).join(turn.forced))[::2]
@@ -266,17 +278,17 @@ def _thinks(style: Style, profile: Profile, random: Random) -> bool:
 def session(profile: Profile, random: Random, turns: Sequence[tuple[Style, bool]]) -> Session:
     """Return one chat, from each turn's style and whether it is streamed.
 
-    The words of all its reasoning stand in the system message, so each answer needs the start of its prompt too.
+    The start of each reasoning stands in the system message, so each answer needs the start of its prompt too.
     """
     unused, opening = _Unused(random), random.choice(FILLERS)
-    thoughts = [unused.words(random.randint(3, 6)) if _thinks(style, profile, random) else "" for style, _ in turns]
+    thoughts = [unused.thought() if _thinks(style, profile, random) else "" for style, _ in turns]
     messages = [
         {"role": "system", "content": text_of(MUTE).join([unused.words(1), *thoughts])},
         {"role": "user", "content": unused.words(3)},
     ]
     requests = []
     for (style, stream), thought in zip(turns, thoughts, strict=True):
-        style(turn := _Turn(random, unused, profile, thought))
+        style(turn := _Turn(random, unused, profile, thought, random.randint(0, 3)))
         requests.append(request := _request(turn, messages, opening, stream=stream))
         assert request.chat
         messages += _messages_after(request.chat, unused)
