@@ -22,11 +22,11 @@ class Need(Enum):
     GPU = "the run has a GPU", "needs a GPU"
 
     CANARY = "the model is a canary", "the server has a real model, not a canary"
-    LINKS = "the canary depends on its recurrent state", "only the hybrid canary of version 2 has a lasting state"
-    DICE = "the canary has tokens with known odds", "only a canary of version 2 has tokens with known odds"
+    LINKS = "the canary depends on its recurrent state", "only a hybrid canary from version 2 on has a lasting state"
+    DICE = "the canary has tokens with known odds", "only a canary from version 2 on has tokens with known odds"
     TRAFFIC = (
         "the server can take generated traffic",
-        "traffic needs vLLM or llama-server with a canary of version 2, and with no GPU a dense or hybrid one",
+        "traffic needs vLLM or llama-server with a canary from version 2 on, and with no GPU a dense or hybrid one",
     )
     BALLAST = "the canary has a real model's proportions", "only built-in servers have the canary with ballast"
     REAL_MODEL = "the model is trained", "a canary has no language: give a real model with --tq-server or --tq-recipe"

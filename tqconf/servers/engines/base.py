@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from tqconf.canaries import Canary
+from tqconf.canaries.chat import ChatFormat
 from tqconf.canaries.files import canary_meant_by
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, Load, ServerInfo, Settings
@@ -264,6 +265,10 @@ class ServingEngine(ABC):
     def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Return a generated request's fields as this engine takes them. A default must not be left to the server."""
         return {name: fields[name] for name in ("max_tokens", "stream", "temperature", "stop")}
+
+    def chat_format(self, recipe: Recipe) -> ChatFormat | None:
+        """Return what the recipe's parsers take out of a canary's answer. None if only trying can tell."""
+        return None
 
     def read_load(self, transport: Transport) -> Load | None:
         return None

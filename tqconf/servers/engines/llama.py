@@ -22,7 +22,6 @@ from tqconf.canaries.files import (
     cached_canary,
     canary_meant_by,
 )
-from tqconf.canaries.vocabulary import name_of
 from tqconf.machine.environment import USER_ENVIRONMENT
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.api import Counters, Load, ServerInfo, Settings
@@ -268,7 +267,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
     def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         spelled = {name: fields[name] for name in ("max_tokens", *_SAME_AS_IN_VLLM) if fields[name] is not None}
         if allowed := fields["structured_outputs"]:
-            places = (" | ".join(f'"{name_of(token)}"' for token in tokens) for tokens in allowed)
+            places = (" | ".join(f'"{word}"' for word in words) for words in allowed)
             spelled["grammar"] = "root ::= " + " ".join(f'" "? ({place})' for place in places)
         return spelled | {"repeat_penalty": fields["repetition_penalty"], "repeat_last_n": 64}
 

@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from tqconf.canaries import ballast
+from tqconf.canaries.chat import ChatFormat
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
-from tqconf.canaries.vocabulary import name_of
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, Load, ServerInfo, Settings
 from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, Workaround
@@ -34,6 +34,7 @@ from tqconf.servers.engines.vllm_flags import (
     without_drafter,
 )
 from tqconf.servers.engines.vllm_lint import lint_flags, lint_memory
+from tqconf.servers.engines.vllm_parsers import chat_format_of
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
 from tqconf.spec.models import attention_heads, layer_types
@@ -347,10 +348,13 @@ class Vllm(ServingEngine):
         schemas = transport.optional_json("/openapi.json").get("components", {}).get("schemas", {})
         return {*schemas.get("CompletionRequest", {}).get("properties", _FIELDS_OF_EVERY_RELEASE), "more_prompts"}
 
+    def chat_format(self, recipe: Recipe) -> ChatFormat:
+        return chat_format_of(recipe.flags)
+
     def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         spelled = {name: value for name, value in fields.items() if value is not None}
         if allowed := fields["structured_outputs"]:
-            places = ("|".join(map(name_of, tokens)) for tokens in allowed)
+            places = map("|".join, allowed)
             spelled["structured_outputs"] = {"regex": "".join(f"({place})" for place in places)}
         return spelled
 
