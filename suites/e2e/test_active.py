@@ -15,18 +15,21 @@ from tqconf.plugin.markers import asks_control, judges_deployments, needs, requi
 from tqconf.plugin.state import Run
 from tqconf.quality.comparison import MOST_OF_A_CACHE_TYPE, quality_of, record_reading
 from tqconf.servers.engines.llama import KEYS, VALUES, LlamaServer
+from tqconf.spec.cache_types import GGML_ROW_ELEMENTS, ggml_row_bytes, vllm_cache_type
 from tqconf.spec.needs import Need
 
 # 128 Gaussian elements span 5.2 deviations, and rounding to a step leaves step / sqrt(12).
 VALUE_ERROR = {bits: 5.2 / (2**bits - 1) / math.sqrt(12) for bits in (3, 4)}
 # Half of what 4 bits leave. An 8-bit float leaves 0.027, and bfloat16 logits add about 0.01.
 LEAST_VALUE_ERROR = VALUE_ERROR[4] / 2
-ROW_ELEMENTS = 128
-# In each fork's layout.
-ROW_BYTES = {"f32": [512], "f16": [256], "bf16": [256], "q8_0": [136], "q5_1": [96], "q5_0": [88], "q4_1": [80]}
-ROW_BYTES |= {"q4_0": [72], "iq4_nl": [72], "turbo4": [66, 68], "turbo3": [50, 56], "turbo2": [34, 40]}
-ROW_BYTES |= {"turbo3_tcq": [52], "turbo2_tcq": [36]}
+# The coarsest 8-bit type, e5m2, leaves 0.054. Its error and that of the logits add in squares.
+MOST_ERROR_OF_8_BITS = 1.5 * math.hypot(0.054, 0.01)
 TOKEN_RECORD_BYTES = 32  # at most, for a saved token's id, position and sequence
+
+
+def asked_for(served: ServerUnderTest) -> str | None:
+    """Return the type of cache that the recipe names. A running server is meant to have TurboQuant."""
+    return None if isinstance(served.spec.source, str) else served.settings.cache
 
 
 @recorded
@@ -57,9 +60,17 @@ def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
     error = readout(served, 11, 8, seed).value_error
 
     note("KV cache", served.describe_cache_size())
+    kind = vllm_cache_type(served.settings.cache) if served.settings.cache else None
+    if (
+        kind and kind.value_bits == 8 and asked_for(served)
+    ):  # its error is lost in that of the logits, so the server's word has to do
+        if (stated := served.connect().info().preset) != served.settings.cache:
+            raise Violation("not-quantized", f"the server says that its cache is {stated or 'unquantized'}")
+        assert_at_most("value error", error, MOST_ERROR_OF_8_BITS, "too-lossy")
+        return
     assert_at_least("value error", error, LEAST_VALUE_ERROR, "not-quantized", "the values have more than 4 bits")
-    if served.settings.cache in PRESETS:  # halfway to twice the error, which is what one bit less gives
-        assert_at_most("value error", error, 1.5 * VALUE_ERROR[PRESETS[served.settings.cache][1]], "too-lossy")
+    if kind:  # halfway to twice the error, which is what one bit less gives
+        assert_at_most("value error", error, 1.5 * VALUE_ERROR[kind.value_bits], "too-lossy")
 
 
 @requirement("E2E-5")
@@ -68,7 +79,7 @@ def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
 def test_real_model_has_a_quantized_cache(served: ServerUnderTest, run: Run) -> None:
     info = served.connect().info()
     note("KV cache", f"{info.cache_type or 'of unknown type'}, {served.describe_cache_size()}")
-    if info.cache_type and info.cache_type.startswith(("auto", "fp8", "float", "bfloat")):
+    if info.cache_type and info.preset not in (*PRESETS, asked_for(served) or ""):
         raise Violation("not-quantized", f"the server says that its cache is {info.cache_type}")
     if served.settings.cache is None and not isinstance(served.spec.source, str):
         raise Violation("not-quantized", "the recipe does not ask for a quantized cache")
@@ -90,7 +101,7 @@ def test_real_model_has_a_quantized_cache(served: ServerUnderTest, run: Run) -> 
 def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: int) -> None:
     """A saved slot holds the cache's own bytes, so its growth shows what every layer uses, whatever the log says."""
     names = [served.spec.recipe.flags.value(flag) or "f16" for flag in (KEYS, VALUES)]
-    if unknown := [name for name in names if name not in ROW_BYTES]:
+    if unknown := [name for name in names if name not in ggml_row_bytes()]:
         raise Inconclusive(f"the suite does not know the size of {unknown[0]}")
     sizes = []
     for length in (16, 48):
@@ -100,8 +111,8 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
     per_token = (sizes[1]["n_written"] - sizes[0]["n_written"]) / (sizes[1]["n_saved"] - sizes[0]["n_saved"])
 
     what = f"bytes for a key and a value of {' and '.join(names)}:"
-    rows = served.canary.kv_heads * sum(served.canary.family.head_dims) // ROW_ELEMENTS
-    least, most = (sum(pick(ROW_BYTES[name]) for name in names) for pick in (min, max))
+    rows = served.canary.kv_heads * sum(served.canary.family.head_dims) // GGML_ROW_ELEMENTS
+    least, most = (sum(pick(ggml_row_bytes()[name]) for name in names) for pick in (min, max))
     assert_at_most(what, per_token / rows, most + TOKEN_RECORD_BYTES / rows, "other-cache-type")
     assert_at_least(what, per_token / rows, least, "other-cache-type")
 

@@ -6,7 +6,7 @@ from tqconf.attention.checks.steps import assert_matches_oracle
 from tqconf.attention.deployed import engine_of
 from tqconf.attention.drivers import Drivers
 from tqconf.outcomes.errors import NotApplicable, Violation
-from tqconf.outcomes.measurements import assert_at_least, assert_at_most, note
+from tqconf.outcomes.measurements import assert_at_least, assert_at_most
 from tqconf.plugin.markers import for_deployments, requirement
 from tqconf.spec.deployment import Deployment
 from tqconf.spec.planning import CachePlan, PlanRequest
@@ -16,8 +16,7 @@ pytestmark = for_deployments
 
 
 def plan_of(subject_process: SubjectProcess, deployment: Deployment) -> CachePlan:
-    request = PlanRequest(deployment.name, deployment.preset, deployment=deployment)
-    plan: CachePlan = subject_process.call(methodcaller("plan_cache", request))
+    plan: CachePlan = subject_process.call(methodcaller("plan_cache", PlanRequest.of(deployment)))
     return plan
 
 
@@ -26,11 +25,9 @@ def test_server_starts_with_a_quantized_cache(
     subject_process: SubjectProcess, drivers: Drivers, deployment: Deployment
 ) -> None:
     settings = drivers.settings_of(deployment)
-    note("settings", settings.describe(deployment.preset, settings.graph_mode))
 
     plan = plan_of(subject_process, deployment)
 
-    note("settings", settings.describe(deployment.preset, plan.graph_mode))
     if not any(layer.kind == "turboquant" for layer in plan.layers.values()):
         raise Violation("wrong-layers", "no layer has a TurboQuant cache")
     for index, layer in plan.layers.items():

@@ -41,8 +41,7 @@ class Drivers:
 
     def settings_of(self, deployment: Deployment) -> EffectiveSettings:
         """Return what the subject's own argument parser and configuration make of a deployment."""
-        with subject_code(configuring=True):
-            settings: EffectiveSettings = methodcaller("settings_of", deployment)(self._subject)
+        settings: EffectiveSettings = methodcaller("settings_of", deployment)(self._subject)
         return settings
 
     def startup_memory(self, config: EngineConfig) -> int:

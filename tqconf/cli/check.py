@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tqconf.cli import check_screen
-from tqconf.deploy.check import add_remedies, judge_deployment
+from tqconf.deploy.check import add_comparison, add_remedies, judge_deployment
 from tqconf.recipes.deployment_inputs import DeploymentInputs
 from tqconf.recipes.launch_files.supplied import OPTION, as_options
 from tqconf.recipes.open_questions import Commands
@@ -47,10 +47,14 @@ def main(options: Namespace) -> int:
     if own.junitxml:
         write_junit(report, own.junitxml)
     print(check_screen.verdict(report), flush=True)
+    commands = Commands.of(options.file, options.service, options.pytest, is_check=True, on_canary=False)
     if report.verdict == "fail":
-        commands = Commands.of(options.file, options.service, options.pytest, is_check=True, on_canary=False)
         add_remedies(report, inputs, commands, arguments)
         if folder:
             write_report(report, folder)
-        print(check_screen.remedies(report))
+        print(check_screen.remedies(report), flush=True)
+    if options.compare and add_comparison(report, inputs, commands, arguments):
+        if folder:
+            write_report(report, folder)
+        print(check_screen.comparison(report))
     return EXIT_CODES[report.verdict]

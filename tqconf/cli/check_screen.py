@@ -4,7 +4,7 @@ import textwrap
 
 from tqconf.report import deployment, summary
 from tqconf.report.causes import Cause, causes_of
-from tqconf.report.model import Report
+from tqconf.report.model import DOES_NOT_START, Report
 
 WIDTH = 120
 MOST_REASONS = 3
@@ -34,7 +34,7 @@ def verdict(report: Report) -> str:
         lines += ["", "With these settings, the build that was run has these faults. The file's own build may not."]
     lines += [line for cause in causes for line in _fault(cause, report)]
     lines += [line for paragraph in summary.open_questions(report) for line in ("", paragraph)]
-    refuses_to_start = any(result.symptom == "does-not-start" for result in report.results)
+    refuses_to_start = any(result.symptom == DOES_NOT_START for result in report.results)
     unjudged = [one.message for one in report.results if one.outcome in ("error", "skipped") and not refuses_to_start]
     reasons = list(dict.fromkeys([*report.problems, *unjudged]))[:MOST_REASONS]
     lines += ["", *(_field("not judged", reason) for reason in reasons)]
@@ -43,3 +43,8 @@ def verdict(report: Report) -> str:
 
 def remedies(report: Report) -> str:
     return f"\n{deployment.remedies_of(report)}"
+
+
+def comparison(report: Report) -> str:
+    *table, recommendation = str(deployment.comparison_of(report)).splitlines()
+    return "\n".join(["", *table, textwrap.fill(recommendation, WIDTH, break_on_hyphens=False)])

@@ -5,15 +5,25 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from tqconf.deploy.comparing import compare_cache_types
 from tqconf.deploy.judging import JUDGING_CASES, VariantResults, run_with_progress
 from tqconf.deploy.remedies import find_remedies
 from tqconf.recipes.deployment_inputs import DeploymentInputs
 from tqconf.recipes.launch_files.changes import describe_change
-from tqconf.recipes.open_questions import Commands, faults_not_looked_for
+from tqconf.recipes.open_questions import Commands, faults_not_looked_for, why_it_cannot_be_checked
 from tqconf.recipes.variants import Variant, applied
 from tqconf.report.files import remove_report
 from tqconf.report.model import CheckedDeployment, Remedy, Report
 from tqconf.servers.server_spec import GIVEN
+
+# What a deployer would miss, by the setting that turns it down. The other settings only cost some speed.
+_FEATURES = {
+    "speculation": "speculation",
+    "context": "the context",
+    "batching": "batching",
+    "prefix cache": "the prefix cache",
+    "images": "images",
+}
 
 
 def _of_the_deployment(whole: Report, inputs: DeploymentInputs) -> Report:
@@ -32,6 +42,10 @@ def _of_the_deployment(whole: Report, inputs: DeploymentInputs) -> Report:
         others = {result.fault for result in whole.failures() if result.fault and result.fault not in reached}
         report.deployment.faults_not_reached = sorted(others)
     return report
+
+
+def _features_lost(variant: Variant) -> set[str]:
+    return {_FEATURES[workaround.setting] for workaround in variant if workaround.setting in _FEATURES}
 
 
 def add_remedies(report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str]) -> None:
@@ -55,10 +69,26 @@ def add_remedies(report: Report, inputs: DeploymentInputs, commands: Commands, a
         )
         for variant, results in find_remedies(inputs, given, arguments, emulated=report.scope.emulated).items()
     }
-    ranked = sorted(remedies, key=lambda variant: len(remedies[variant].still_open))
+
+    def rank(variant: Variant) -> tuple[int, int, bool, int]:
+        brings_our_backend = applied(recipe, variant).environment != recipe.environment
+        return len(remedies[variant].still_open), len(_features_lost(variant)), brings_our_backend, len(variant)
+
+    ranked = sorted(remedies, key=rank)
     report.deployment.remedies = [remedies[variant] for variant in ranked]
     if ranked:
+        kept = {feature for variant in ranked for feature in _features_lost(variant)} - _features_lost(ranked[0])
+        report.deployment.remedies[0] = replace(remedies[ranked[0]], keeps=" and ".join(sorted(kept)))
         report.deployment.diff = describe_change(inputs.launch, applied(inputs.launch.recipe, ranked[0]))
+
+
+def add_comparison(report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str]) -> bool:
+    """Compare the types of cache, and tell whether that was possible. If not, the report already says why."""
+    assert report.deployment
+    if any(why_it_cannot_be_checked(inputs, commands, is_changed=True)):
+        return False
+    report.deployment.comparison = compare_cache_types(inputs, arguments)
+    return True
 
 
 def judge_deployment(inputs: DeploymentInputs, arguments: list[str], folder: Path | None) -> Report:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tqconf.recipes.variants import Variant, name_of
-from tqconf.report.model import NOT_JUDGED, Report, Result
+from tqconf.report.model import NOT_JUDGED, Report, Result, shows_quantization
 from tqconf.runner.progress import VERBOSE, progress
 from tqconf.runner.runs import run_cases
 
 JUDGING_CASES = ["--tq-marked=judges_deployments", "--tq-marked=for_deployments"]
+FITTING_CASES = ["--tq-marked=fits_a_deployment"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ class VariantResults:
         return sum(result.outcome == "passed" for result in self.results)
 
     @property
+    def all_passed(self) -> bool:
+        return not (self.failures or self.why_inconclusive)
+
+    @property
+    def shows_quantization(self) -> bool:
+        return shows_quantization(self.results)
+
+    @property
     def unjudged(self) -> list[Result]:
         return [one for one in self.results if one.outcome in ("error", "skipped") and not one.has_trusted_speed]
 
@@ -54,9 +63,13 @@ def run_with_progress(title: str, arguments: Sequence[str], folder: Path | None 
 
 
 def judge(
-    title: str, arguments: Sequence[str], variants: Sequence[Variant], folder: Path | None = None
+    title: str,
+    arguments: Sequence[str],
+    variants: Sequence[Variant],
+    folder: Path | None = None,
+    marked: Sequence[str] = JUDGING_CASES,
 ) -> dict[Variant, VariantResults]:
     """Run the judging cases, or those of them that the arguments name, on each variant, all in one run."""
     changes = [f"--tq-change={name_of(variant)}" for variant in variants]
-    report = run_with_progress(title, [*arguments, *JUDGING_CASES, *changes], folder)
+    report = run_with_progress(title, [*arguments, *marked, *changes], folder)
     return {variant: VariantResults.of(report, name_of(variant)) for variant in variants}

@@ -8,7 +8,7 @@ import pytest
 
 from reference_kernels.formats import PRESETS
 from tqconf.paths import ROOT, SUITES
-from tqconf.plugin.markers import child_process_of, needs_of, presets_of, requirement_of, server_of
+from tqconf.plugin.markers import child_process_of, needs_of, parameters_of, presets_of, requirement_of, server_of
 from tqconf.plugin.options import named_paths
 from tqconf.plugin.ordering import groups_of, place_of
 from tqconf.plugin.state import Collected, Run
@@ -91,10 +91,12 @@ class Collector:
         if run.only_marked:
             if server and not server.settings.cache and requirements()[requirement_of(item)].shows_quantization:
                 return False  # this variant has turned the quantized cache off
-            if run.deployments and _shows_a_known_fault(item):
+            if any(one.is_turboquant for one in run.deployments) and _shows_a_known_fault(item):
                 item.add_marker("shows_a_known_fault")
             if not any(map(item.get_closest_marker, run.only_marked)):
                 return False
+        if (deployment := parameters_of(item).get("deployment")) and not deployment.is_turboquant:
+            return bool(item.get_closest_marker("starts_a_deployment"))  # the others know only TurboQuant's bytes
         if item.get_closest_marker("for_deployments"):
             return bool(run.has_deployment or run.only_marked) if server else bool(run.deployments)
         each = item.get_closest_marker("for_each")

@@ -123,8 +123,6 @@ def _subject_described(run: Run) -> None:
 
 @pytest.fixture
 def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> Iterator[ServerUnderTest]:
-    if request.param.name in (run.wrong_servers or ()):
-        pytest.skip("an earlier case has shown this server to be wrong")
     if isinstance(servers, ServerPool) and run.target.kind.adapter and not run.subject:
         from tqconf.subjects.vllm.plugins import foreign_plugins
 

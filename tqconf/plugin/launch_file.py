@@ -61,7 +61,7 @@ class LaunchFile:
             USER_ENVIRONMENT.pop(name, None)
         if option.tq_deployment:
             inputs = DeploymentInputs.of(launch, model_config)
-            reasons = list(open_questions.why_it_cannot_be_checked(inputs, commands))
+            reasons = list(open_questions.why_it_cannot_be_checked(inputs, commands, is_changed=bool(option.tq_change)))
             return cls(launch, inputs.recipe, inputs.model, inputs, commands, reasons)
         recipe, model = recipe_to_start(launch), None
         if option.tq_canary or launch.recipe.canary:

@@ -19,6 +19,8 @@ INTERNAL_MARKERS = {
     "with_presets(*presets)": "the presets of a case whose id names none",
     "judges_deployments": "a served case that `tqconf check` and `isolate` run too",
     "for_deployments": "a case that only `tqconf check` and `isolate` run",
+    "starts_a_deployment": "the case that tells whether a deployment starts at all, so it comes first",
+    "fits_a_deployment": "a case that measures a deployment's memory, even if that does not start",
     "ranks_variants": "the speed case by which `tqconf isolate` ranks the variants that are right",
     "shows_a_known_fault": "the smallest case of a known fault, by which `tqconf check` tells what else a build has",
     "sets_floors": "a speed case that `tqconf calibrate` runs",
@@ -30,6 +32,8 @@ large = pytest.mark.large
 sets_floors = pytest.mark.sets_floors
 judges_deployments = pytest.mark.judges_deployments
 for_deployments = pytest.mark.for_deployments
+starts_a_deployment = pytest.mark.starts_a_deployment
+fits_a_deployment = pytest.mark.fits_a_deployment
 ranks_variants = pytest.mark.ranks_variants
 
 

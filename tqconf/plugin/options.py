@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from argparse import SUPPRESS
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from tqconf.paths import ROOT
 from tqconf.plugin.launch_file import LaunchFile
 from tqconf.plugin.ordering import runs_alone
 from tqconf.plugin.selection import parse_selection
+from tqconf.plugin.settling import Settled
 from tqconf.plugin.state import Run
 from tqconf.quality.passages import load_text
 from tqconf.recipes.hami import memory_limits
@@ -238,7 +240,9 @@ class RunOptions:
         run.text = self._text
         run.has_deployment = bool(self._option.tq_deployment)
         run.only_marked = tuple(self._option.tq_marked)
-        if self._option.tq_change:
-            run.wrong_servers = set()
+        if self._option.tq_change or run.has_deployment:
+            folder = tempfile.TemporaryDirectory(prefix="tqconf-settled-")
+            self._config.add_cleanup(folder.cleanup)
+            run.settled = Settled(Path(folder.name), by_any_served_failure=bool(self._option.tq_change))
         run.servers_that_run_alone = {server for server in servers if runs_alone(server, gpus, self._processes)}
         return run

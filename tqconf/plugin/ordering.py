@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import pytest
 
 from tqconf.machine.gpus import Gpu
-from tqconf.plugin.markers import child_process_of, is_timed, needs_of, server_of
+from tqconf.plugin.markers import child_process_of, is_timed, needs_of, parameters_of, server_of
 from tqconf.plugin.state import Run
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.memory_budget import MemoryBudget
@@ -43,8 +43,13 @@ def runs_alone(server: ServerSpec, gpus: Sequence[Gpu], processes: int) -> bool:
     return fit_beside(0) and not fit_beside(_neighbours(gpus, processes))
 
 
+def _plans(item: pytest.Item) -> bool:
+    """Tell whether a case plans a deployment's cache. No server is worth its boot before that has worked."""
+    return "deployment" in parameters_of(item) and child_process_of(item) == "subject_process"
+
+
 def _group_of(item: pytest.Item) -> str | None:
-    return _SERVED if server_of(item) or item.get_closest_marker("large") else child_process_of(item)
+    return _SERVED if server_of(item) or item.get_closest_marker("large") or _plans(item) else child_process_of(item)
 
 
 def groups_of(items: Sequence[pytest.Item], run: Run) -> dict[str, str]:
@@ -74,6 +79,8 @@ def place_of(item: pytest.Item, run: Run) -> tuple[object, ...]:
     """Return a key to sort the cases by: served cases, large ones, each other group, the rest, and timed ones last."""
     timed = is_timed(item)
     server = server_of(item)
+    if _plans(item):
+        return -1, not item.get_closest_marker("starts_a_deployment")
     if server is None:
         group = _group_of(item)
         return 1, group != _SERVED, group is None, group or "", timed

@@ -111,6 +111,11 @@ class Recorder:
     def pytest_runtest_logstart(self) -> None:
         take_notes()
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._run.settled:
+            self._run.settled.skip_if_settled(item)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
         served: Any = item.funcargs.get("served")
@@ -129,8 +134,8 @@ class Recorder:
             result.variant = variant_of(item)
             result.seconds = round(call.duration, 2)
             attach(result, report, self._run, item.config)
-            if server and result.outcome == "failed" and self._run.wrong_servers is not None:
-                self._run.wrong_servers.add(server.name)
+            if self._run.settled:
+                self._run.settled.take_note_of(result)
         return report
 
     @pytest.hookimpl(tryfirst=True)

@@ -20,7 +20,7 @@ from tqconf.report.causes import counted
 from tqconf.report.files import write_report
 from tqconf.report.identity import differences
 from tqconf.report.junit import add_open_questions
-from tqconf.report.model import BAD_USAGE, EXIT_CODES, OpenQuestion, Quantization, Result
+from tqconf.report.model import BAD_USAGE, EXIT_CODES, OpenQuestion, Quantization, Result, shows_quantization
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import Need
 from tqconf.text.bad_input import BadInput
@@ -119,7 +119,7 @@ class Reporter:
         is_symbolic = any(server.is_emulated for server in self._run.servers)
         if self._config.option.tq_change or is_symbolic or not any(result.is_served for result in results):
             return None
-        if any(result.requirement in showing and result.outcome == "passed" for result in results):
+        if shows_quantization(results):
             return "shown"
         if self._run.assume_quantized:
             return "assumed"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tqconf.machine.gpus import Gpu
+from tqconf.plugin.settling import Settled
 from tqconf.report.baseline import Baseline
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.deployment import Deployment
@@ -40,7 +41,7 @@ class Run:
     deployments: list[Deployment] = field(default_factory=list)
     has_deployment: bool = False  # also true for an engine that only requests reach, which has no `deployments`
     only_marked: tuple[str, ...] = ()  # a command's run has only the cases with one of these markers
-    wrong_servers: set[str] | None = None  # with --tq-change, where one failure settles what a server is worth
+    settled: Settled | None = None  # for a deployment, and for the variants of a search
     collected: Collected = field(default_factory=Collected)
     subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded
     problems: list[str] = field(default_factory=list)  # what went wrong outside any case

@@ -14,8 +14,10 @@ from tqconf.canaries import Canary, Kind
 from tqconf.canaries.files import canary_meant_by
 from tqconf.outcomes.errors import describe
 from tqconf.paths import CACHE
+from tqconf.recipes.checkpoint import weights_in, weights_of_gguf
 from tqconf.recipes.launch_files.config_file import locate
 from tqconf.recipes.launch_files.launch import Launch
+from tqconf.spec.deployment import WeightBytes
 from tqconf.spec.models import model_config, model_named_in, published_config, text_config
 from tqconf.text.bad_input import BadInput
 from tqconf.text.user_files import parse_json, read_text
@@ -37,6 +39,7 @@ class DeployedModel:
     source: str  # in words
     weight_bits: int
     is_own: bool = False  # whether the config is from the model's own files
+    weights: WeightBytes | None = None  # if those are at hand
 
     @property
     def head_dim(self) -> int:
@@ -48,13 +51,23 @@ class DeployedModel:
         return int(text_config(self.config)["num_attention_heads"])
 
     @property
+    def kv_heads(self) -> int:
+        text = text_config(self.config)
+        return int(text.get("num_global_key_value_heads") or text.get("num_key_value_heads") or self._heads)
+
+    @property
+    def attention_layers(self) -> int:
+        text = text_config(self.config)
+        if kinds := text.get("layer_types"):
+            return sum(kind != "linear_attention" for kind in kinds)
+        return int(text.get("num_hidden_layers", 0) // text.get("full_attention_interval", 1))
+
+    @property
     def canary(self) -> Canary:
         """The canary of the model's family, with its heads. A canary's heads come in pairs."""
-        text = text_config(self.config)
-        kv_heads = text.get("num_global_key_value_heads") or text.get("num_key_value_heads") or self._heads
         kinds = (kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, self.config["model_type"]))
         factor = 1 + self._heads % 2
-        return Canary(next(kinds, "dense"), factor * self._heads, factor * int(kv_heads))
+        return Canary(next(kinds, "dense"), factor * self._heads, factor * self.kv_heads)
 
     def unlike(self, canary: Canary) -> list[str]:
         """Return what the model's attention has, and the canary's lacks."""
@@ -92,7 +105,8 @@ def _read_gguf(path: Path) -> dict[str, Any]:
     text = {name.removeprefix("attention."): value for name, value in own.items()}
     counts = {name: max(value) if isinstance(value, list) and value else value for name, value in text.items()}
     names = {"head_count": "num_attention_heads", "head_count_kv": "num_key_value_heads", "key_length": "head_dim"}
-    names["embedding_length"] = "hidden_size"
+    names |= {"embedding_length": "hidden_size", "block_count": "num_hidden_layers"}
+    names["context_length"] = "max_position_embeddings"
     return {names.get(name, name): value for name, value in counts.items()} | {"model_type": kind}
 
 
@@ -118,6 +132,13 @@ def _config_file(name: str, launch: Launch, given: Path | None) -> Path | None:
     if given and not filecmp.cmp(own, given, shallow=False):
         raise BadInput(f"the model's own {own} is here, and {given} differs from it: drop --tq-model-config")
     return own
+
+
+def _weights_beside(config: Path, name: str) -> WeightBytes | None:
+    if config.suffix.lower() == ".gguf":
+        return weights_of_gguf(config)
+    is_downloaded = config.is_relative_to(CACHE / "hub")  # into a folder that is named after its commit
+    return weights_in(name, revision=config.parent.name) if is_downloaded else weights_in(config.parent)
 
 
 def _bits_named_in(text: str) -> int:
@@ -152,7 +173,8 @@ def find_model(launch: Launch, config_file: Path | None) -> DeployedModel | None
         config = _read_gguf(path) if path.suffix.lower() == ".gguf" else _read_config(path)
         if not _has_attention_heads(config):
             raise BadInput(f"{path} does not give the number and the size of the model's attention heads")
-        return DeployedModel(config, f"{name}, with the shape in {path}", _weight_bits(config, flag), is_own=True)
+        source, weights = f"{name}, with the shape in {path}", _weights_beside(path, name)
+        return DeployedModel(config, source, _weight_bits(config, flag), is_own=True, weights=weights)
     entry = recipe.geometry or model_named_in(name)
     if entry and (published := published_config(entry)):
         bits = _bits_named_in(f"{Path(name).name} {flag}")

@@ -82,15 +82,16 @@ class DeploymentInputs:
         """Return what the kernel and engine cases get of the recipe, or of a change of it."""
         assert self.model
         flags, config = tuple(recipe.flags.words), json.dumps(self.model.config)
-        return Deployment(
-            name, str(recipe.settings.cache), flags, config, self.model.is_own, self.model.weight_bits, gpu_bytes
-        )
+        model, cache = self.model, recipe.settings.cache or "auto"
+        return Deployment(name, cache, flags, config, model.is_own, model.weight_bits, gpu_bytes, model.weights)
 
     def on_canary(self, recipe: Recipe, gpus: int) -> Recipe:
         """Return what is served of the recipe, or of a change of it, on a machine with this many GPUs."""
         recipe = recipe.without_flags(recipe.engine.reaches_outside)
         if recipe.settings.gpus > max(gpus, 1):
             recipe = recipe.without_flags(".*-parallel-size").with_untested("a second GPU")
+        if requests := recipe.engine.default_requests:  # a canary would otherwise get only a few
+            recipe = recipe.with_limit(recipe.engine.requests_flag, requests, "requests at once")
         return on_canary_like(self.model, recipe)
 
 

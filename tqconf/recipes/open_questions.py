@@ -15,7 +15,7 @@ from tqconf.recipes.hami import check_hami
 from tqconf.recipes.launch_files.launch import Launch
 from tqconf.recipes.start_checks import lacking_resources, missing_files, why_it_does_not_load
 from tqconf.recipes.which_build import command_in_image, questions_about_the_build
-from tqconf.report.model import OpenQuestion, Result
+from tqconf.report.model import DOES_NOT_START, OpenQuestion, Result, shows_quantization
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.ports import reserve_port
@@ -48,8 +48,10 @@ def unknown_model(launch: Launch, commands: Commands) -> OpenQuestion:
     return OpenQuestion(found, f"{shlex.join(commands.same)} --tq-model-config=PATH/TO/config.json")
 
 
-def why_it_cannot_be_checked(inputs: DeploymentInputs, commands: Commands) -> Iterator[OpenQuestion]:
-    """Yield what keeps every case of `tqconf check` from running."""
+def why_it_cannot_be_checked(
+    inputs: DeploymentInputs, commands: Commands, *, is_changed: bool = False
+) -> Iterator[OpenQuestion]:
+    """Yield what keeps every case of `tqconf check` from running, on the file as it is or on changes of it."""
     recipe = inputs.recipe
     cache, engine = recipe.settings.cache, recipe.engine
     again = shlex.join(commands.same)
@@ -65,14 +67,10 @@ def why_it_cannot_be_checked(inputs: DeploymentInputs, commands: Commands) -> It
     elif recipe.launch and unknown:
         step = f"if the file is for another {recipe.launch[0]}, put that first on your PATH: {again}"
         yield OpenQuestion(f"The installed {recipe.launch[0]} would not start with {unknown}.", step)
-    elif cache is None:
+    elif cache is None and not is_changed:
         might = f" Any of {unknown} might set one." if unknown else ""
-        yield OpenQuestion(
-            f"No known flag asks for a quantized cache.{might}", f"add {engine.cache_flags[0]}, and then: {again}"
-        )
-    elif not recipe.launch and cache not in PRESETS:
-        found = f"The kernel and engine cases know only TurboQuant's presets, {', '.join(PRESETS)}, and not {cache}."
-        yield OpenQuestion(found, commands.real_command)
+        step = f"choose {engine.cache_flags[0]} with the help of --compare, add it, and then: {again}"
+        yield OpenQuestion(f"No known flag asks for a quantized cache.{might}", step)
     elif inputs.model is None:
         yield unknown_model(inputs.launch, commands)
 
@@ -164,7 +162,14 @@ def about_the_gpu(recipe: Recipe, gpu: Gpu | None, names_a_target: bool, command
 def faults_not_looked_for(
     recipe: Recipe, model: DeployedModel, results: Sequence[Result], names_a_target: bool, commands: Commands
 ) -> Iterator[OpenQuestion]:
-    """Yield the known faults that the settings reach, and that take a server or another GPU to be seen."""
+    """Yield the faults that the settings may reach, and that take a server or another GPU to be seen."""
+    if any(result.symptom == DOES_NOT_START for result in results):
+        return
+    if recipe.settings.cache not in PRESETS:
+        if not shows_quantization(results):
+            found = f"No kernel of {recipe.settings.cache} was seen to work: only TurboQuant's can be emulated."
+            yield OpenQuestion(found, commands.on_a_gpu())
+        return
     met = recipe.engine.conditions(replace(recipe, model=model.canary, geometry=None))
     ran = {result.function for result in results if result.outcome != "skipped"}
 

@@ -1,9 +1,12 @@
 """The search of `tqconf check` and `isolate`: which settings of a recipe to turn down together."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
-from tqconf.servers.engines.base import Recipe, Workaround
+from tqconf.servers.engines.base import Recipe, Workaround, change_of_cache
+from tqconf.spec.cache_types import CacheType, cache_types
+from tqconf.spec.deployment import Limits
 from tqconf.text.bad_input import BadInput
 
 FEATURES = ("TurboQuant", "speculation")  # what people came for; the other settings only cost speed
@@ -23,6 +26,11 @@ def workarounds_of(recipe: Recipe) -> list[Workaround]:
     return workarounds + engine.workarounds(recipe)
 
 
+def cache_changes(recipe: Recipe) -> dict[CacheType, Workaround]:
+    """Return the change to each of the engine's usual types of cache."""
+    return {kind: change_of_cache(recipe, kind) for kind in cache_types(recipe.engine.owned_by)}
+
+
 def name_of(variant: Variant) -> str:
     """Return a variant's name in case ids."""
     return "+".join(workaround.key for workaround in variant) or UNCHANGED
@@ -33,9 +41,16 @@ def in_words(variant: Variant) -> str:
 
 
 def variant_named(recipe: Recipe, name: str) -> Variant:
-    offered = {
-        workaround.key: workaround for workaround in [*workarounds_of(recipe), *recipe.engine.replacements(recipe)]
-    }
+    engine = recipe.engine
+    numbers = map(int, re.findall(r"\d+", name))
+    limits = [change for n in numbers for change in engine.with_limits(Limits(n, n, n))]
+    changes = [
+        *limits,
+        *cache_changes(recipe).values(),
+        *engine.ways_to_make_room(recipe),
+        *engine.replacements(recipe),
+    ]
+    offered = {workaround.key: workaround for workaround in [*changes, *workarounds_of(recipe)]}
     keys = [] if name == UNCHANGED else name.split("+")
     if unknown := [key for key in keys if key not in offered]:
         raise BadInput(f"{recipe.name} has no change named {unknown[0]}: it has {', '.join(offered)}")

@@ -1,16 +1,42 @@
 """What every format tells of a deployment that `tqconf check` has judged, beside its faults."""
 
-from tqconf.report.model import Remedy, Report
+from collections.abc import Iterable
+from itertools import zip_longest
+from textwrap import shorten
+
+from tqconf.report.causes import counted
+from tqconf.report.model import CacheRow, FitFact, Remedy, Report, Result
 from tqconf.spec.catalog import faults
+from tqconf.spec.deployment import Limits
 
 LIMITS = (
     "The verdict is on how the build handles the cache with these settings. No weight is read, so it says nothing of "
-    "the checkpoint's quality or speed"
+    "the checkpoint's quality or speed, which --compare measures"
 )
 
 
 def _fact(report: Report, name: str) -> str:
     return next((result.facts[name] for result in report.results if name in result.facts), "")
+
+
+def fit_figure(results: Iterable[Result], name: str) -> int | None:
+    return next((int(result.facts[name]) for result in results if name in result.facts), None)
+
+
+def safe_limits(results: Iterable[Result]) -> Limits | None:
+    """Return the limits with which a deployment fits. Of the cases that give some, the strictest holds."""
+    names = FitFact.LONGEST_CONTEXT, FitFact.MOST_REQUESTS, FitFact.MEMORY_PERCENT
+    found = [Limits(*(int(one.facts[name]) for name in names)) for one in results if names[0] in one.facts]
+    return min(found, key=lambda limits: (limits.context, limits.memory_percent or 100), default=None)
+
+
+def _capacity(report: Report) -> str:
+    tokens, size = (fit_figure(report.results, name) for name in (FitFact.TOKENS, FitFact.TOKEN_BYTES))
+    if tokens is None or size is None or not (limits := safe_limits(report.results)):
+        return ""
+    share = f", with --gpu-memory-utilization {limits.memory_percent / 100}" if limits.memory_percent else ""
+    longest = f"The longest safe context is {limits.context:,} tokens{share}"
+    return f"about {tokens:,} tokens of {size / 1024:.1f} KiB. {longest if limits.context else 'No context is safe'}"
 
 
 def facts_of(report: Report) -> list[tuple[str, str]]:
@@ -26,6 +52,7 @@ def facts_of(report: Report) -> list[tuple[str, str]]:
         ("variables", report.subject.get("variables", "")),
         ("model", deployment.model),
         ("memory", _fact(report, "memory")),
+        ("cache", _capacity(report)),
         *(("note", note) for note in deployment.notes),
         ("not reached", unreached and f"the build also has {unreached}"),
         ("limits", "; ".join([LIMITS, *of_the_weights]) if report.results else ""),
@@ -45,8 +72,9 @@ def remedies_of(report: Report) -> str | None:
         return "No change that was tried mends it. Follow what each fault above says."
     best, *others = report.deployment.remedies
     result = "mends these failures" if best.still_open else "makes it safe"
+    result += f" and keeps {best.keeps}" if best.keeps else ""
     lines = [
-        f"The smallest change that {result} ({best.cases_passed} cases pass with it):",
+        f"The smallest change that {result} ({counted(best.cases_passed, 'case')} passed with it):",
         str(report.deployment.diff),
         *_cost(best),
         *(["\nThese were verified too:"] if others else []),
@@ -54,3 +82,23 @@ def remedies_of(report: Report) -> str | None:
     for remedy in others:
         lines += [f"  {remedy.change}", *(f"    {line}" for line in _cost(remedy))]
     return "\n".join(lines)
+
+
+def _cells(row: CacheRow) -> list[str]:
+    sizes = [f"{row.token_bytes / 1024:.1f}" if row.token_bytes else "", f"{row.longest_context or 0:,}"]
+    return [row.name, row.starts, *(sizes if row.longest_context is not None else sizes[:1])]
+
+
+def comparison_of(report: Report) -> str | None:
+    """Return the table of cache types, the reasons why some do not start, and the recommendation."""
+    if not (comparison := report.deployment and report.deployment.comparison):
+        return None
+    table = [["cache", "starts", "KiB for a token", "longest context"], *map(_cells, comparison.rows)]
+    widths = [max(map(len, column)) for column in zip_longest(*table, fillvalue="")]
+    lines = [
+        "  ".join([name.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))])
+        for name, *cells in table
+    ]
+    unplanned = [f"{row.name}: {shorten(row.why, 200)}" for row in comparison.rows if row.token_bytes is None]
+    title = "Each type of cache, with your other settings. Contexts are estimated:"
+    return "\n".join([title, *lines, *unplanned, "", comparison.recommendation])

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from tqconf.spec.catalog import faults
+from tqconf.spec.catalog import faults, requirements
 
 Outcome = Literal["passed", "failed", "error", "unsupported", "skipped"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -15,6 +16,18 @@ Quantization = Literal["shown", "assumed", "not selected", "not shown"]
 SAVED_TRAFFIC = "traffic"  # the folder of a report that has the shrunk failures, and the fact that names a case's file
 NOT_JUDGED = "not-judged"  # the symptom of an `error` whose case ran, but could not decide
 NOT_APPLICABLE = "not-applicable"  # and of an `unsupported` whose subject lacks what the case is about
+DOES_NOT_START = "does-not-start"  # the symptom of a deployment that the build refuses, or that does not fit its GPU
+
+
+class FitFact:
+    """The names of the facts about a deployment's fit. Each is a whole number."""
+
+    CONTEXT = "context"
+    TOKENS = "tokens in the cache"
+    TOKEN_BYTES = "bytes for a token"
+    LONGEST_CONTEXT = "longest safe context"
+    MOST_REQUESTS = "lower the requests to"  # 0 if the longest context needs no such change
+    MEMORY_PERCENT = "lower the memory's percentage to"  # likewise
 
 
 def is_under(case: str, paths: list[str]) -> bool:
@@ -64,6 +77,12 @@ class Result:
         return self.fault or f"{self.requirement} {self.symptom}"
 
 
+def shows_quantization(results: Iterable[Result]) -> bool:
+    """Tell whether a served case has seen that the cache is quantized, for which its kernels have to run."""
+    showing = [id for id, requirement in requirements().items() if requirement.shows_quantization]
+    return any(result.requirement in showing and result.outcome == "passed" for result in results)
+
+
 @dataclass
 class Scope:
     target: str | None  # such as "sm120"; None if the run stopped before it had one
@@ -106,6 +125,26 @@ class Remedy:
     gives_up: str
     cases_passed: int
     still_open: list[str]  # what keeps the changed deployment from SAFE
+    keeps: str = ""  # the features that a smaller change would give up
+
+
+@dataclass
+class CacheRow:
+    """What a deployment would get from one type of cache."""
+
+    name: str
+    flags: str
+    starts: Literal["yes", "no", "unsure"]  # with the deployment's own context
+    why: str = ""  # unless it starts
+    token_bytes: int | None = None
+    longest_context: int | None = None
+    loses_too_much: bool = False
+
+
+@dataclass
+class CacheComparison:
+    rows: list[CacheRow]
+    recommendation: str
 
 
 @dataclass
@@ -118,6 +157,7 @@ class CheckedDeployment:
     faults_not_reached: list[str] = field(default_factory=list)  # that the build has
     remedies: list[Remedy] | None = None  # the best first; None if none was looked for
     diff: str | None = None  # of the file, for the first remedy
+    comparison: CacheComparison | None = None  # with --compare
 
 
 @dataclass(frozen=True)

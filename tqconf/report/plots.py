@@ -63,6 +63,24 @@ def _speeds(title: str, lines: dict[str, dict[float, float]]) -> Plot:
     return plot
 
 
+def _contexts(report: Report) -> Plot | None:
+    comparison = report.deployment and report.deployment.comparison
+    rows = [row for row in comparison.rows if row.longest_context] if comparison else []
+    if not rows:
+        return None
+    top = 1.1 * max(row.longest_context or 0 for row in rows)
+    x_ticks = {row.name: (index + 0.5) / len(rows) for index, row in enumerate(rows)}
+    styles = {"yes": "passed", "no": "failed", "unsure": "incomplete"}
+    dots = [
+        Point(
+            x_ticks[row.name], (row.longest_context or 0) / top, f"{row.longest_context:,} tokens", styles[row.starts]
+        )
+        for row in rows
+    ]
+    y_ticks = {f"{top * share / 1024:.0f}K": share for share in (0, 0.25, 0.5, 0.75, 1)}
+    return Plot("Longest context by type of cache", x_ticks, y_ticks, dots=dots)
+
+
 def plots(report: Report) -> list[Plot]:
     by_run = []
     by_depth: dict[str, dict[str, dict[float, float]]] = defaultdict(lambda: defaultdict(dict))
@@ -81,4 +99,4 @@ def plots(report: Report) -> list[Plot]:
         for recipe, lines in by_depth.items()
         if any(len(line) > 1 for line in lines.values())
     ]
-    return [plot for plot in (_errors(report), *depths, *by_run) if plot]
+    return [plot for plot in (_contexts(report), _errors(report), *depths, *by_run) if plot]

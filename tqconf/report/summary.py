@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean
 
 from tqconf.report.causes import Cause, broken_requirement, causes_of, counted, out_of_reach
-from tqconf.report.deployment import facts_of, remedies_of
+from tqconf.report.deployment import comparison_of, facts_of, remedies_of
 from tqconf.report.model import (
     NOT_JUDGED,
     SAVED_TRAFFIC,
@@ -145,7 +145,7 @@ def notices(report: Report) -> list[str]:
         parts += _listed("WORSE", (change for change in found.worse if change.id not in failed))
         parts += _listed("FIXED", found.fixed)
         parts += _listed("STALE", (Change(case, stale) for case in found.unmatched))
-    remedies = filter(None, [remedies_of(report)])
+    remedies = filter(None, [remedies_of(report), comparison_of(report)])
     return [*parts, *report.problems, *open_questions(report), *remedies]
 
 

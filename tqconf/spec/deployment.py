@@ -3,18 +3,32 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reference_kernels.formats import PRESETS
 from tqconf.outcomes.errors import Inconclusive
+
+
+class WeightBytes(NamedTuple):
+    """The parts of a checkpoint that a server may or may not load."""
+
+    language_model: int
+    encoders: int  # of images and sound
+    drafter: int
 
 
 @dataclass(frozen=True)
 class Deployment:
     name: str  # in case ids
-    preset: str
+    preset: str  # or another of vLLM's cache types
     flags: tuple[str, ...]  # of the server's command line
     model: str  # a Hugging Face config, as JSON
     model_is_own: bool  # whether that is the checkpoint's own file, and not an entry of the suite's table
     weight_bits: int  # of the checkpoint's linear layers
     gpu_bytes: int  # the memory of each of its GPUs
+    weights: WeightBytes | None = None  # if the checkpoint's files are at hand
+
+    @property
+    def is_turboquant(self) -> bool:
+        return self.preset in PRESETS
 
 
 @dataclass(frozen=True)
@@ -67,11 +81,28 @@ class MemorySettings:
     """How a deployment divides one GPU's memory."""
 
     share: float  # of the GPU, which the weights, the working memory and the cache fill
-    cache_is_pinned: bool  # a flag gives the cache's size, and the share does not count
-    measured_margin_bytes: int | None  # the least that stays free if the cache is sized after the warm-up; else None
+    pinned_bytes: int  # a flag may give the cache's size in bytes or in blocks, and then the share does not count
+    pinned_blocks: int
+    is_extensible: bool  # whether the cache is sized after the warm-up
+    margin_bytes: int  # the least that such a cache leaves free
+    reserved_bytes: int  # the part of that which torch may not take
+    has_encoders: bool  # of images or sound
+    not_modelled: tuple[str, ...]  # flags that may make more room than is estimated
     offloaded_weight_bytes: float
     attention_layers: int
     mlp_bytes: int  # the activations of the largest step, which are free while attention runs
+
+
+class Limits(NamedTuple):
+    """The values of flags with which a deployment fits. A 0 leaves a flag as it is."""
+
+    context: int = 0
+    requests: int = 0
+    memory_percent: int = 0
+
+    def for_a_context(self, context: int) -> "Limits":
+        """Return the limits for a deployment with this context, which stays as it is if it is short enough."""
+        return self._replace(context=0) if context <= self.context else self
 
 
 class DoesNotStart(Inconclusive):

@@ -49,6 +49,8 @@ def published_config(name: str) -> dict[str, Any] | None:
         return None
     config = model_config(name, published["layers"])
     text_config(config).update(published["sizes"])
+    if "vision" in published:
+        config["vision_config"] = published["vision"] | {"out_hidden_size": published["sizes"]["hidden_size"]}
     return config
 
 

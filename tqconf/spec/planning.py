@@ -32,7 +32,11 @@ class PlanRequest:
     depth: int | None = None  # None: the few layers that the fixture has
     settings: tuple[tuple[str, object], ...] = ()  # further ones, by the engine's own names
     deployment: Deployment | None = None  # its model and flags stand in place of all but the preset
-    cache_bytes: int | None = None  # plan the deployment's own sizes in this much, unless its flags pin the cache
+    cache_bytes: int | None = None  # for a deployment whose flags do not pin the cache. None: plenty, whatever they pin
+
+    @classmethod
+    def of(cls, deployment: Deployment, cache_bytes: int | None = None) -> "PlanRequest":
+        return cls(deployment.name, deployment.preset, deployment=deployment, cache_bytes=cache_bytes)
 
     @property
     def control(self) -> "PlanRequest":
@@ -49,6 +53,19 @@ class LayerPlan:
 
 
 @dataclass(frozen=True)
+class PlannedSizes:
+    """What a deployment takes on one GPU, by the build's own planner, model and runner."""
+
+    block_bytes: int
+    request_bytes: dict[int, int]  # of the cache, by context: the deployment's own, and others up to the model's limit
+    token_bytes: int  # what one more token adds to a long request
+    workspace_bytes: int
+    layer_parameters: int
+    embedding_parameters: int
+    drafter_parameters: int  # that it does not share with the model
+
+
+@dataclass(frozen=True)
 class CachePlan:
     layers: dict[int, LayerPlan]  # by index in the model
     drafter_layers: list[LayerPlan]
@@ -57,6 +74,4 @@ class CachePlan:
     decode_graph_tokens: list[int]  # the size of each full graph for decode batches
     first_step_tokens: int  # what the scheduler takes of a prompt longer than its budget
     steps: list[list[tuple[int, int]]]  # of a deployment's `bursts`: each request's cached and new tokens
-    cache_bytes: int
-    parameters: int  # on one GPU, without a drafter's
-    embedding_parameters: int  # those of them that checkpoints leave unquantized
+    sizes: PlannedSizes | None  # of a deployment

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import methodcaller
 from typing import Any, ClassVar, Literal
 
 from tqconf.canaries import Canary
@@ -14,6 +15,8 @@ from tqconf.servers.api import Counters, Load, ServerInfo, Settings
 from tqconf.servers.flags import Flags
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
+from tqconf.spec.cache_types import CacheType, vllm_cache_type
+from tqconf.spec.deployment import Limits
 from tqconf.spec.models import attention_heads
 from tqconf.spec.needs import Need
 from tqconf.text.bad_input import BadInput
@@ -104,6 +107,15 @@ class Workaround:
         return re.sub(r"\W+", "_", self.name).strip("_").lower()
 
 
+def change_of_cache(recipe: Recipe, kind: CacheType) -> Workaround:
+    own = vllm_cache_type(recipe.settings.cache)
+    gives_up = "some precision" if own and kind.bits <= own.bits else "some of the cache's room"
+    flags = "|".join(recipe.engine.cache_flags)
+    return Workaround(
+        "cache type", kind.flags, gives_up, lambda r: r.without_flags(flags).with_flags(*kind.flags.split())
+    )
+
+
 @dataclass(frozen=True)
 class ServingEngine(ABC):
     """All that differs between engines. The defaults suit a plain server with the OpenAI API."""
@@ -113,6 +125,9 @@ class ServingEngine(ABC):
     aliases: ClassVar[dict[str, str]] = {}  # the long name of each short flag that is read here
     cache_flags: ClassVar[tuple[str, ...]] = ()  # those that set the cache's type
     mixed_list_flags: ClassVar[tuple[str, ...]] = ()  # those whose values may be numbers and words together
+    context_flag: ClassVar[str] = "--max-model-len"
+    requests_flag: ClassVar[str] = "--max-num-seqs"
+    share_flag: ClassVar[str] = "--gpu-memory-utilization"
     config_flag: ClassVar[str | None] = None  # the one that names a YAML file with more flags
     own_variables: ClassVar[str] = NOTHING  # a regular expression for the variables that change what it does
     variable_flags: ClassVar[dict[str, str]] = {}  # the variables that stand for flags which are read here
@@ -132,6 +147,7 @@ class ServingEngine(ABC):
     health_path: ClassVar[str] = "/health"  # answers 200 once the server is ready
     has_completions: ClassVar[bool] = True  # /v1/completions, beside chat
     default_chunk: ClassVar[int] = 512
+    default_requests: ClassVar[int] = 0  # that it runs side by side, if a canary's recipe has to say so
     host_bytes: ClassVar[int] = GIB // 2  # an estimate of a server's own memory on the host, for each GPU
     own_symptoms: ClassVar[frozenset[str]] = frozenset()  # ways of failing that are told apart only for this engine
     preempts: ClassVar[bool] = False  # whether requests may outgrow the cache, and then take turns
@@ -221,6 +237,24 @@ class ServingEngine(ABC):
     def replacements(self, recipe: Recipe) -> list[Workaround]:
         """Return the changes that bring other kernels: another cache type, or another backend."""
         return []
+
+    def ways_to_make_room(self, recipe: Recipe) -> list[Workaround]:
+        """Return the changes that leave more memory for the cache, the mildest first."""
+        return []
+
+    def with_limits(self, limits: Limits) -> tuple[Workaround, ...]:
+        """Return the changes that set these limits."""
+        context, requests, percent = limits
+        changes = [
+            ("context", self.context_flag, context, f"prompts of more than {context:,} tokens"),
+            ("batching", self.requests_flag, requests, f"running more than {requests} requests side by side"),
+            ("memory", self.share_flag, percent and f"0.{percent:02}", "some of the cache's room"),
+        ]
+        return tuple(
+            Workaround(setting, f"{flag} {value}", gives_up, methodcaller("with_flags", flag, str(value)))
+            for setting, flag, value, gives_up in changes
+            if value
+        )
 
     def workaround_taken(self, log: str) -> Workaround | None:
         """Return the setting that a server turned down by itself, by the log of its boot, if that costs speed."""

@@ -92,6 +92,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         "-fa": "--flash-attn",
     }
     cache_flags = (KEYS, VALUES, BOTH)
+    context_flag, requests_flag = "--ctx-size", "--parallel"
     own_variables = r"LLAMA_ARG_.*"
     variable_flags: ClassVar = {
         "LLAMA_ARG_MODEL": "--model",

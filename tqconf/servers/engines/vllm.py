@@ -15,12 +15,13 @@ from typing import Any, ClassVar
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from reference_kernels.formats import PRESETS
 from tqconf.canaries import ballast
 from tqconf.canaries.chat import ChatFormat
 from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, Load, ServerInfo, Settings
-from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, Workaround
+from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, Workaround, change_of_cache
 from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_canary, with_canary_memory, without_a_gpu
 from tqconf.servers.engines.vllm_flags import (
     CACHE,
@@ -37,6 +38,7 @@ from tqconf.servers.engines.vllm_lint import lint_flags, lint_memory
 from tqconf.servers.engines.vllm_parsers import chat_format_of
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
+from tqconf.spec.cache_types import vllm_cache_dtype, vllm_cache_type
 from tqconf.spec.models import attention_heads, layer_types
 
 CONTROL_CONTEXT = 16384  # a real model's unquantized cache is four times the size, so its context is cut
@@ -44,6 +46,7 @@ _VLLM = "vllm.entrypoints.cli.main"
 SYMBOLIC_SERVER = "tqconf.subjects.vllm.symbolic"
 SMALL_CACHE_WORKER = "tqconf.subjects.vllm.small_cache_worker.SmallCacheWorker"
 _USAGE_DETAILS = "--enable-prompt-tokens-details"
+TEXT_ONLY = "--language-model-only"
 GDN_PREFILL = "--gdn-prefill-backend"
 HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
 _LONG_PREFILL_BYTES = 3 * 2**30  # with ballast, a prompt of 100K takes 2.6 GiB beyond the estimate if it is quantized
@@ -125,6 +128,7 @@ class Vllm(ServingEngine):
     changes_the_model = r"--(hf-overrides|rope-.*|lora-modules)"
     takes_uuids = False  # releases before 0.24.0 call int() on each name
     default_chunk = 2048
+    default_requests = 256  # on the cards that the suite is for
     host_bytes = 4 * GIB  # two processes that import vLLM, of which one has a CUDA context and compiles
     preempts = True
     eager_drafters = ("ngram",)
@@ -240,14 +244,21 @@ class Vllm(ServingEngine):
         return found
 
     def replacements(self, recipe: Recipe) -> list[Workaround]:
-        other, cost = ("k8v4", "a third of the cache's room") if recipe.settings.cache == "4bit_nc" else ("4bit_nc", "")
-        cost = cost or ("some precision of the keys" if recipe.settings.cache == "k8v4" else "some of the cache's room")
-        flag = f"{CACHE} turboquant_{other}"
+        other = vllm_cache_type("k8v4" if recipe.settings.cache == "4bit_nc" else "4bit_nc")
+        assert other
         backend = "vLLM's own attention kernels, for this suite's, which has to be installed where the server runs"
-        return [
-            Workaround("preset", flag, cost, lambda r: r.with_flags(*flag.split())),
-            Workaround("backend", "TQCONF_BACKEND=1", backend, _with_our_backend),
-        ]
+        ours = Workaround("backend", "TQCONF_BACKEND=1", backend, _with_our_backend)
+        return [change_of_cache(recipe, other), *([ours] if recipe.settings.cache in PRESETS else [])]
+
+    def ways_to_make_room(self, recipe: Recipe) -> list[Workaround]:
+        def dropping(flag: str, gives_up: str) -> Workaround:
+            return Workaround("memory", f"no {flag}", gives_up, lambda r: r.without_flags(flag))
+
+        sizing = ("--kv-cache-memory-bytes", "--num-gpu-blocks-override", "--gpu-memory-utilization")
+        found = [dropping(flag, "choosing the cache's size yourself") for flag in sizing if flag in recipe.flags]
+        if recipe.flags.switch(TEXT_ONLY) is None:
+            found.append(Workaround("images", TEXT_ONLY, "images as input", lambda r: r.with_flags(TEXT_ONLY)))
+        return found
 
     def workaround_taken(self, log: str) -> Workaround | None:
         modes = _LOWERS_GRAPH_MODE.findall(log)
@@ -363,7 +374,9 @@ VLLM = Vllm()
 
 
 def _preset(cache_dtype: str | None) -> str | None:
-    return None if cache_dtype in (None, "", "auto") else str(cache_dtype).removeprefix("turboquant_")
+    if cache_dtype in (None, "", "auto", "float16", "bfloat16"):
+        return None
+    return next((preset for preset in PRESETS if cache_dtype == vllm_cache_dtype(preset)), cache_dtype)
 
 
 def _flashinfer_can_compile() -> bool:

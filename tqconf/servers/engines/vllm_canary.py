@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+from reference_kernels.formats import PRESETS
 from tqconf.canaries import CANARIES, Canary, ballast, dflash, family_named_in
 from tqconf.canaries.files import canary_meant_by
 from tqconf.canaries.vocabulary import CONTEXT
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
+from tqconf.spec.cache_types import UNQUANTIZED_BITS, vllm_cache_type
 
 CANARY_CONTEXT = 16384
 CANARY_REQUESTS = 4  # unless a recipe says otherwise
 CROWDED_REQUESTS = 8  # enough to outgrow the cache
+MOST_EMULATED_REQUESTS = 32  # traffic sends no more at once
 SMALL_OFFLOADING = "--kv-offloading-size=0.25"  # GiB, which hold a few of a canary's caches
 TOKENS_PER_STATE = 512  # a block that holds a recurrent state takes at most the room of so many tokens
 _BOUND_TO_MODEL = (
@@ -78,12 +81,20 @@ def needs_drafter_folder(canary: Canary, recipe: Recipe) -> bool:
     return (canary.kind, recipe.settings.speculation) in (("hybrid", "dflash"), ("gemma4", "mtp"))
 
 
+def _float_layers(recipe: Recipe, canary: Canary) -> float:
+    """Return how many unquantized layers would take as much as the canary's cache, with its drafter's and padding."""
+    unquantized = 4 if canary.kind == "hybrid" else 6
+    if recipe.settings.cache in PRESETS:  # which leave a dense model's first and last two layers unquantized
+        return {"hybrid": 1, "dense": 4.5}.get(canary.kind, unquantized)
+    kind = vllm_cache_type(recipe.settings.cache)
+    return unquantized * min((kind.bits + 1) / UNQUANTIZED_BITS, 1) if kind else unquantized
+
+
 def with_canary_memory(recipe: Recipe, canary: Canary) -> Recipe:
     """Size the cache for little more than one whole context, so that traffic and poison can fill it."""
     if canary.width:
         return recipe.with_flags(f"--kv-cache-memory-bytes={_ballast_cache_bytes(recipe, canary)}")
-    float_layers = {"hybrid": 1, "dense": 4.5} if recipe.settings.cache else {"hybrid": 4, "dense": 6}
-    token_bytes = float_layers.get(canary.kind, 6) * 4 * canary.kv_heads * canary.head_dim
+    token_bytes = _float_layers(recipe, canary) * 4 * canary.kv_heads * canary.head_dim
     if recipe.settings.speculation == "dflash":
         token_bytes += dflash.CACHE_BYTES_PER_TOKEN
     tokens = 1.25 * (recipe.settings.context or CANARY_CONTEXT)
@@ -101,7 +112,9 @@ def without_a_gpu(recipe: Recipe, arch: int) -> Recipe | None:
         return None
     recipe = replace(recipe.without_flags(_NEEDS_A_GPU), emulated_arch=arch)
     recipe = recipe.with_flags(f"--max-model-len={min(settings.context or CANARY_CONTEXT, CANARY_CONTEXT)}")
-    recipe = recipe.with_flags(f"--max-num-seqs={min(settings.most_requests or CANARY_REQUESTS, CROWDED_REQUESTS)}")
+    recipe = recipe.with_flags(
+        f"--max-num-seqs={min(settings.most_requests or CANARY_REQUESTS, MOST_EMULATED_REQUESTS)}"
+    )
     if settings.offloads:
         recipe = recipe.with_flags(SMALL_OFFLOADING)
     return with_canary_memory(recipe, canary)

@@ -8,6 +8,7 @@ from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.engines.base import Recipe, Remark
 from tqconf.servers.engines.vllm_flags import CACHE, graph_mode
 from tqconf.spec.architectures import architecture
+from tqconf.spec.cache_types import cache_types, vllm_cache_dtype, vllm_cache_type
 from tqconf.spec.models import attention_heads, model_config, text_config
 
 GENESIS_TOKEN_BUDGET = 4096
@@ -28,8 +29,12 @@ def _block_tokens(recipe: Recipe) -> int | None:
 
 def lint_flags(recipe: Recipe) -> Iterator[Remark]:
     flags, settings = recipe.flags, recipe.settings
-    if settings.cache and flags.value(CACHE) not in [f"turboquant_{preset}" for preset in PRESETS]:
-        yield "problem", f"{flags.value(CACHE)} is no preset: choose turboquant_{', turboquant_'.join(PRESETS)}"
+    if settings.cache and not (
+        vllm_cache_type(settings.cache) and flags.value(CACHE) == vllm_cache_dtype(settings.cache)
+    ):
+        usual = ", ".join(vllm_cache_dtype(kind.name) for kind in cache_types("vllm"))
+        is_misspelt = settings.cache in PRESETS or "turbo" in settings.cache
+        yield "problem" if is_misspelt else "warning", f"{flags.value(CACHE)} is none of the usual cache types: {usual}"
     if (block := _block_tokens(recipe)) and settings.chunk < block and "--enable-prefix-caching" in flags:
         sizes = f"a block has about {block} tokens, and --max-num-batched-tokens is {settings.chunk}"
         yield "warning", f"{sizes}: some builds refuse that, and `tqconf check` tells whether yours does"

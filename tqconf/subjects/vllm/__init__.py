@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from tqconf.outcomes.blame import subject_code
 from tqconf.spec.attention import Backend, EngineConfig, Kernels, Layer
 from tqconf.spec.deployment import Deployment, EffectiveSettings
 from tqconf.spec.planning import CachePlan, PlanRequest
@@ -57,7 +58,8 @@ class VllmSubject:
         self._plugins.check_server_starts()
         from tqconf.subjects.vllm.deployment import settings_of
 
-        return settings_of(deployment)
+        with subject_code(configuring=True):
+            return settings_of(deployment)
 
     def dry_run(self, engine: PlanRequest, requests: Sequence[DryRequest], seed: int) -> DryRun:
         self._plugins.check_server_starts()

@@ -21,6 +21,7 @@ from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.usage.usage_lib import UsageContext
 
 from tqconf.outcomes.errors import UnknownModel
+from tqconf.spec.cache_types import vllm_cache_dtype
 from tqconf.subjects.vllm.drafters import drafter_model
 
 # vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated GPU.
@@ -80,7 +81,7 @@ def engine_config(
         except Exception as error:
             return error
 
-    config = build(f"turboquant_{preset}" if preset else "auto")
+    config = build(vllm_cache_dtype(preset))
     if isinstance(config, Exception):
         if isinstance(unquantized := build("auto"), Exception):
             raise UnknownModel(f"{unquantized}; that is with an unquantized cache too") from unquantized

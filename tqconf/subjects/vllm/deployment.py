@@ -10,11 +10,12 @@ from typing import Any
 from unittest import mock
 
 from pydantic import ValidationError
+from vllm.platforms import current_platform
 
 from tqconf.machine.gpus import GIB
 from tqconf.outcomes.errors import Inconclusive, UnknownModel
 from tqconf.spec.deployment import Deployment, DoesNotStart, EffectiveSettings, MemorySettings
-from tqconf.spec.models import text_config
+from tqconf.subjects.vllm.absent_flashinfer import offer_flashinfer
 from tqconf.subjects.vllm.config import engine_config, takes_model
 from tqconf.subjects.vllm.server_flags import engine_arguments
 
@@ -25,6 +26,7 @@ _BEYOND_A_DRY_WORKER = re.compile(
     r"(pipeline|data|decode_context|prefill_context)_parallel.*|.*offload.*|enable_extensible_kv_cache|.*lora.*"
     r"|enable_(sleep_mode|cumem_allocator|dbo|eplb|elastic_ep)|ubatch_size"
 )
+_MAKES_ROOM = re.compile(r"(pipeline|data|decode_context|prefill_context)_parallel_size|offload_group_size")
 _OF_THE_EMULATION = re.compile(r"flashinfer|not installed|cumem|sleep mode|\bray\b|available GPUs", re.IGNORECASE)
 _LIFTS_THE_LIMIT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _EXTENSIBLE_CACHE = "vllm.v1.worker.extensible_kv_cache"
@@ -57,10 +59,6 @@ def _config(model: dict[str, Any], preset: str | None, arguments: dict[str, Any]
     return engine_config(model, preset, kind, drafts, drafter_options=options, as_a_server=True, **arguments)
 
 
-def _quantization_of(model: dict[str, Any]) -> dict[str, Any]:
-    return dict(model.get("quantization_config") or text_config(model).get("quantization_config") or {})
-
-
 def _check_quantization_name(model: dict[str, Any], name: str) -> None:
     """Check that the flag names a method of the build, or a checkpoint's format for which the build has one."""
     as_a_format = model | {"quantization_config": {"quant_method": name.replace("_", "-")}}
@@ -83,6 +81,8 @@ def _has_stand_in_drafter(arguments: dict[str, Any]) -> bool:
 
 def deployed_config(deployment: Deployment, preset: str | None) -> Any:
     """Return the config for all of a deployment's flags. Raise DoesNotStart if the build refuses them."""
+    if current_platform.device_type == "cpu" and not deployment.is_turboquant:
+        offer_flashinfer()
     model = json.loads(deployment.model)
     arguments = engine_arguments(deployment.flags)
     if "quantization" in arguments and not deployment.model_is_own:
@@ -104,21 +104,17 @@ def weightless_config(deployment: Deployment, preset: str | None, **overrides: A
     model = json.loads(deployment.model)
     arguments = engine_arguments(deployment.flags)
     arguments = {name: value for name, value in arguments.items() if not _BEYOND_A_DRY_WORKER.fullmatch(name)}
-    quantization = _quantization_of(model)
-    if not (quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")):  # may replace the preset
+    if not deployment.model_is_own:
         arguments.pop("quantization", None)
-        for part in (model, text_config(model)):
-            part.pop("quantization_config", None)
     return _config(model, preset, arguments | overrides | {"language_model_only": True})
 
 
-def _memory_settings(config: Any) -> MemorySettings:
+def _memory_settings(deployment: Deployment, config: Any) -> MemorySettings:
     cache, model = config.cache_config, config.model_config
     text = model.hf_text_config
-    margin = None
-    if getattr(cache, "enable_extensible_kv_cache", False) and find_spec(_EXTENSIBLE_CACHE):
-        sizing = vars(import_module(_EXTENSIBLE_CACHE))
-        margin = sizing.get("KV_CACHE_MARGIN_FLOOR_BYTES", 0) - sizing.get("KV_CACHE_NON_TORCH_RESERVE_BYTES", 0)
+    is_extensible = bool(getattr(cache, "enable_extensible_kv_cache", False) and find_spec(_EXTENSIBLE_CACHE))
+    sizing = vars(import_module(_EXTENSIBLE_CACHE)) if is_extensible else {}
+    media = model.multimodal_config if model.is_multimodal_model else None
     layer_types = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
     expert_width = (getattr(text, "moe_intermediate_size", 0) or 0) * (getattr(text, "num_experts_per_tok", 0) or 0)
     width = expert_width or getattr(text, "intermediate_size", 0)
@@ -128,8 +124,15 @@ def _memory_settings(config: Any) -> MemorySettings:
     offloading = getattr(getattr(config, "offload_config", None), "uva", cache)
     return MemorySettings(
         share=getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization),
-        cache_is_pinned=bool(getattr(cache, "kv_cache_memory_bytes", None) or cache.num_gpu_blocks_override),
-        measured_margin_bytes=margin,
+        pinned_bytes=getattr(cache, "kv_cache_memory_bytes", None) or 0,
+        pinned_blocks=cache.num_gpu_blocks_override or 0,
+        is_extensible=is_extensible,
+        margin_bytes=sizing.get("KV_CACHE_MARGIN_FLOOR_BYTES", 0),
+        reserved_bytes=sizing.get("KV_CACHE_NON_TORCH_RESERVE_BYTES", 0),
+        has_encoders=bool(media and any(map(media.get_limit_per_prompt, ("image", "video")))),
+        not_modelled=tuple(
+            f"--{name.replace('_', '-')}" for name in engine_arguments(deployment.flags) if _MAKES_ROOM.fullmatch(name)
+        ),
         offloaded_weight_bytes=getattr(offloading, "cpu_offload_gb", 0) * GIB,
         attention_layers=sum(kind != "linear_attention" for kind in layer_types),
         mlp_bytes=3 * 2 * width * tokens // config.parallel_config.tensor_parallel_size,  # gate, up and their product
@@ -182,5 +185,5 @@ def settings_of(deployment: Deployment) -> EffectiveSettings:
         max_context=model.max_model_len,
         max_chunk=scheduler.max_num_batched_tokens,
         not_judged=tuple(_not_judged(deployment, config)),
-        memory=_memory_settings(config),
+        memory=_memory_settings(deployment, config),
     )

@@ -5,14 +5,17 @@ It changes the process for good, so it lives in the child process.
 
 import mmap
 import re
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -31,6 +34,20 @@ LARGE = 2**24
 MAP_NORESERVE = 0x4000  # so that a cache may be larger than the host's memory
 
 
+def _quantizing_only_the_cache(checkpoint_format: Any) -> AbstractContextManager[object]:
+    """Leave a quantized checkpoint its say over the attention layers. Its other layers need compiled kernels."""
+    if checkpoint_format is None:
+        return nullcontext()
+    own_method = type(checkpoint_format).get_quant_method
+
+    def method(config: Any, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, AttentionLayerBase):
+            return own_method(config, layer, prefix)
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    return patch.object(type(checkpoint_format), "get_quant_method", method)
+
+
 @register_model_loader(LOAD_FORMAT)
 class ShapesOnly(BaseModelLoader):  # type: ignore[misc]
     def download_model(self, model_config: Any) -> None:
@@ -40,7 +57,8 @@ class ShapesOnly(BaseModelLoader):  # type: ignore[misc]
         pass
 
     def load_model(self, vllm_config: Any, model_config: Any, **options: Any) -> Any:
-        with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+        plain_weights = _quantizing_only_the_cache(vllm_config.quant_config)
+        with set_default_torch_dtype(model_config.dtype), torch.device("meta"), plain_weights:
             return initialize_model(vllm_config=vllm_config, model_config=model_config, **options).eval()
 
 
@@ -49,6 +67,8 @@ class UntouchedMemory(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
         if func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.zeros and (shape := torch.empty(*args, **kwargs | {"device": "meta"})).numel() > LARGE:

@@ -1,7 +1,6 @@
 """Start vLLM's own engine core on a dry worker, and read back what it planned and allocated."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import cache
@@ -22,26 +21,23 @@ from tqconf.spec.planning import PLANNED_CONTEXT, CachePlan, LayerPlan, PlanRequ
 from tqconf.subjects.vllm import dry_worker
 from tqconf.subjects.vllm.config import engine_config
 from tqconf.subjects.vllm.dry_traffic import first_step_tokens, steps_of_bursts
+from tqconf.subjects.vllm.planned_sizes import planned_sizes
 
 _DRY = {"load_format": dry_worker.LOAD_FORMAT, "worker_cls": f"{dry_worker.__name__}.DryWorker"}
-DEPLOYED_CONTEXT = 16384  # at most, so that a large model's unquantized control fits
-DEPLOYED_REQUESTS = 8
+PLENTY_OF_BYTES = 128 * 2**30  # which cost only address space
+LONGEST_BURST = 16384
 
 
 def _deployed_config(request: PlanRequest, deployment: Deployment) -> Any:
-    """Return a deployment's config for one stage of its pipeline, at its own sizes or at smaller ones."""
+    """Return a deployment's config for one stage of its pipeline."""
     from tqconf.subjects.vllm.deployment import deployed_config, weightless_config
 
-    whole = deployed_config(deployment, request.preset)
-    cache = whole.cache_config
     if request.cache_bytes:
-        sizes = {"kv_cache_memory_bytes": getattr(cache, "kv_cache_memory_bytes", None) or request.cache_bytes}
+        pinned = getattr(deployed_config(deployment, request.preset).cache_config, "kv_cache_memory_bytes", None)
+        sizes = {"kv_cache_memory_bytes": pinned or request.cache_bytes}
     else:
         sizes = {
-            "max_model_len": min(whole.model_config.max_model_len, DEPLOYED_CONTEXT),
-            "max_num_batched_tokens": min(whole.scheduler_config.max_num_batched_tokens, DEPLOYED_CONTEXT),
-            "max_num_seqs": min(whole.scheduler_config.max_num_seqs, DEPLOYED_REQUESTS),
-            "kv_cache_memory_bytes": None,
+            "kv_cache_memory_bytes": max(PLENTY_OF_BYTES, 2 * deployment.gpu_bytes),
             "num_gpu_blocks_override": None,
         }
     return weightless_config(deployment, request.preset, **sizes, **_DRY)
@@ -82,13 +78,6 @@ def _layer_plans(config: Any, cache_config: Any) -> dict[str, LayerPlan]:
     return plans
 
 
-def _allocated_bytes(config: Any, names: Iterable[str]) -> int:
-    """Return the size of these layers' caches. Layers of different groups share their memory."""
-    caches = [config.compilation_config.static_forward_context[name].kv_cache for name in names]
-    storages = [(cache if isinstance(cache, torch.Tensor) else cache[0]).untyped_storage() for cache in caches]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
 def _decode_graph_tokens(runner: Any) -> list[int]:
     if hasattr(runner, "cudagraph_dispatcher"):
         graphs = dict(runner.cudagraph_dispatcher.get_capture_descs())
@@ -114,18 +103,16 @@ def _plan(request: PlanRequest) -> CachePlan:
         modules = set(runner.get_model().modules())
         own = [name for name in layers if config.compilation_config.static_forward_context[name] in modules]
         context, chunk = config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
-        weights = {name: weight.numel() for name, weight in runner.get_model().named_parameters()}
+        is_measured = request.deployment and not request.cache_bytes
         return CachePlan(
             layers={extract_layer_index(name): layers[name] for name in sorted(own, key=extract_layer_index)},
             drafter_layers=[plan for name, plan in layers.items() if name not in own],
             tokens=PLANNED_CONTEXT * get_max_concurrency_for_kv_cache_config(config, runner.kv_cache_config),
             graph_mode=config.compilation_config.cudagraph_mode.name,
             decode_graph_tokens=_decode_graph_tokens(runner),
-            steps=steps_of_bursts(core, chunk, context) if request.deployment and not request.cache_bytes else [],
+            steps=steps_of_bursts(core, min(chunk, LONGEST_BURST), context) if is_measured else [],
             first_step_tokens=first_step_tokens(core, min(3 * chunk, context - 1)),
-            cache_bytes=_allocated_bytes(config, layers),
-            parameters=sum(weights.values()),
-            embedding_parameters=sum(count for name, count in weights.items() if re.search("embed|lm_head", name)),
+            sizes=planned_sizes(config, runner, layers) if is_measured else None,
         )
 
 

@@ -80,6 +80,7 @@ def _describe_gpu(arch: int, memory: int) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda device=None, answer=answer: answer)
     torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.current_device_index = torch.cuda.current_device = lambda: 0
 
 
 def emulate_gpu(arch: int, memory_bytes: int) -> None:

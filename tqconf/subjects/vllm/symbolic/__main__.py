@@ -17,8 +17,11 @@ def main() -> None:
     emulate_gpu(target.arch, target.memory_bytes)
     from vllm.entrypoints.cli.main import main as vllm
 
+    from tqconf.subjects.vllm.absent_flashinfer import offer_flashinfer
     from tqconf.subjects.vllm.symbolic import worker
 
+    if any(word.startswith(("fp8", "nvfp4", "FLASHINFER")) for word in sys.argv):
+        offer_flashinfer()
     sys.argv += ["--worker-cls", f"{worker.__name__}.SymbolicWorker", "--load-format", worker.LOAD_FORMAT]
     vllm()
 

@@ -63,7 +63,8 @@ def _first_head(layer: Any) -> torch.Tensor:
     cache: torch.Tensor = layer.kv_cache
     if cache.dim() == 5:  # keys and values lie apart
         cache = cache[0] if len(cache) == 2 else cache[:, 0]
-    return cache[:, 0] if cache.shape[1] == layer.num_kv_heads else cache[:, :, 0]
+    heads_come_first = cache.shape[1] in (layer.num_kv_heads, 2 * layer.num_kv_heads)  # nvfp4 has two slots for each
+    return cache[:, 0] if heads_come_first and cache.shape[2] != layer.num_kv_heads else cache[:, :, 0]
 
 
 def attend(layer: Any, metadata: Any, slots: np.ndarray, tokens: np.ndarray, positions: np.ndarray) -> list[Context]:

@@ -1,0 +1,126 @@
+"""`tqconf check --compare`: what each type of cache would give a deployment, and which of them to take."""
+
+from argparse import ArgumentParser
+
+from reference_kernels.formats import PRESETS
+from tqconf.deploy.fit import CUDA_CONTEXT_BYTES, DRIVER_BYTES
+from tqconf.deploy.judging import FITTING_CASES, VariantResults, judge
+from tqconf.machine.gpus import GIB, visible_gpus
+from tqconf.plugin.selection import parse_selection
+from tqconf.recipes.deployed_model import DeployedModel
+from tqconf.recipes.deployment_inputs import DeploymentInputs
+from tqconf.recipes.variants import Variant, cache_changes
+from tqconf.report.causes import counted
+from tqconf.report.deployment import fit_figure, safe_limits
+from tqconf.report.model import CacheComparison, CacheRow, FitFact
+from tqconf.servers.engines.base import Recipe
+from tqconf.servers.engines.llama import KEYS, VALUES
+from tqconf.spec.architectures import architecture
+from tqconf.spec.cache_types import GGML_ROW_ELEMENTS, CacheType, ggml_row_bytes
+from tqconf.spec.deployment import Limits
+from tqconf.spec.models import text_config
+
+LLAMA_WORKING_BYTES = 1.2 * GIB  # an estimate of llama-server's compute buffers and recurrent states
+MOST_TRIED = 3  # recommendations, of which each costs a run of all cases
+
+
+def _planned_row(kind: CacheType, fitting: VariantResults) -> CacheRow:
+    row = CacheRow(kind.name, kind.flags, "yes", token_bytes=fit_figure(fitting.results, FitFact.TOKEN_BYTES))
+    if limits := safe_limits(fitting.results):
+        row.longest_context = limits.context
+    start = next((result for result in fitting.results if result.requirement == "ENG-26"), None)
+    if not start or start.outcome != "passed":
+        row.starts = "no" if start and start.outcome == "failed" else "unsure"
+        row.why = start.message if start else fitting.why_inconclusive[0]
+    return row
+
+
+def _gpu_bytes(arguments: list[str]) -> int | None:
+    """Return the memory of the GPU that the options name, or else of this machine's."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--tq-gpu-memory", type=float)
+    parser.add_argument("-m", default="")
+    options, _ = parser.parse_known_args(arguments)
+    if options.tq_gpu_memory:
+        return int(options.tq_gpu_memory * GIB)
+    arch, _ = parse_selection(options.m)
+    seen = [gpu.total_bytes for gpu in visible_gpus() if arch in (None, gpu.arch)]
+    return min(seen, default=arch and architecture(arch).memory_gib * GIB)
+
+
+def _llama_row(kind: CacheType, recipe: Recipe, model: DeployedModel, gpu_bytes: int | None) -> CacheRow:
+    """Count the cache from the model's shape, as if each attention layer kept the whole context."""
+    if problems := [text for level, text in recipe.engine.lint(recipe) if level == "problem"]:
+        return CacheRow(kind.name, kind.flags, "no", problems[0])
+    text = text_config(model.config)
+    row_bytes = sum(max(ggml_row_bytes()[str(recipe.flags.value(flag))]) for flag in (KEYS, VALUES))
+    token_bytes = model.attention_layers * model.kv_heads * model.head_dim * row_bytes // GGML_ROW_ELEMENTS
+    row = CacheRow(kind.name, kind.flags, "unsure", "it was not started with its own model", token_bytes)
+    if model.weights and gpu_bytes and token_bytes:
+        room = recipe.settings.gpus * (gpu_bytes - DRIVER_BYTES - CUDA_CONTEXT_BYTES - LLAMA_WORKING_BYTES)
+        tokens = max(int(room - sum(model.weights)) // token_bytes // 1024 * 1024, 0)
+        row.longest_context = min(tokens, text.get("max_position_embeddings", tokens))
+    return row
+
+
+def _ranked(rows: list[CacheRow], context: int | None) -> list[CacheRow]:
+    """Return the usable types: the finest first of those that hold the context, and then the longest first."""
+    usable = [row for row in rows if row.longest_context and not row.loses_too_much]
+    holding = [row for row in usable if (row.longest_context or 0) >= (context or 0)]
+    return holding or sorted(usable, key=lambda row: -(row.longest_context or 0))
+
+
+def _reason(row: CacheRow, context: int | None) -> str:
+    if context is None:
+        return "it is the finest type that fits"
+    if (row.longest_context or 0) >= context:
+        return f"it is the finest type that holds your context of {context:,} tokens"
+    return f"no usable type holds your context of {context:,} tokens, and this one holds the most"
+
+
+def _recommend(
+    inputs: DeploymentInputs,
+    rows: list[CacheRow],
+    limits: dict[str, Variant],
+    context: int | None,
+    arguments: list[str],
+) -> str:
+    """Name the best type with which no case fails. `limits` has the further changes that each type needs to fit."""
+    changes = {kind.name: (kind, change) for kind, change in cache_changes(inputs.recipe).items()}
+    passed_over: list[str] = []
+    for row in _ranked(rows, context)[:MOST_TRIED]:
+        kind, change = changes[row.name]
+        variant = (change, *limits.get(row.name, ()))
+        advice = f"Take {' '.join(one.name for one in variant)}: {'; '.join([_reason(row, context), *passed_over])}."
+        if not kind.is_quantized:
+            return advice
+        results = judge(f"verifying {row.name}", arguments, [variant])[variant]
+        if results.failures:
+            passed_over.append(f"{row.name} fails with {', '.join(sorted({one.cause for one in results.failures}))}")
+            continue
+        has_kernels = inputs.recipe.launch or row.name in PRESETS or results.shows_quantization
+        still_open = [*results.why_inconclusive[:1], *([] if has_kernels else ["only a GPU can test its kernels"])]
+        evidence = [f"{counted(results.passed, 'case')} passed with it", *(f"Still open: {one}" for one in still_open)]
+        return " ".join([advice, *(f"{sentence.rstrip('.')}." for sentence in evidence)])
+    return f"No type can be recommended: {'; '.join(passed_over) or 'none is known to fit'}."
+
+
+def compare_cache_types(inputs: DeploymentInputs, arguments: list[str]) -> CacheComparison:
+    assert inputs.model
+    recipe = inputs.recipe
+    changes = cache_changes(recipe)
+    context = recipe.settings.context
+    if recipe.launch:
+        gpu_bytes = _gpu_bytes(arguments)
+        rows = [_llama_row(kind, change.apply(recipe), inputs.model, gpu_bytes) for kind, change in changes.items()]
+        limits = {row.name: Limits(row.longest_context or 0) for row in rows}
+    else:
+        judged = judge("planning each type", arguments, [(one,) for one in changes.values()], marked=FITTING_CASES)
+        planned = {kind: judged[change,] for kind, change in changes.items()}
+        rows = [_planned_row(kind, fitting) for kind, fitting in planned.items()]
+        context = fit_figure([result for one in planned.values() for result in one.results], FitFact.CONTEXT)
+        limits = {
+            kind.name: safe_limits(one.results) or Limits() for kind, one in planned.items() if not one.all_passed
+        }
+    further = {name: recipe.engine.with_limits(one.for_a_context(context or 0)) for name, one in limits.items()}
+    return CacheComparison(rows, _recommend(inputs, rows, further, context, arguments))

@@ -1,0 +1,30 @@
+"""Skip the remaining cases of a deployment or of a variant once its answer is known, in every process of `-n`."""
+
+from pathlib import Path
+
+import pytest
+
+from tqconf.plugin.markers import server_of, variant_of
+from tqconf.report.model import DOES_NOT_START, Result
+from tqconf.servers.server_spec import GIVEN
+
+
+class Settled:
+    """The processes share this through a folder."""
+
+    def __init__(self, folder: Path, *, by_any_served_failure: bool) -> None:
+        self._folder = folder
+        self._by_any_served_failure = by_any_served_failure  # as in a search, which needs no more than that
+
+    def take_note_of(self, result: Result) -> None:
+        if result.symptom == DOES_NOT_START:
+            (self._folder / f"{result.variant}.does-not-start").touch()
+        elif result.is_served and result.outcome == "failed" and self._by_any_served_failure:
+            (self._folder / f"{result.variant}.is-wrong").touch()
+
+    def skip_if_settled(self, item: pytest.Item) -> None:
+        name = variant_of(item) or GIVEN
+        if (self._folder / f"{name}.does-not-start").exists() and not item.get_closest_marker("fits_a_deployment"):
+            pytest.skip("the server does not start")
+        if (self._folder / f"{name}.is-wrong").exists() and server_of(item):
+            pytest.skip("an earlier case has shown this server to be wrong")
