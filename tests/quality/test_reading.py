@@ -47,7 +47,7 @@ def test_long_text_is_its_own_past():
 
 
 def server(odds, *, says=None, is_control=False, has_tokenize=True):
-    def answer(body):
+    def answer(body, prompt):
         tokens = [f"token_id:{says or token}" for token in body["logit_bias"]] * 2
         top = {f"token_id:{token}": value for token, value in enumerate(odds)}
         return [{"choices": [{"logprobs": {"tokens": tokens, "top_logprobs": [top, top]}}]}]
@@ -56,7 +56,7 @@ def server(odds, *, says=None, is_control=False, has_tokenize=True):
         return {"tokens": tokenize(body["prompt"], body["add_special"])} if has_tokenize else {}
 
     transport = SimpleNamespace(optional_json=tokens, is_control=is_control)
-    client = SimpleNamespace(info=lambda: SimpleNamespace(model="m"), transport=transport, completion_events=answer)
+    client = SimpleNamespace(info=lambda: SimpleNamespace(model="m"), transport=transport, events_of=answer)
     client.detokenize = str
     return SimpleNamespace(http_client=lambda: client, spec=SimpleNamespace(is_control=False, engine=None))
 

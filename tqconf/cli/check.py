@@ -26,6 +26,8 @@ def _split_options(options: Namespace) -> tuple[list[str], Namespace]:
     own, others = parser.parse_known_args(options.pytest)
     if refused := [word for word in others if word.partition("=")[0] in _NOT_FOR_A_CHECK]:
         raise BadInput(f"a check judges one file as it is, so it does not take {refused[0]}")
+    if not options.compare and any(word.partition("=")[0] == "--tq-text" for word in others):
+        raise BadInput("--tq-text is for measuring quality: add --compare, before the --")
     ours = [f"--tq-deployment={options.file}", *([f"--tq-service={options.service}"] if options.service else [])]
     ours += [f"--tq-model-config={own.tq_model_config}"] if own.tq_model_config else []
     return [*others, *ours, *as_options(own.tq_set)], own
@@ -53,7 +55,7 @@ def main(options: Namespace) -> int:
         if folder:
             write_report(report, folder)
         print(check_screen.remedies(report), flush=True)
-    if options.compare and add_comparison(report, inputs, commands, arguments):
+    if options.compare and add_comparison(report, inputs, commands, arguments, folder):
         if folder:
             write_report(report, folder)
         print(check_screen.comparison(report))

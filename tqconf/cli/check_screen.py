@@ -46,5 +46,5 @@ def remedies(report: Report) -> str:
 
 
 def comparison(report: Report) -> str:
-    *table, recommendation = str(deployment.comparison_of(report)).splitlines()
-    return "\n".join(["", *table, textwrap.fill(recommendation, WIDTH, break_on_hyphens=False)])
+    lines = str(deployment.comparison_of(report)).splitlines()
+    return "\n".join(["", *(textwrap.fill(line, WIDTH, break_on_hyphens=False) for line in lines)])

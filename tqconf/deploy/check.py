@@ -82,12 +82,14 @@ def add_remedies(report: Report, inputs: DeploymentInputs, commands: Commands, a
         report.deployment.diff = describe_change(inputs.launch, applied(inputs.launch.recipe, ranked[0]))
 
 
-def add_comparison(report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str]) -> bool:
+def add_comparison(
+    report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str], folder: Path | None
+) -> bool:
     """Compare the types of cache, and tell whether that was possible. If not, the report already says why."""
     assert report.deployment
-    if any(why_it_cannot_be_checked(inputs, commands, is_changed=True)):
+    if report.problems or any(why_it_cannot_be_checked(inputs, commands, is_changed=True)):
         return False
-    report.deployment.comparison = compare_cache_types(inputs, arguments)
+    report.deployment.comparison = compare_cache_types(inputs, arguments, folder)
     return True
 
 

@@ -86,7 +86,7 @@ def _read_passage(client: Client, passage: Passage, offered: set[str]) -> dict[i
         # Some releases of vLLM refuse a bias under speculation.
         forcing = {"allowed_token_ids": [token]} if "allowed_token_ids" in offered else {"logit_bias": {token: 100}}
         own = {"prompt": passage.tokens[:at], "cache_prompt": at > places[0]}  # nothing is left of earlier runs
-        (answer,) = client.completion_events(body | forcing | own)
+        (answer,) = client.events_of(body | forcing | own, passage.tokens[:at])
         with openai_format():
             steps = _steps(answer["choices"][0].get("logprobs") or {})
             odds = [_likeliest(top, is_control=client.transport.is_control) for _, top in steps]

@@ -39,7 +39,8 @@ class DeployedModel:
     source: str  # in words
     weight_bits: int
     is_own: bool = False  # whether the config is from the model's own files
-    weights: WeightBytes | None = None  # if those are at hand
+    weights: WeightBytes | None = None  # if their sizes are at hand
+    files: Path | None = None  # its GGUF or its folder, if the weights are on this machine
 
     @property
     def head_dim(self) -> int:
@@ -134,11 +135,14 @@ def _config_file(name: str, launch: Launch, given: Path | None) -> Path | None:
     return own
 
 
-def _weights_beside(config: Path, name: str) -> WeightBytes | None:
+def _weights_beside(config: Path, name: str) -> tuple[WeightBytes | None, Path | None]:
+    """Return the size of the weights that go with a config, and where they are on this machine."""
     if config.suffix.lower() == ".gguf":
-        return weights_of_gguf(config)
-    is_downloaded = config.is_relative_to(CACHE / "hub")  # into a folder that is named after its commit
-    return weights_in(name, revision=config.parent.name) if is_downloaded else weights_in(config.parent)
+        return weights_of_gguf(config), config
+    if config.is_relative_to(CACHE / "hub"):  # it was downloaded into a folder that is named after its commit
+        return weights_in(name, revision=config.parent.name), None
+    weights = weights_in(config.parent)
+    return weights, config.parent if weights else None
 
 
 def _bits_named_in(text: str) -> int:
@@ -173,8 +177,8 @@ def find_model(launch: Launch, config_file: Path | None) -> DeployedModel | None
         config = _read_gguf(path) if path.suffix.lower() == ".gguf" else _read_config(path)
         if not _has_attention_heads(config):
             raise BadInput(f"{path} does not give the number and the size of the model's attention heads")
-        source, weights = f"{name}, with the shape in {path}", _weights_beside(path, name)
-        return DeployedModel(config, source, _weight_bits(config, flag), is_own=True, weights=weights)
+        source, (weights, files) = f"{name}, with the shape in {path}", _weights_beside(path, name)
+        return DeployedModel(config, source, _weight_bits(config, flag), is_own=True, weights=weights, files=files)
     entry = recipe.geometry or model_named_in(name)
     if entry and (published := published_config(entry)):
         bits = _bits_named_in(f"{Path(name).name} {flag}")

@@ -1,11 +1,10 @@
 """What every format tells of a deployment that `tqconf check` has judged, beside its faults."""
 
 from collections.abc import Iterable
-from itertools import zip_longest
 from textwrap import shorten
 
 from tqconf.report.causes import counted
-from tqconf.report.model import CacheRow, FitFact, Remedy, Report, Result
+from tqconf.report.model import CacheCost, CacheRow, FitFact, Remedy, Report, Result
 from tqconf.spec.catalog import faults
 from tqconf.spec.deployment import Limits
 
@@ -13,6 +12,7 @@ LIMITS = (
     "The verdict is on how the build handles the cache with these settings. No weight is read, so it says nothing of "
     "the checkpoint's quality or speed, which --compare measures"
 )
+COLUMNS = ["cache", "starts", "KiB a token", "longest context", "KL", "same top", "perplexity", "tokens/s", "when deep"]
 
 
 def _fact(report: Report, name: str) -> str:
@@ -85,20 +85,32 @@ def remedies_of(report: Report) -> str | None:
 
 
 def _cells(row: CacheRow) -> list[str]:
-    sizes = [f"{row.token_bytes / 1024:.1f}" if row.token_bytes else "", f"{row.longest_context or 0:,}"]
-    return [row.name, row.starts, *(sizes if row.longest_context is not None else sizes[:1])]
+    cost = row.cost or CacheCost()
+    figures = [
+        (row.token_bytes and row.token_bytes / 1024, ".1f"),
+        (row.longest_context, ","),
+        (cost.kl, ".2g"),
+        (cost.same_top, ".1%"),
+        (cost.perplexity_loss, "+.1%"),
+        (cost.shallow_speed, ".0f"),
+        (cost.deep_speed, ".0f"),
+    ]
+    return [row.name, row.starts, *("" if figure is None else format(figure, form) for figure, form in figures)]
+
+
+def _remark(row: CacheRow) -> str:
+    """Return what a row's figures do not tell. That a context is too long shows in the figures."""
+    return row.cost.remark if row.cost else row.why if row.token_bytes is None else ""
 
 
 def comparison_of(report: Report) -> str | None:
     """Return the table of cache types, the reasons why some do not start, and the recommendation."""
     if not (comparison := report.deployment and report.deployment.comparison):
         return None
-    table = [["cache", "starts", "KiB for a token", "longest context"], *map(_cells, comparison.rows)]
-    widths = [max(map(len, column)) for column in zip_longest(*table, fillvalue="")]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))])
-        for name, *cells in table
-    ]
-    unplanned = [f"{row.name}: {shorten(row.why, 200)}" for row in comparison.rows if row.token_bytes is None]
+    names, *columns = zip(COLUMNS, *map(_cells, comparison.rows), strict=True)
+    padded = [[name.ljust(max(map(len, names))) for name in names]]
+    padded += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns if any(column[1:])]
+    table = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    remarks = [f"{row.name}: {shorten(_remark(row), 300)}" for row in comparison.rows if _remark(row)]
     title = "Each type of cache, with your other settings. Contexts are estimated:"
-    return "\n".join([title, *lines, *unplanned, "", comparison.recommendation])
+    return "\n".join([title, *table, "", *remarks, comparison.how_measured, "", comparison.recommendation])

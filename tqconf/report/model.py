@@ -129,6 +129,19 @@ class Remedy:
 
 
 @dataclass
+class CacheCost:
+    """What one type of cache costs the real model, at decode steps. A figure that could not be taken is None."""
+
+    kl: float | None = None
+    same_top: float | None = None
+    perplexity_loss: float | None = None
+    shallow_speed: float | None = None  # tokens per second
+    deep_speed: float | None = None
+    is_unusable: bool = False  # it loses more quality than the limit allows, or its server failed
+    remark: str = ""  # why, or why a figure is missing
+
+
+@dataclass
 class CacheRow:
     """What a deployment would get from one type of cache."""
 
@@ -138,13 +151,14 @@ class CacheRow:
     why: str = ""  # unless it starts
     token_bytes: int | None = None
     longest_context: int | None = None
-    loses_too_much: bool = False
+    cost: CacheCost | None = None  # if the real model was served with it
 
 
 @dataclass
 class CacheComparison:
     rows: list[CacheRow]
     recommendation: str
+    how_measured: str  # or why quality and speed were not
 
 
 @dataclass
