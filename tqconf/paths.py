@@ -18,3 +18,9 @@ def _cache() -> Path:
 
 
 CACHE = _cache()
+OWN_CASES_FILE = "tqconf.yaml"  # marks a folder that has a user's own cases
+
+
+def own_folder_of(path: Path) -> Path | None:
+    """Return the folder of own cases that a path is in, or that it is."""
+    return next((folder for folder in (path, *path.parents) if os.path.isfile(folder / OWN_CASES_FILE)), None)

@@ -7,12 +7,11 @@ import pytest
 from tqconf.e2e.bursts import assert_right_in_bursts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import NotApplicable
-from tqconf.plugin.markers import judges_deployments, needs, requirement
-from tqconf.spec.needs import MinContext, Need
+from tqconf.plugin.markers import judges_deployments, needs_traffic, requirement
 from tqconf.traffic.findings import OF_THE_API_ALONE, Aspect
 from tqconf.traffic.judge import Traffic
 
-pytestmark = needs(Need.CANARY, Need.DICE, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024))
+pytestmark = needs_traffic
 ANSWERS = [Aspect.TOKENS, Aspect.STREAM, Aspect.STATE, Aspect.ONE_TOKEN_PROMPT]
 FIELDS = [Aspect.ENDING, Aspect.SAMPLING, Aspect.PENALTIES, Aspect.BIAS, Aspect.GRAMMAR, Aspect.LOGPROBS]
 BOOKKEEPING = [

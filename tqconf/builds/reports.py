@@ -18,7 +18,7 @@ from tqconf.builds.installing import (
     state_of_environment,
 )
 from tqconf.machine.gpus import visible_gpus
-from tqconf.paths import FIXTURES, SUITES
+from tqconf.paths import FIXTURES, SUITES, own_folder_of
 from tqconf.report.files import read_report
 from tqconf.report.model import Report
 from tqconf.runner.runs import run_cases
@@ -31,9 +31,10 @@ def _inputs(python: str, change: str | None, arguments: list[str]) -> str:
     """Return a digest of all that a verdict depends on: the environment, the suite, the options and the GPUs."""
     named = [Path(word.partition("=")[2] or word) for word in arguments]
     files = [path / "report.json" if path.is_dir() else path for path in named if os.path.exists(path)]
+    own_cases = filter(None, (own_folder_of(Path(word.partition("::")[0]).resolve()) for word in arguments))
     variables = sorted(item for item in os.environ.items() if not _OF_THE_SESSION.fullmatch(item[0]))
     gpus = [(gpu.uuid, gpu.name, gpu.driver) for gpu in visible_gpus()]
-    suite = state_of(*SUITE_PACKAGES, SUITES, FIXTURES, *files)
+    suite = state_of(*SUITE_PACKAGES, SUITES, FIXTURES, *files, *own_cases)
     return digest(python, state_of_environment(python), change, arguments, variables, gpus, suite)
 
 

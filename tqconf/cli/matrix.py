@@ -54,7 +54,7 @@ def main(options: Namespace) -> int:
                 print(f"tqconf: {name}: {error}", file=sys.stderr)
     print(_table(reports))
     scopes = {(report.scope.target, report.scope.emulated) for report in reports.values() if report and report.results}
-    partial = [name for name, report in reports.items() if report and (report.scope.deselected or report.scope.paths)]
+    partial = [name for name, report in reports.items() if report and report.scope.is_narrowed]
     if partial:
         print(f"\nOnly some cases were selected for {', '.join(partial)}, so there may be faults that have no row.")
     print("\n" + ", ".join(f"For {target}{', emulated' if emulated else ''}." for target, emulated in scopes))

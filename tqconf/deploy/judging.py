@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tqconf.recipes.variants import Variant, name_of
 from tqconf.report.model import NOT_JUDGED, Report, Result, shows_quantization
-from tqconf.runner.progress import VERBOSE, progress
+from tqconf.runner.progress import progress
 from tqconf.runner.runs import run_cases
 
 JUDGING_CASES = ["--tq-marked=judges_deployments", "--tq-marked=for_deployments"]
@@ -59,7 +59,7 @@ class VariantResults:
 
 def run_with_progress(title: str, arguments: Sequence[str], folder: Path | None = None) -> Report:
     with progress(title) as output:
-        return run_cases([*arguments, *VERBOSE], folder, output=output)
+        return run_cases(arguments, folder, output=output)
 
 
 def judge(

@@ -1,16 +1,15 @@
-"""The pytest plugin: options, markers, and putting a run together. It does nothing unless `suites/` is run."""
+"""The pytest plugin: options, markers, and putting a run together. It does nothing unless cases are run."""
 
 import os
 import pickle
 import re
 import sys
 from collections.abc import Generator
-from pathlib import Path
 
 import pytest
 
 from tqconf.outcomes.errors import HarnessError
-from tqconf.paths import ROOT, SUITES
+from tqconf.plugin.case_folders import CASE_FOLDERS, CaseFolders
 from tqconf.plugin.collecting import Collector
 from tqconf.plugin.markers import INTERNAL_MARKERS
 from tqconf.plugin.options import RunOptions, add_options
@@ -56,17 +55,15 @@ def pytest_cmdline_main() -> Generator[None, int, int]:
         return EXIT_CODES["incomplete"]
 
 
-def _runs_suites(config: pytest.Config) -> bool:
-    """Tell whether the arguments name conformance cases, and make their ids work from any folder."""
-    if config.args_source is not pytest.Config.ArgsSource.ARGS:
-        config.args = ["suites"]
-    config.args = [str(ROOT / arg) if Path(arg).parts[:1] == ("suites",) else arg for arg in config.args]
-    paths = [(config.invocation_params.dir / arg.partition("::")[0]).resolve() for arg in config.args]
-    config.args = [str(SUITES) if path == ROOT else arg for arg, path in zip(config.args, paths, strict=True)]
-    outside = [path for path in paths if path != ROOT and not path.is_relative_to(SUITES)]
-    if outside and (len(outside) < len(paths) or config.getoption("noconftest")):
-        raise pytest.UsageError(f"{outside[0]} is not a conformance case: their ids start with suites/")
-    return not outside
+def _runs_cases(config: pytest.Config) -> bool:
+    """Tell whether the arguments name conformance cases, and load the user's own folders of them."""
+    try:
+        if folders := CaseFolders.of(config):
+            folders.load(config)
+            config.stash[CASE_FOLDERS] = folders
+    except BadInput as error:
+        raise pytest.UsageError(str(error)) from None
+    return folders is not None
 
 
 def _start(config: pytest.Config) -> Run:
@@ -90,7 +87,7 @@ def _start(config: pytest.Config) -> Run:
 def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in (MARKERS | INTERNAL_MARKERS).items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    if config.getoption("help") or config.getoption("markers") or not _runs_suites(config):
+    if config.getoption("help") or config.getoption("markers") or not _runs_cases(config):
         return
 
     redact_terminal()

@@ -2,21 +2,25 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from reference_kernels.formats import PRESETS
-from tqconf.paths import ROOT, SUITES
-from tqconf.plugin.markers import child_process_of, needs_of, parameters_of, presets_of, requirement_of, server_of
-from tqconf.plugin.options import named_paths
-from tqconf.plugin.ordering import groups_of, place_of
+from tqconf.plugin.case_folders import CASE_FOLDERS, id_of, is_own, module_of
+from tqconf.plugin.markers import needs_of, parameters_of, presets_of, requirement_of, server_of
+from tqconf.plugin.ordering import groups_of, place_of, shows_a_known_fault
 from tqconf.plugin.state import Collected, Run
-from tqconf.report.model import is_under
+from tqconf.report.model import SAVED_SUFFIX, is_under, layer_of
+from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.architectures import TARGETS
-from tqconf.spec.catalog import faults, requirements
+from tqconf.spec.catalog import requirements
+from tqconf.spec.deployment import Deployment
 from tqconf.spec.needs import OF_THE_SUBJECT, MinContext, Need, unmet
 from tqconf.subjects import load_subject, needs_met_by, own_presets
+from tqconf.text.bad_input import BadInput
+from tqconf.traffic.schedule import SavedFailure
 
 
 def _spell(value: object) -> str:
@@ -35,16 +39,27 @@ def _without_presets(names: Sequence[str], rows: list[Any]) -> tuple[list[str], 
     return [names[column] for column in kept], list(shortened.values())
 
 
-def _shows_a_known_fault(item: pytest.Item) -> bool:
-    """Tell whether this is a known fault's smallest case, and one that needs neither a server nor a second process."""
-    cases = {f"suites/{fault.case}" for fault in faults().values() if fault.seen_as and not fault.target}
-    return item.nodeid in cases and not (server_of(item) or child_process_of(item))
+def _server_of_saved_failure(file: Path, servers: list[ServerSpec]) -> list[ServerSpec]:
+    """Return the server on which a saved failure of traffic was found, if the run has it."""
+    if not file.name.endswith(SAVED_SUFFIX):
+        return []
+    try:
+        name = SavedFailure.read(file).parameter("server")
+    except BadInput as error:
+        raise pytest.Collector.CollectError(str(error)) from None
+    return [server for server in servers if server.name == name]
 
 
 class Collector:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._made: dict[str, pytest.Item] = {}  # every case that pytest made, whatever dropped it later
+
+    def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> pytest.Module:
+        return module_of(module_path, parent)
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Module | None:
+        return module_of(file_path, parent) if file_path.name.endswith(SAVED_SUFFIX) else None
 
     def pytest_make_parametrize_id(self, val: object, argname: str) -> str:
         return f"{argname}={_spell(val)}"
@@ -70,9 +85,12 @@ class Collector:
             metafunc.parametrize(*table.args)
         if "served" in metafunc.fixturenames:
             servers = [s for s in self._run.servers if s.only_for in (None, *needs)]
+            its_own = _server_of_saved_failure(metafunc.definition.path, self._run.servers)
+            servers = its_own or servers
             suited = [s for s in servers if not unmet(needs, {*OF_THE_SUBJECT, *s.meets}, s.settings.context)]
+            slow = () if its_own else pytest.mark.slow
             params = [
-                pytest.param(spec, id=f"server={spec.name}", marks=pytest.mark.slow if spec.slow else ())
+                pytest.param(spec, id=f"server={spec.name}", marks=slow if spec.slow else ())
                 for spec in suited or self._run.servers[:1]  # if none suits, one stands in, to be listed as left out
             ]
             metafunc.parametrize("served", params, indirect=True)
@@ -91,11 +109,11 @@ class Collector:
         if run.only_marked:
             if server and not server.settings.cache and requirements()[requirement_of(item)].shows_quantization:
                 return False  # this variant has turned the quantized cache off
-            if any(one.is_turboquant for one in run.deployments) and _shows_a_known_fault(item):
+            if any(one.is_turboquant for one in run.deployments) and shows_a_known_fault(item):
                 item.add_marker("shows_a_known_fault")
             if not any(map(item.get_closest_marker, run.only_marked)):
                 return False
-        if (deployment := parameters_of(item).get("deployment")) and not deployment.is_turboquant:
+        if isinstance(deployment := parameters_of(item).get("deployment"), Deployment) and not deployment.is_turboquant:
             return bool(item.get_closest_marker("starts_a_deployment"))  # the others know only TurboQuant's bytes
         if item.get_closest_marker("for_deployments"):
             return bool(run.has_deployment or run.only_marked) if server else bool(run.deployments)
@@ -104,23 +122,25 @@ class Collector:
 
     def _cases_named(self, session: pytest.Session) -> list[pytest.Item]:
         """Return all cases that the arguments name, also from files that --ignore or --lf kept pytest from reading."""
-        paths = named_paths(session.config)
+        folders = session.config.stash[CASE_FOLDERS]
+        paths = folders.named
         read = {item.path for item in self._made.values()}
-        for file in sorted(set(SUITES.glob("*/test_*.py")) - read):
-            if is_under(str(file.relative_to(ROOT)), [path.partition("::")[0] for path in paths]):
+        for file in folders.files():
+            if file not in read and is_under(id_of(file), [path.partition("::")[0] for path in paths]):
                 with suppress(pytest.Collector.CollectError):  # which has been reported already
-                    pytest.Module.from_parent(session, path=file).collect()
+                    module_of(file, session).collect()
         return [item for item in self._made.values() if is_under(item.nodeid, paths)]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Add the markers that `-m` selects by. Every case gates every architecture; the target decides how it runs."""
-        for marker in (item.path.parent.name, *TARGETS, *(["gpu"] if Need.GPU in needs_of(item) else [])):
+        for marker in (layer_of(item.nodeid), *TARGETS, *(["gpu"] if Need.GPU in needs_of(item) else [])):
             item.add_marker(marker)
 
     def _unmet_needs(self, item: pytest.Item) -> list[Need | MinContext]:
         server = server_of(item)
         met = needs_met_by(self._run.target) | (server.meets if server else set())
-        if server and server.is_emulated and Need.TRAFFIC in needs_of(item):  # no other case suits a symbolic model
+        # Of the suite's served cases, the others are about kernels, which a symbolic model does not run.
+        if server and server.is_emulated and (Need.TRAFFIC in needs_of(item) or is_own(item)):
             met.add(Need.E2E)
         return unmet(needs_of(item), met, server.settings.context if server else None)
 

@@ -13,7 +13,8 @@ from tqconf.machine.gpus import lock_gpu
 from tqconf.outcomes.watchdog import deadline
 from tqconf.plugin.markers import child_process_of, is_timed, presets_of, server_of
 from tqconf.plugin.options import path_option
-from tqconf.plugin.serving import Serving, say
+from tqconf.plugin.progress import say
+from tqconf.plugin.serving import Serving
 from tqconf.plugin.state import RUN, Run
 from tqconf.report.model import SAVED_TRAFFIC
 from tqconf.servers.engines.base import Recipe

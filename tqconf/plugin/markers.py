@@ -7,6 +7,8 @@ import pytest
 
 from reference_kernels.formats import DEFAULT_PRESET
 from tqconf.e2e.control_record import UpcomingCase
+from tqconf.paths import OWN_CASES_FILE
+from tqconf.report.model import layer_of
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.catalog import requirements
 from tqconf.spec.needs import OF_THE_SUBJECT, MinContext, Need
@@ -35,11 +37,14 @@ for_deployments = pytest.mark.for_deployments
 starts_a_deployment = pytest.mark.starts_a_deployment
 fits_a_deployment = pytest.mark.fits_a_deployment
 ranks_variants = pytest.mark.ranks_variants
+needs_traffic = pytest.mark.needs(
+    Need.CANARY, Need.DICE, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)
+)
 
 
 def requirement(id: str) -> pytest.MarkDecorator:
     """Cite the one requirement that a case tests."""
-    return pytest.mark.requirement(requirements()[id].id)
+    return pytest.mark.requirement(id)
 
 
 def needs(*needed: Need | MinContext) -> pytest.MarkDecorator:
@@ -80,8 +85,13 @@ def child_process_of(item: pytest.Item) -> str | None:
 
 
 def requirement_of(item: pytest.Item) -> str:
-    (marker,) = item.iter_markers("requirement")
-    return str(marker.args[0])
+    cited = [str(marker.args[0]) for marker in item.iter_markers("requirement")]
+    if len(cited) != 1 or cited[0] not in requirements():
+        raise pytest.UsageError(
+            f"{item.nodeid} cites {' and '.join(cited) or 'nothing'}, but has to cite one requirement: "
+            f"write @requirement(ID), with an id of docs/requirements.md or of your {OWN_CASES_FILE}"
+        )
+    return cited[0]
 
 
 def needs_of(item: pytest.Item) -> list[Need | MinContext]:
@@ -89,7 +99,7 @@ def needs_of(item: pytest.Item) -> list[Need | MinContext]:
     listed = [need for marker in reversed(list(item.iter_markers("needs"))) for need in marker.args]
     if unknown := [need for need in listed if not isinstance(need, (Need, MinContext))]:
         raise TypeError(f"{item.name} needs {unknown[0]!r}, which is neither a Need nor a MinContext")
-    listed.append(Need[item.path.parent.name.upper()])
+    listed.append(Need[layer_of(item.nodeid).upper()])
     return [*(need for need in OF_THE_SUBJECT if need in listed), *(n for n in listed if n not in OF_THE_SUBJECT)]
 
 

@@ -13,7 +13,6 @@ import pytest
 from tqconf.e2e.built_in import built_in_servers, built_in_without_a_gpu
 from tqconf.machine.gpus import GIB, Gpu, choose_gpus, gpus_with_room
 from tqconf.outcomes.errors import HarnessError
-from tqconf.paths import ROOT
 from tqconf.plugin.launch_file import LaunchFile
 from tqconf.plugin.ordering import runs_alone
 from tqconf.plugin.selection import parse_selection
@@ -77,13 +76,6 @@ def add_options(parser: pytest.Parser) -> None:
 def path_option(config: pytest.Config, name: str) -> Path | None:
     option = config.getoption(name)
     return config.invocation_params.dir / Path(option).expanduser() if option else None
-
-
-def named_paths(config: pytest.Config) -> list[str]:
-    """Return the folders, files and cases that the arguments name, as case ids spell them. Empty is all."""
-    named = [argument.partition("::") for argument in config.args]
-    paths = [f"{Path(file).resolve().relative_to(ROOT)}{colons}{case}" for file, colons, case in named]
-    return [] if "suites" in paths else paths
 
 
 class RunOptions:
@@ -238,6 +230,8 @@ class RunOptions:
             variants = self._variants.items()
             run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
         run.text = self._text
+        if cache := getattr(self._config, "cache", None):
+            run.failed_last = set(cache.get("cache/lastfailed", {}))
         run.has_deployment = bool(self._option.tq_deployment)
         run.only_marked = tuple(self._option.tq_marked)
         if self._option.tq_change or run.has_deployment:

@@ -15,6 +15,7 @@ from tqconf.plugin.state import Run
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.server_spec import ServerSpec
+from tqconf.spec.catalog import faults
 from tqconf.spec.needs import Need
 
 _SERVED = "served"
@@ -48,6 +49,12 @@ def _plans(item: pytest.Item) -> bool:
     return "deployment" in parameters_of(item) and child_process_of(item) == "subject_process"
 
 
+def shows_a_known_fault(item: pytest.Item) -> bool:
+    """Tell whether this is a known fault's smallest case, and one that needs neither a server nor a second process."""
+    cases = {f"suites/{fault.case}" for fault in faults().values() if fault.seen_as and not fault.target}
+    return item.nodeid in cases and not (server_of(item) or child_process_of(item))
+
+
 def _group_of(item: pytest.Item) -> str | None:
     return _SERVED if server_of(item) or item.get_closest_marker("large") or _plans(item) else child_process_of(item)
 
@@ -76,14 +83,15 @@ def servers_wanted(items: Sequence[pytest.Item]) -> list[ServerSpec]:
 
 
 def place_of(item: pytest.Item, run: Run) -> tuple[object, ...]:
-    """Return a key to sort the cases by: served cases, large ones, each other group, the rest, and timed ones last."""
+    """Return a key to sort by: served cases, large ones, likely failures, each group, the rest, timed ones."""
     timed = is_timed(item)
     server = server_of(item)
     if _plans(item):
         return -1, not item.get_closest_marker("starts_a_deployment")
     if server is None:
         group = _group_of(item)
-        return 1, group != _SERVED, group is None, group or "", timed
+        may_well_fail = not (group or timed) and (item.nodeid in run.failed_last or shows_a_known_fault(item))
+        return 1, group != _SERVED, not may_well_fail, group is None, group or "", timed
     # Each server's cases go together, since it may have to make room for the next. A real model does for its control.
     compares = timed or not {Need.CONTROL, Need.CACHE_EVIDENCE}.isdisjoint(needs_of(item))
     return 0, run.servers.index(server), compares and server.control is not None and not server.canary

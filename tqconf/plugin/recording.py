@@ -3,9 +3,11 @@
 import math
 import shutil
 import tempfile
+import traceback
 from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,6 +17,8 @@ from tqconf.e2e.logits import NoLogprobs
 from tqconf.outcomes.blame import NOT_TURBOQUANT
 from tqconf.outcomes.errors import HarnessError, Inconclusive, NotApplicable, Refused, Violation, describe
 from tqconf.outcomes.measurements import Notes, take_notes
+from tqconf.paths import PACKAGE
+from tqconf.plugin.case_folders import is_own
 from tqconf.plugin.markers import server_of, variant_of
 from tqconf.plugin.state import Run
 from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
@@ -46,6 +50,15 @@ def _unless_the_machines(error: BaseException | None) -> BaseException | None:
     if isinstance(error, Violation) and (full := _full_disk()):
         return HarnessError(f"{full} The case ended with: {error}")
     return error
+
+
+def _as_violation(error: BaseException | None) -> BaseException | None:
+    """Let the `assert` of a user's own case fail it. One within the harness stays an error of the harness."""
+    if isinstance(error, Violation) or not isinstance(error, (AssertionError, pytest.fail.Exception)):
+        return error
+    if Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(PACKAGE):
+        return error
+    return Violation("assertion", str(error) or "an assert of the case failed")
 
 
 def result_of(run: Run, case: str, error: BaseException | None, notes: Notes, engine: str | None = None) -> Result:
@@ -130,6 +143,8 @@ class Recorder:
             server = server_of(item)
             engine = (server.engine and server.engine.owned_by) or "unknown" if server else None
             error = call.excinfo.value if call.excinfo else None
+            if call.when == "call" and is_own(item):
+                error = _as_violation(error)
             result = result_of(self._run, item.nodeid, error, take_notes(), engine)
             result.variant = variant_of(item)
             result.seconds = round(call.duration, 2)

@@ -12,6 +12,7 @@ import pytest
 
 from tqconf.outcomes.errors import HarnessError
 from tqconf.plugin.options import RunOptions, path_option
+from tqconf.plugin.progress import Progress
 from tqconf.plugin.scope import add_target, empty_report
 from tqconf.plugin.state import Run
 from tqconf.recipes.variants import UNCHANGED
@@ -68,6 +69,7 @@ class Reporter:
             if signal.getsignal(ending) != signal.SIG_IGN:
                 signal.signal(ending, self._interrupt)
         self._config.pluginmanager.register(self)
+        self._config.pluginmanager.register(Progress(self._config, run))
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """End the run. While it stops its servers and writes its report, only another Ctrl-C cuts that short."""

@@ -9,7 +9,8 @@ import pytest
 
 from tqconf import __version__
 from tqconf.machine.environment import tuning_variables
-from tqconf.plugin.options import RunOptions, named_paths
+from tqconf.plugin.case_folders import CASE_FOLDERS
+from tqconf.plugin.options import RunOptions
 from tqconf.plugin.state import Run
 from tqconf.recipes.launch_files.recipe_yaml import DEFAULT_LAUNCH
 from tqconf.report.identity import identity_of
@@ -61,7 +62,8 @@ def empty_report(config: pytest.Config, options: RunOptions) -> Report:
         selection=" ".join(_spelled(config, _SELECTING | _DROPPING_UNSEEN)),
         seed=option.tq_seed,
         rerun_options=[*rerun, "-m", f"sm{options.arch}"] if options.arch else rerun,
-        paths=named_paths(config),
+        paths=config.stash[CASE_FOLDERS].named,
+        own_folders=config.stash[CASE_FOLDERS].as_typed(),
         narrowed_by=[words.split()[0] for words in _spelled(config, _DROPPING_UNSEEN)],
     )
     subject = {"name": options.subject} | ({"url": option.tq_server} if option.tq_server else {})

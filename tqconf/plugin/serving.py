@@ -1,8 +1,7 @@
 """Give the served cases the servers that the suite starts, and stop those after the last such case."""
 
-import sys
 from collections.abc import Generator
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,18 +13,12 @@ from tqconf.outcomes.errors import HarnessError, Refused, Violation
 from tqconf.outcomes.measurements import take_notes
 from tqconf.plugin.markers import parameters_of, server_of
 from tqconf.plugin.ordering import other_processes, servers_wanted
+from tqconf.plugin.progress import say
 from tqconf.plugin.state import Run
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.launcher import Launcher
 from tqconf.servers.memory_budget import MemoryBudget
 from tqconf.servers.pool import ServerPool
-
-
-def say(config: pytest.Config, line: str) -> None:
-    """Show a line at once, while pytest captures what a case prints."""
-    capture = config.pluginmanager.getplugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else nullcontext():
-        print(f"\ntqconf: {line}", end="", file=sys.stderr, flush=True)
 
 
 class Serving:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tqconf.report.files import remove_report, report_file
-from tqconf.report.model import SAVED_TRAFFIC
+from tqconf.report.model import SAVED_SUFFIX, SAVED_TRAFFIC
 
 
 def remove_earlier_report(arguments: Sequence[str]) -> None:
@@ -28,7 +28,7 @@ def remove_earlier_report(arguments: Sequence[str]) -> None:
         return
     remove_report(named.tq_report)
     with suppress(OSError):
-        saved = [] if named.tq_replay else named.tq_report.glob(f"{SAVED_TRAFFIC}/*.traffic.json")
+        saved = [] if named.tq_replay else named.tq_report.glob(f"{SAVED_TRAFFIC}/*{SAVED_SUFFIX}")
         for file in [*named.tq_report.glob("logs/[0-9]*-*.log"), *saved, *filter(None, [named.junitxml])]:
             if file.is_file():
                 file.unlink()

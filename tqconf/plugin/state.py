@@ -41,6 +41,7 @@ class Run:
     deployments: list[Deployment] = field(default_factory=list)
     has_deployment: bool = False  # also true for an engine that only requests reach, which has no `deployments`
     only_marked: tuple[str, ...] = ()  # a command's run has only the cases with one of these markers
+    failed_last: set[str] = field(default_factory=set)  # the ids that pytest has kept of earlier runs
     settled: Settled | None = None  # for a deployment, and for the variants of a search
     collected: Collected = field(default_factory=Collected)
     subject: dict[str, str] = field(default_factory=dict)  # what the subject says of itself, once it is loaded

@@ -14,6 +14,8 @@ EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 BAD_USAGE = 2
 Quantization = Literal["shown", "assumed", "not selected", "not shown"]
 SAVED_TRAFFIC = "traffic"  # the folder of a report that has the shrunk failures, and the fact that names a case's file
+SAVED_SUFFIX = ".traffic.json"
+LAYERS = ("kernels", "engine", "e2e")
 NOT_JUDGED = "not-judged"  # the symptom of an `error` whose case ran, but could not decide
 NOT_APPLICABLE = "not-applicable"  # and of an `unsupported` whose subject lacks what the case is about
 DOES_NOT_START = "does-not-start"  # the symptom of a deployment that the build refuses, or that does not fit its GPU
@@ -31,12 +33,14 @@ class FitFact:
 
 
 def is_under(case: str, paths: list[str]) -> bool:
-    """Tell whether a case lies under one of these folders, files or cases. No paths stand for all."""
-    return not paths or any(re.match(rf"{re.escape(path)}(/|::|\[|$)", case) for path in paths)
+    """Tell whether a case lies under one of these folders, files or cases. No paths stand for all of the suite's."""
+    return any(re.match(rf"{re.escape(path)}(/|::|\[|$)", case) for path in paths or ["suites"])
 
 
 def layer_of(case: str) -> str:
-    return case.removeprefix("suites/").partition("/")[0]
+    """Return the second part of a case's path, as in `suites/kernels/`. A saved failure of traffic may lie anywhere."""
+    path = case.partition("::")[0]
+    return "e2e" if path.endswith(SAVED_SUFFIX) else path.partition("/")[2].partition("/")[0]
 
 
 @dataclass
@@ -103,6 +107,12 @@ class Scope:
     quantization: Quantization | None = None  # of a served model's cache
     unmet_needs: dict[str, list[str]] = field(default_factory=dict)  # case id: the names of the needs that left it out
     also_excused: list[str] = field(default_factory=list)  # more such names, for when this report is a baseline
+    own_folders: dict[str, str] = field(default_factory=dict)  # the path of each folder of the user's cases, by name
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether the arguments have left out some of the suite's cases."""
+        return bool(self.deselected) or not is_under("suites", self.paths)
 
     def selects(self, case: str) -> bool:
         return is_under(case, self.paths) and case not in self.not_selected

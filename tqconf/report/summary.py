@@ -17,6 +17,7 @@ from tqconf.report.model import (
     Result,
     Scope,
     Verdict,
+    is_under,
     layer_of,
 )
 
@@ -58,7 +59,8 @@ def short(case: str) -> str:
 def rerun_command(result: Result, scope: Scope) -> str:
     if (saved := result.facts.get(SAVED_TRAFFIC)) and os.path.isfile(saved):
         return shlex.join(["tqconf", "repro", saved, "--", *scope.rerun_options])
-    return shlex.join(["tqconf", "run", *scope.rerun_options, result.id])
+    folder, slash, rest = result.id.partition("/")
+    return shlex.join(["tqconf", "run", *scope.rerun_options, scope.own_folders.get(folder, folder) + slash + rest])
 
 
 def _paragraph(title: str, fields: dict[str, str]) -> str:
@@ -201,7 +203,7 @@ def remarks(report: Report) -> list[str]:
         lines.append(f"untested on the canary: {', '.join(scope.untested)}")
     if scope.deselected:
         lines.append(f"not selected: {scope.deselected} cases" + (f", by {scope.selection}" if scope.selection else ""))
-    if scope.paths:
+    if not is_under("suites", scope.paths):
         lines.append(f"not selected: all but {' '.join(scope.paths)}")
     if found := report.baseline:
         unselected = f"; {found.not_selected} of its cases were not selected" if found.not_selected else ""

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from tqconf.machine.gpus import visible_gpus
+from tqconf.paths import own_folder_of
 from tqconf.spec.catalog import faults
 from tqconf.text.bad_input import BadInput
 from tqconf.traffic.schedule import SavedFailure
@@ -15,7 +16,8 @@ def case_arguments(what: str, given: list[str]) -> list[str]:
     if what.lower().endswith(".json") or os.path.isfile(what):
         return [SavedFailure.read(Path(what)).case, f"--tq-replay={Path(what).resolve()}", *given]
     if "::" in what:
-        return [what if what.startswith("suites/") else f"suites/{what}", *given]
+        is_whole = what.startswith("suites/") or own_folder_of(Path(what.partition("::")[0]).resolve())
+        return [what if is_whole else f"suites/{what}", *given]
     if (fault := faults().get(what.lower())) is None:
         close = difflib.get_close_matches(what.lower(), faults(), 1)
         raise BadInput(f"{what!r} is no fault's name and no case id" + (f"; did you mean {close[0]}?" if close else ""))

@@ -12,7 +12,7 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.outcomes.measurements import note
 from tqconf.report.causes import counted
-from tqconf.report.model import SAVED_TRAFFIC
+from tqconf.report.model import SAVED_SUFFIX, SAVED_TRAFFIC
 from tqconf.traffic.check import check
 from tqconf.traffic.schedule import SavedFailure, Schedule
 from tqconf.traffic.shrink import OutOfTime, shrink
@@ -66,7 +66,7 @@ class Explainer:
         if control_passes is not None:
             message += ", and an unquantized cache " + ("serves them rightly" if control_passes else "fails too")
         name = re.sub(r"[^\w+]+", "-", f"{served.spec.name}-{failure.aspect or violation.symptom}")
-        path = self.replayed or self.folder / f"{name}.traffic.json"
+        path = self.replayed or self.folder / f"{name}{SAVED_SUFFIX}"
         if not self.replayed:
             SavedFailure(case, violation.message, schedule).write(path)
         return replace(violation, message=message), path

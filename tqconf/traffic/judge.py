@@ -88,6 +88,12 @@ class Traffic:
         if not self.saved and (why := _why_not_applicable(trial, aspect)):
             raise NotApplicable(why)
 
+    def assert_stays_fixed(self, served: ServerUnderTest, file: Path) -> None:
+        """Replay a saved failure by itself, and judge the aspect in which it failed."""
+        saved = SavedFailure.read(file)
+        aspect = next((one for one in Aspect if str(one).lower() == saved.parameter("aspect")), None)
+        replace(self, saved=file, _explainers={})._trial_without(aspect, served, saved.case)
+
     def assert_ran_short(self, served: ServerUnderTest, case: str) -> None:
         """Show by the server's own counters that the traffic has pressed it, and list what it has left untested."""
         trial = self._trial_without(None, served, case)

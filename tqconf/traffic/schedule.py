@@ -1,6 +1,7 @@
 """A schedule of requests as plain data, and its file."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -143,6 +144,11 @@ class SavedFailure:
     case: Annotated[str, pydantic.Field(pattern=r"^suites/\S+::\S+$")]  # that failed on this schedule
     found: str
     schedule: Schedule
+
+    def parameter(self, name: str) -> str | None:
+        """Return a parameter of the case, which is its `server` or its `aspect`."""
+        found = re.search(rf"[\[-]{name}=(.*?)(-\w+=|\]$)", self.case)
+        return found[1] if found else None
 
     def write(self, path: Path) -> None:
         """Write JSON with one request on each line, so that people can read it despite the prompts."""
