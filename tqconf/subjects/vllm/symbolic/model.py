@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from tqconf.canaries import dice
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
 from tqconf.canaries.rule import Rule
-from tqconf.canaries.vocabulary import BARRED, DICE, LOGIT, POISON, RUNNERS_UP, likeness
+from tqconf.canaries.vocabulary import BARRED, DICE, LOGIT, POISON, RUNNERS_UP, SIZE, likeness
 from tqconf.subjects.vllm.symbolic.caches import Context, attend, recur, tokens_of
 
 _CHANNELS = 4  # two ids of two bytes. bfloat16 holds a byte exactly.
@@ -72,7 +72,8 @@ class SymbolicModel:
                 row[:] = BARRED
                 row[list(DICE)] = dice.logits_after(token)
             else:
-                row[RUNNERS_UP] = LOGIT * likeness()[answer % len(likeness())]  # for a grammar that forbids the answer
+                if answer < SIZE:  # for a grammar that forbids it. A link has no code of its own.
+                    row[RUNNERS_UP] = LOGIT * likeness()[answer]
                 row[answer % len(row)] = LOGIT
         return torch.from_numpy(logits).to(self._config.dtype)
 
