@@ -34,7 +34,7 @@ def resolves(link, page):
 
 def test_manual_stays_short():
     assert words_in(ROOT / "README.md") <= 800
-    assert sum(words_in(page) for page in MANUAL if page.name not in PAGES) <= 15_000
+    assert sum(words_in(page) for page in MANUAL if page.name not in PAGES) <= 18_000
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -14,7 +14,7 @@ from tqconf.deploy.recipe_checks import check_recipe
 @pytest.mark.parametrize(
     ("flags", "found"),
     [
-        ("--kv-cache-dtype turboquant_4bit", "is no preset"),
+        ("--kv-cache-dtype turboquant_4bit", "none of the usual cache types"),
         ("--kv-cache-dtype turboquant_k8v4 --enable-prefix-caching", "a block has about 2087 tokens"),
         ("--kv-cache-dtype turboquant_k8v4 -tp 2", "needs 2 GPUs"),
         ("--kv-cache-dtype turboquant_k8v4 --gpu-memory-utilization 97", "between 0 and 1"),

@@ -35,7 +35,9 @@ def test_doctor_hands_the_values_on_to_check(capsys):
 
 
 def test_runs_and_next_steps_of_a_check_keep_the_values():
-    arguments, _ = check._split_options(Namespace(file="my.sh", service=None, pytest=["--tq-set", "N=3"]))
+    arguments, _ = check._split_options(
+        Namespace(file="my.sh", service=None, compare=False, pytest=["--tq-set", "N=3"])
+    )
     commands = Commands.of("my.sh", None, ["--tq-set=N=3"], is_check=True, on_canary=False)
 
     for words in (arguments, commands.same, shlex.split(commands.real_model), shlex.split(commands.real_command)):

@@ -30,7 +30,7 @@ def test_agents_get_their_answers_and_a_damaged_stream_fails_its_own_case(tmp_pa
             "wrong-tool-stream": None,
             "not-json": "json-object-ignored",
             "role-missing": "stream-has-no-role",
-            "held-back-text-lost": "held-back-text-lost",
+            "held-back-text-lost": "start-of-a-tag-lost",
         }
         (file,) = ran.folder.glob("traffic/*tool_streams*")
         assert len(SavedFailure.read(file).schedule.requests) == 1

@@ -3,9 +3,8 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Container, Generator, Mapping
 from contextlib import nullcontext
-from statistics import median
 from textwrap import shorten
 from typing import Any
 
@@ -17,6 +16,7 @@ from tqconf.report.summary import short
 from tqconf.text.output import redacted
 
 SECONDS_BETWEEN_LINES = 10
+LEAST_KNOWN = 0.9  # of the waiting cases, for an estimate of the time that is left
 
 
 def say(config: pytest.Config, line: str) -> None:
@@ -27,16 +27,16 @@ def say(config: pytest.Config, line: str) -> None:
         print(f"{start}tqconf: {line}\n", end="", file=sys.stderr, flush=True)
 
 
-def time_left(collected: Collected, done: Mapping[str, float], earlier: Mapping[str, float], processes: int) -> str:
-    """Estimate it from the seconds that each case took in an earlier run. A new case counts as a typical one."""
-    typical = median(done.values())
-    waiting = {case: earlier.get(case, typical) for case in collected.cases if case not in done}
+def time_left(collected: Collected, done: Container[str], earlier: Mapping[str, float], processes: int) -> str | None:
+    """Estimate it from what each case took in earlier runs. Cases differ too much for any other guess."""
+    waiting = {case: earlier.get(case, 0) for case in collected.cases if case not in done}
+    if not waiting or len(waiting.keys() & earlier.keys()) < LEAST_KNOWN * len(waiting):
+        return None
     groups: Counter[str] = Counter()  # the cases of one group run one after another
     for case in waiting.keys() & collected.groups.keys():
         groups[collected.groups[case]] += round(waiting[case])
     seconds = max([sum(waiting.values()) / processes, *groups.values()])
-    amount = f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
-    return f"{'about' if waiting.keys() <= earlier.keys() else 'probably over'} {amount} left"
+    return f"about {seconds / 60:.0f} min left" if seconds >= 90 else f"about {seconds:.0f} s left"
 
 
 class Progress:
@@ -47,6 +47,7 @@ class Progress:
         self._key = f"tqconf/seconds-{run.target.kind.engine}-{'gpu' if run.target.gpu else 'cpu'}"
         self._earlier: dict[str, float] = self._cache.get(self._key, {}) if self._cache else {}
         self._seconds: dict[str, float] = {}
+        self._done: set[str] = set()
         self._failed: Counter[str] = Counter()  # by cause
         self._last_line = time.monotonic()
 
@@ -67,12 +68,17 @@ class Progress:
             if self._failed[result.cause] == 1:
                 message = shorten(redacted(result.message), 200)
                 say(self._config, f"found {result.cause} in {short(result.id)}: {message}")
+        if report.when == "teardown":
+            self._done.add(report.nodeid)
         if report.when == "teardown" and time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             collected, processes = self._run.collected, getattr(self._config.option, "numprocesses", None) or 1
-            parts = [f"{len(self._seconds)} of {len(collected.cases)} cases"]
-            parts += [f"{self._failed.total()} failed"] if self._failed else []
-            say(self._config, ", ".join([*parts, time_left(collected, self._seconds, self._earlier, processes)]))
+            parts = [
+                f"{len(self._done)} of {len(collected.cases)} cases",
+                f"{self._failed.total()} failed" if self._failed else None,
+                time_left(collected, self._done, self._earlier, processes),
+            ]
+            say(self._config, ", ".join(filter(None, parts)))
 
     def pytest_sessionfinish(self) -> None:
         if self._cache:

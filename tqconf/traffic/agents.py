@@ -14,7 +14,7 @@ from tqconf.canaries.scripts import decoy_for, script
 from tqconf.canaries.tokenizer import encode
 from tqconf.canaries.vocabulary import END_OF_TEXT, FILLERS, MUTE, WORDS, text_of
 from tqconf.traffic.profile import Profile
-from tqconf.traffic.schedule import Call, Chat, Fields, Request, Schedule, Session
+from tqconf.traffic.schedule import Chat, Fields, Request, Schedule, Session, ToolCall
 
 _CHARACTERS = "éж東🙂✓글λ語"  # of two to four bytes, and no byte is in two of them
 _TO_ESCAPE = ('"', "\\", "\n\t", "{")
@@ -75,7 +75,7 @@ class _Turn:
     thought: str  # the start of its reasoning, if it has any
     further_words: int  # of its reasoning. They decide where its end and all that follows lie in a verify step.
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     gap: str = "\n\n"  # after the reasoning. A grammar may allow none.
     forced: Sequence[str] = ()  # tokens that only a grammar makes the canary say
     options: dict[str, Any] = field(default_factory=dict)
@@ -175,15 +175,15 @@ def any_json_object(turn: _Turn) -> None:
 def call(turn: _Turn) -> None:
     unused, digits = turn.unused, turn.unused.digits
     if next(unused.tools) == "search":
-        turn.calls = [Call("search", {"query": unused.phrase(2), "limit": 10 * next(digits) + next(digits)})]
+        turn.calls = [ToolCall("search", {"query": unused.phrase(2), "limit": 10 * next(digits) + next(digits)})]
     else:  # a string that looks like a number has to stay a string
         turn.calls = [
-            Call("forecast", {"zip": str(next(digits)), "hourly": True, "days": [next(digits), next(digits)]})
+            ToolCall("forecast", {"zip": str(next(digits)), "hourly": True, "days": [next(digits), next(digits)]})
         ]
 
 
 def call_without_arguments(turn: _Turn) -> None:
-    turn.calls = [Call("now", {})]
+    turn.calls = [ToolCall("now", {})]
 
 
 def call_after_prose(turn: _Turn) -> None:

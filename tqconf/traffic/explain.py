@@ -1,5 +1,6 @@
 """Make a failure of traffic useful: shrink it, send it to the control, and save it."""
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -13,13 +14,16 @@ from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.outcomes.measurements import note
 from tqconf.report.causes import counted
 from tqconf.report.model import SAVED_SUFFIX, SAVED_TRAFFIC
+from tqconf.spec.catalog import known_fault
 from tqconf.traffic.check import check
 from tqconf.traffic.schedule import SavedFailure, Schedule
 from tqconf.traffic.shrink import OutOfTime, shrink
 from tqconf.traffic.trial import Failure, Trial
 
 SHRINKING_SECONDS = 120  # for all the failures of one server
+KNOWN_FAULT_SECONDS = 5  # a gate meets these in every run
 CONTROL_REPLAYS = 2
+REQUIREMENT = "E2E-25"  # by which a known fault of traffic is found
 
 
 @dataclass
@@ -39,29 +43,32 @@ class Explainer:
             return failure.aspect is None
         return any(finding.aspect is failure.aspect for finding in check(history, self.trial.profile))
 
-    def _shrunk(self, failure: Failure) -> Schedule:
-        end = time.monotonic() + self.seconds_left
+    def _shrunk(self, failure: Failure, seconds: float) -> Schedule:
+        start = time.monotonic()
 
         def fails(smaller: Schedule) -> bool:
             with suppress(HarnessError):
-                if time.monotonic() < end:
+                if time.monotonic() < start + seconds:
                     return self._fails(failure, self.trial.served, smaller)
             raise OutOfTime
 
         name, requests = self.trial.served.spec.name, counted(len(failure.schedule.requests), "request")
-        if self.seconds_left > 0:
+        if seconds > 0:
             self.say(f"{name} fails under traffic ({failure.violation.symptom}), and its {requests} are being shrunk")
         schedule = shrink(failure.schedule, failure.suspects, fails)
-        self.seconds_left = end - time.monotonic()
+        self.seconds_left -= time.monotonic() - start
         return schedule
 
     def _explain(self, failure: Failure, case: str) -> tuple[Violation, Path]:
         served, violation, schedule = self.trial.served, failure.violation, failure.schedule
         control_passes = None
         if served.spec.explains_failures and violation.symptom != "hang":  # each replay would take minutes
-            schedule = schedule if self.replayed else self._shrunk(failure)
-            fails = partial(self._fails, failure, schedule=schedule)
-            control_passes = served.ask_control(lambda control: not any(map(fails, [control] * CONTROL_REPLAYS)))
+            is_known = known_fault(REQUIREMENT, violation.symptom, violation.message, str(served.engine.owned_by))
+            if not self.replayed:
+                schedule = self._shrunk(failure, min(self.seconds_left, KNOWN_FAULT_SECONDS if is_known else math.inf))
+            if not is_known:  # a known fault's entry tells whether it needs a quantized cache
+                fails = partial(self._fails, failure, schedule=schedule)
+                control_passes = served.ask_control(lambda control: not any(map(fails, [control] * CONTROL_REPLAYS)))
         message = f"{violation.message}. It was seen with {counted(len(schedule.requests), 'request')}"
         if control_passes is not None:
             message += ", and an unquantized cache " + ("serves them rightly" if control_passes else "fails too")

@@ -63,7 +63,7 @@ class Fields:
 
 @pydantic.with_config(_STRICT)
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: dict[str, Any]
 
@@ -77,7 +77,7 @@ class Chat:
     answer: list[Token]
     reasoning: str
     content: str
-    calls: list[Call]
+    calls: list[ToolCall]
     finish_reasons: list[str]  # any of which is right
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """The dry worker, made to serve: vLLM's own runner, sampler and drafter, around a symbolic model."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,13 @@ from tqconf.subjects.vllm.dry_worker import DryWorker, ShapesOnly, UntouchedMemo
 from tqconf.subjects.vllm.symbolic.model import SymbolicModel
 
 LOAD_FORMAT = "tqconf-symbolic"
+USUAL_TILE, WIDE_TILE = 1024, 8192
+_TILING_FUNCTIONS = [  # each has the usual size as a constant of its code
+    ("sample.gumbel", "gumbel_sample"),
+    ("sample.min_p", "apply_min_p"),
+    ("sample.logprob", "compute_token_logprobs"),
+    ("spec_decode.rejection_sampler_utils", "rejection_sample"),
+]
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -43,6 +51,15 @@ class _WholePages:
         return launch
 
 
+def _widen_tiles() -> None:
+    """Have the samplers cut the vocabulary into 3 tiles, not 24. A tile's size is only a matter of speed."""
+    for module, name in _TILING_FUNCTIONS:
+        if function := getattr(sys.modules.get(f"vllm.v1.worker.gpu.{module}"), name, None):
+            code = function.__code__
+            constants = tuple(WIDE_TILE if type(one) is int and one == USUAL_TILE else one for one in code.co_consts)
+            function.__code__ = code.replace(co_consts=constants)
+
+
 @contextmanager
 def _step() -> Iterator[None]:
     """End the server with a HarnessError if the emulation is at fault, so that its log does not blame the build."""
@@ -64,6 +81,7 @@ class SymbolicWorker(DryWorker):
         if hasattr(utils, "_zero_kv_blocks_kernel"):
             utils._zero_kv_blocks_kernel = _WholePages(utils._zero_kv_blocks_kernel)
         super().init_device()
+        _widen_tiles()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         with _step():
