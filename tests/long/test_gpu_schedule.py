@@ -3,7 +3,7 @@
 import pytest
 
 from tests import llama, scripted_gpus
-from tests.own_cases import project_with_cases
+from tests.added_cases import project_with_cases
 from tests.plugin.test_serving import NOTES_THE_LOCK
 from tests.support import Ran
 

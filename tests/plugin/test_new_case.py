@@ -4,7 +4,7 @@ import json
 import os
 
 from tests import llama
-from tests.own_cases import project_with_cases
+from tests.added_cases import project_with_cases
 from tests.support import Ran, tqconf
 
 CASES = """

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests import scripted_gpus
-from tests.own_cases import project_with_cases
+from tests.added_cases import project_with_cases
 from tests.plugin.test_ordering import case
 from tests.support import ROOT, Ran, load_recipe, outcomes
 from tqconf.plugin.serving import Serving

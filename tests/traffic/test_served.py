@@ -1,5 +1,7 @@
 """Traffic on a real llama-server, through a proxy that plants a fault."""
 
+import shutil
+
 from tests import faulty_proxy, llama
 from tests.support import Ran, tqconf
 from tqconf.canaries import CANARIES
@@ -26,9 +28,16 @@ def test_lost_field_fails_its_own_case_and_is_shrunk_held_by_a_baseline_and_repl
         assert [request.fields.top_k > 0 for request in SavedFailure.read(file).schedule.requests] == [True]
         assert f"tqconf repro {file} --" in ran.output
 
-        for server, status in [(faulty, 1), (url, 0)]:
-            done = tqconf("repro", file, "--", f"--tq-server={server}", "--tq-may-crash")
-            assert done.returncode == status, done.stdout + done.stderr
+        done = tqconf("repro", file, "--", f"--tq-server={faulty}", "--tq-may-crash")
+        assert done.returncode == 1, done.stdout + done.stderr
+
+        own = tmp_path / "own"
+        own.mkdir()
+        (own / "tqconf.yaml").touch()
+        shutil.copy(file, own)
+        for server, outcome in [(faulty, "failed"), (url, "passed")]:
+            (result,) = Ran(own, own, f"--tq-server={server}", "--tq-may-crash").report["results"]
+            assert (result["id"], result["outcome"]) == (f"own/{file.name}::test_replay[server=given]", outcome)
 
         assert tqconf("baseline", ran.folder, "-o", tmp_path / "baseline.toml").returncode == 0
         assert Ran(tmp_path, *options, "--tq-seed=1", f"--tq-baseline={tmp_path}/baseline.toml").status == 0
