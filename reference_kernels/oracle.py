@@ -110,7 +110,8 @@ def per_query_head(x: Tensor, heads: int) -> Tensor:
 def attention_weights(queries: Tensor, keys: Tensor, scoring: Scoring, positions: Tensor | None = None) -> Tensor:
     """Causal weights [queries, heads, keys]. The queries belong to these positions of the keys, or else to the last."""
     count, heads, _ = queries.shape
-    scores = torch.einsum("qhd,khd->qhk", queries.double(), per_query_head(keys, heads)) * scoring.scale
+    groups = queries.double().unflatten(1, (keys.shape[1], -1))  # the query heads of each KV head
+    scores = torch.einsum("qhgd,khd->qhgk", groups, keys.double()).flatten(1, 2) * scoring.scale
     position = torch.arange(len(keys), device=keys.device)
     age = (position[-count:] if positions is None else positions)[:, None, None] - position
     if scoring.soft_cap:
@@ -124,5 +125,5 @@ def attention_weights(queries: Tensor, keys: Tensor, scoring: Scoring, positions
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
     """Causal attention of one request. All three inputs are [tokens, heads, head_size]."""
-    weights = attention_weights(queries, keys, scoring)
-    return torch.einsum("qhk,khd->qhd", weights, per_query_head(values, queries.shape[1]))
+    weights = attention_weights(queries, keys, scoring).unflatten(1, (values.shape[1], -1))
+    return torch.einsum("qhgk,khd->qhgd", weights, values.double()).flatten(1, 2)

@@ -38,8 +38,9 @@ class Ran:
 
     def __init__(self, folder, *arguments, command=(sys.executable, "-m", "tqconf", "run"), **environment):
         self.folder = folder / "report"
+        own_history = f"--override-ini=cache_dir={folder / '.pytest_cache'}"  # since earlier failures run first
         done = subprocess.run(
-            [*map(str, command), f"--tq-report={self.folder}", *arguments],
+            [*map(str, command), f"--tq-report={self.folder}", own_history, *arguments],
             cwd=environment.pop("cwd", folder),
             env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
             capture_output=True,

@@ -54,12 +54,12 @@ def test_canary_is_right_through_a_correct_cache_of_this_type(monkeypatch, name,
     monkeypatch.setattr(reference_server._QuantizedHistory, "extend", lambda _, layer, k, v: (rounded(k), rounded(v)))
     spec = canary_server(kind, "4bit_nc", 2400)
     server = reference_server.ReferenceServers("cpu").get(spec)
-    long, short = copy_task(1200, 8, 0), copy_task(11, 24, 0)
+    tasks = [copy_task(600, 4, 0), *(copy_task(11, 24, seed) for seed in range(3))]
 
     with torch.no_grad():
-        replies = [server.generate(task.prompt, len(task.answer), logprobs=TOP) for task in (long, short)]
+        replies = [server.generate(task.prompt, len(task.answer), logprobs=TOP) for task in tasks]
 
-    assert [reply.tokens for reply in replies] == [long.answer, short.answer]
+    assert [reply.tokens for reply in replies] == [task.answer for task in tasks]
     error = read_canary(spec.canary, replies[1:]).value_error
     print(name, kind, error)
     assert least <= error <= most

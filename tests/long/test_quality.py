@@ -13,7 +13,7 @@ from tests import llama
 from tests.support import ROOT, Ran, load_recipe, unavailable, vllm_python
 from tqconf.canaries.tasks import copy_task
 from tqconf.canaries.vocabulary import name_of
-from tqconf.deploy.measuring import measure
+from tqconf.deploy.measuring import Bench
 from tqconf.e2e.built_in import canary_server
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.paths import FIXTURES
@@ -118,20 +118,20 @@ def test_running_server_that_drafts_is_held_to_the_users_limit_on_the_users_text
 def test_cache_types_are_measured_in_turn_beside_one_control(models, tmp_path):
     recipe = load_recipe(str(llama.recipe(tmp_path, f"{llama.QUANTIZED} -c 1024 -np 1", models / "outliers.gguf")))
     variants = [
+        recipe.engine.control(recipe),
         recipe,
         recipe.with_flags("-ctk", "q8_0"),
         recipe.with_flags("-ctk", "no_such_type"),
-        recipe.engine.control(recipe),
     ]
 
-    rows = measure(recipe, variants, text=load_text(None), limit=0.1, gpu=None, logs=tmp_path / "logs")
+    context, costs = Bench(None, load_text(None), 0.1).measure(variants, tmp_path / "logs")
 
-    print(*((row.quality and row.quality.facts(0.1), row.shallow, row.deep, row.why_not) for row in rows), sep="\n")
-    coarse, fine, unknown, plain = rows
-    assert [row.within_limit for row in rows] == [False, True, None, True]
-    assert coarse.quality.whole.decode.kl > fine.quality.whole.decode.kl > plain.quality.whole.decode.kl == 0
-    assert "no_such_type" in unknown.why_not["start"]
-    assert all(row.shallow.tokens_per_second > 0 and row.deep.prompt_tokens == 512 for row in (fine, plain))
+    print(*costs, sep="\n")
+    plain, coarse, fine, unknown = costs
+    assert (context, [cost.is_unusable for cost in costs]) == (1024, [False, True, False, True])
+    assert coarse.kl > fine.kl > plain.kl == 0
+    assert "no_such_type" in unknown.remark
+    assert all(cost.shallow_speed > 0 and cost.deep_speed > 0 for cost in (fine, plain))
     assert len(list((tmp_path / "logs").iterdir())) == 4
 
 

@@ -19,8 +19,8 @@ SERVERS = [server for server in built_in_servers(real=True) if not server.slow]
 
 def case(name, *markers, fixtures=(), **parameters):
     return SimpleNamespace(
-        nodeid=name,
-        path=SimpleNamespace(parent=SimpleNamespace(name="e2e")),
+        nodeid=f"suites/e2e/test_it.py::{name}",
+        name=name,
         fixturenames=fixtures,
         callspec=SimpleNamespace(params=parameters),
         get_closest_marker=lambda marker: marker if marker in markers else None,
@@ -41,12 +41,12 @@ def cases_of_each_kind(server):
 
 
 def test_large_cases_follow_the_served_ones_and_each_group_stays_together():
-    run = SimpleNamespace(servers=SERVERS, servers_that_run_alone=set())
+    run = SimpleNamespace(servers=SERVERS, servers_that_run_alone=set(), failed_last=set())
 
     items = sorted(cases_of_each_kind(SERVERS[0]), key=lambda item: place_of(item, run))
 
     groups = groups_of(items, run)
-    assert [(item.nodeid, groups.get(item.nodeid)) for item in items] == [
+    assert [(item.name, groups.get(item.nodeid)) for item in items] == [
         ("served", "served"),
         ("large", "served"),
         ("compiles", "compiler_process"),

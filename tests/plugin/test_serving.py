@@ -95,7 +95,8 @@ def test_servers_stop_before_the_cases_that_need_their_memory(tmp_path):
     spec = ServerSpec.of(load_recipe(str(shipped_recipe_on_a_stand_in(tmp_path))))
     served, kernel = case("served", served=spec), case("kernel")
     config = SimpleNamespace(
-        option=SimpleNamespace(tq_timeout=30, tq_boot_timeout=None), pluginmanager=pytest.PytestPluginManager()
+        option=SimpleNamespace(tq_timeout=30, tq_boot_timeout=None, verbose=0),
+        pluginmanager=pytest.PytestPluginManager(),
     )
     run = Run(Target("server", 120, None), False, [], [spec], None, None, False)
     serving = Serving(SimpleNamespace(config=config, items=[served, served, kernel]), run, tmp_path)

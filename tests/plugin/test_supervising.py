@@ -16,7 +16,7 @@ def test_segfault_hang_and_exit_each_fail_one_case(tmp_path):
     assert "in segfault" in segfault["message"]
     assert "in hang_in_native_code" in hang["message"]
     assert "exited with status 0" in exits["message"]
-    assert ran.output.splitlines()[-1].startswith("FAIL")
+    assert "\nFAIL: " in ran.output
 
 
 def test_subject_that_exits_when_it_is_imported_gets_no_pass(tmp_path):

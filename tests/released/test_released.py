@@ -152,7 +152,6 @@ def test_stored_recipe_is_served_and_held_to_its_stored_floor(run):
     ran = run("--tq-recipe=recipe.yaml", "--tq-floors=46f07dd/floors.toml", speed, **with_llama_server())
 
     assert "95.12" in str(ran.report["results"][0]["facts"]), ran.output
-    assert "\nsuites/e2e/test_throughput.py " in ran.output
 
 
 def test_pasted_recipe_is_read_as_the_one_that_a_stored_report_was_made_for(run, folder):

@@ -1,5 +1,6 @@
 """Decide which cases a run holds, and what they are called."""
 
+import gc
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +55,16 @@ class Collector:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._made: dict[str, pytest.Item] = {}  # every case that pytest made, whatever dropped it later
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """Keep Python's garbage collector off what is imported here. Searching torch and vLLM takes it seconds."""
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> pytest.Module:
         return module_of(module_path, parent)

@@ -68,9 +68,9 @@ class Progress:
             if self._failed[result.cause] == 1:
                 message = shorten(redacted(result.message), 200)
                 say(self._config, f"found {result.cause} in {short(result.id)}: {message}")
-        if report.when == "teardown":
+        if result:
             self._done.add(report.nodeid)
-        if report.when == "teardown" and time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
+        if result and time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             collected, processes = self._run.collected, getattr(self._config.option, "numprocesses", None) or 1
             parts = [

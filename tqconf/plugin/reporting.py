@@ -179,6 +179,7 @@ class Reporter:
             terminal.write_line(f"\n{screen.render(report, shutil.get_terminal_size(), page)}\n")
             colour = {"pass": "green", "fail": "red", "incomplete": "yellow"}[report.verdict]
             terminal.write_line(summary.headline(report), bold=True, **{colour: True})
+            terminal.flush()
 
 
 def _redact(report: pytest.TestReport | pytest.CollectReport) -> None:
