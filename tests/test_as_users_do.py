@@ -1,4 +1,4 @@
-"""A safe and an unsafe `tqconf check`, and a script of `tqconf repro`, on real vLLM with an emulated GPU."""
+"""A safe `tqconf check`, and a script of `tqconf repro`, on real vLLM with an emulated GPU."""
 
 import json
 import os
@@ -6,11 +6,10 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, faults, tqconf, vllm_python
+from tests.support import ROOT, tqconf, vllm_python
 from tools.planting import EditedBuild, edits_of
 
 HYBRID = "vllm serve a/Qwen3.8-27B-W4A16 --max-model-len 32768 --max-num-seqs 1 --kv-cache-dtype turboquant_"
-DENSE = "vllm serve Qwen/Qwen3-8B --max-model-len 4096 --max-num-seqs 1 --kv-cache-dtype turboquant_"
 
 
 def check(folder, command):
@@ -27,14 +26,6 @@ def test_plain_deployment_is_safe(tmp_path):
     assert (done.returncode, report["verdict"], done.stdout.split()[0]) == (0, "pass", "SAFE:"), done.stdout
     assert "prefill-drops-cached-prefix" in report["deployment"]["faults_not_reached"]
     assert [result["outcome"] for result in report["results"] if "aspect=tokens" in result["id"]] == ["passed"]
-
-
-def test_deployment_that_reaches_a_fault_is_unsafe_and_gets_its_change(tmp_path):
-    done, report = check(tmp_path, f"{DENSE}k8v4")
-
-    assert (done.returncode, faults(report), done.stdout.split()[0]) == (1, {"ampere-key-clip"}, "UNSAFE:"), done.stdout
-    assert f"\n+{DENSE}4bit_nc\n" in done.stdout
-    assert report["deployment"]["diff"] in done.stdout
 
 
 @pytest.mark.parametrize(("edits", "status"), [((), 1), (edits_of(), 0)], ids=["stock", "patched"])

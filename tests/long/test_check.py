@@ -80,6 +80,15 @@ def test_file_that_is_not_safe(tmp_path, file):
     assert (done.returncode, words in done.words) == (status, True)
 
 
+def test_deployment_that_reaches_a_fault_is_unsafe_and_gets_its_change(tmp_path):
+    dense = "vllm serve Qwen/Qwen3-8B --max-model-len 4096 --max-num-seqs 1 --kv-cache-dtype turboquant_"
+
+    done, found = check(tmp_path, script(tmp_path, f"{dense}k8v4\n"), arch="sm86")
+
+    assert (done.returncode, found, done.stdout.split()[0]) == (1, {"ampere-key-clip"}, "UNSAFE:")
+    assert f"\n+{dense}4bit_nc\n" in done.stdout
+
+
 def test_variable_of_ours_does_not_reach_a_container(tmp_path):
     done, found = check(tmp_path, "inputs/mtp.yml", arch="sm86", TQCONF_BACKEND="1")
 

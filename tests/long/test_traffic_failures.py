@@ -2,11 +2,15 @@
 
 import shutil
 
+import pytest
+
 from tests import faulty_proxy, llama
 from tests.support import Ran, tqconf
 from tqconf.canaries import CANARIES
 from tqconf.canaries.files import GGUF, cached_canary
 from tqconf.traffic.schedule import SavedFailure
+
+pytestmark = pytest.mark.servers
 
 
 def lose_top_k(fields):
