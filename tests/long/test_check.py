@@ -34,7 +34,7 @@ INPUTS = {  # the exit code for sm86, and what the answer has to say
     "refused-flags.sh": (1, "the build refuses the flags"),
     "cache-too-small.sh": (1, "larger than the available KV cache memory"),
     "too-few-state-blocks.sh": (1, "exceeds available Mamba cache blocks"),
-    "long-prompt.sh": (3, "Up to --max-model-len"),
+    "long-prompt.sh": (1, "It fits with --max-model-len"),
     "sourced/start.sh": (1, "up to 16 requests"),
     "int8-cache.sh": (3, "int8_per_token_head"),
 }
@@ -120,7 +120,7 @@ def test_long_prompt_fails_where_the_spare_memory_is_known(tmp_path):
     done, found = check(tmp_path, script(tmp_path, text), arch="sm86")
 
     assert (done.returncode, found) == (1, {"long-prefill-out-of-memory"})
-    assert "Up to --max-model-len" in done.words
+    assert "It fits with --max-model-len" in done.words
 
 
 def test_context_beyond_the_models_positions_is_not_safe(tmp_path):
@@ -140,11 +140,11 @@ def test_llama_server_for_a_gpu_is_not_safe_on_a_cpu(tmp_path):
     assert "test_prompts_that_arrive_at_once" in (tmp_path / "report" / "report.json").read_text()
 
 
-def test_change_is_the_smallest_and_the_others_are_offered(tmp_path):
+def test_change_that_keeps_speculation_leads_and_the_others_are_offered(tmp_path):
     done, _ = check(tmp_path, "mtp-defaults.sh")
 
-    assert re.search(r"^-.*--speculative-config", done.stdout, re.MULTILINE)
-    assert "  -cc.cudagraph_mode=PIECEWISE, --no-async-scheduling\n    It gives up" in done.stdout
+    assert "+  -cc.cudagraph_mode=PIECEWISE \\\n+  --no-async-scheduling\n" in done.stdout
+    assert "  no speculation\n    It gives up" in done.stdout
     assert "  TQCONF_BACKEND=1\n    It gives up" in done.stdout
     assert re.search(f"not reached: .*{P}", done.stdout, re.DOTALL)
 
