@@ -7,26 +7,26 @@ import subprocess
 import pytest
 
 from tests.support import ROOT, Ran, outcomes, vllm_python
-from tools.mutant import load_mutants
 from tools.planting import EditedBuild, edits_of
 from tqconf.spec.patches import Edit
 
 pytestmark = pytest.mark.installing
 EXAMPLES = ROOT / "examples" / "own_cases"
 EMULATED = ("-m", "sm120", "--tq-device=cpu")
-MUTANTS = {mutant.name: mutant.edits for mutant in load_mutants()}
 PLANTED = {
-    "kernels": MUTANTS["vllm-kernels/split-length-differs-from-merge"],
-    "engine": MUTANTS["vllm-engine/rows-see-one-token-less"],
-    "e2e": [
-        Edit("v1/worker/gpu/block_table.py", "local_positions = positions\n", "local_positions = positions % 512\n")
-    ],
+    "kernels": Edit(  # right only if a power of two of query heads share a key
+        "v1/attention/ops/triton_turboquant_decode.py",
+        "hid // KV_GROUP_SIZE",
+        "hid // (KV_GROUP_SIZE & -KV_GROUP_SIZE)",
+    ),
+    "engine": Edit("v1/attention/backends/turboquant_attn.py", "- later_tokens)", "- later_tokens - 1)"),
+    "e2e": Edit("v1/worker/gpu/block_table.py", "local_positions = positions\n", "local_positions = positions % 512\n"),
 }
 
 
 @pytest.mark.parametrize("layer", PLANTED)
 def test_example_fails_on_a_planted_fault(layer):
-    build = EditedBuild("vllm", [*edits_of(), *PLANTED[layer]], vllm_python("0.35.0"))
+    build = EditedBuild("vllm", [*edits_of(), PLANTED[layer]], vllm_python("0.35.0"))
 
     report = build.run(*EMULATED, "-x", str(EXAMPLES / layer))
 
