@@ -188,9 +188,9 @@ def test_hidden_variable_is_hidden_beside_its_name(value):
 
 def test_hidden_value_is_hidden_without_its_name_but_words_and_paths_are_not():
     hidden = {"A": "PLANT1word", "B": "open-sesame", "C": "https://example.invalid/T0/PLANT2part"}
-    ordinary = {"D": "conformance", "E": "/home/me/work", "F": "llm.yaml", "G": "https://github.com/vllm-project"}
+    ordinary = {"D": "conformance", "E": "/home/me/serving", "F": "llm.yaml", "G": "https://github.com/vllm-project"}
     remember(hidden | ordinary)
-    text = "conformance: /home/me/work/llm.yaml https://github.com/vllm-project/vllm/issues/1"
+    text = "conformance: /home/me/serving/llm.yaml https://github.com/vllm-project/vllm/issues/1"
 
     assert redact("sent PLANT1word, open-sesame and /T0/PLANT2part") == "sent ***, *** and /T0/***"
     assert redact(text) == text
