@@ -8,7 +8,7 @@ from tqconf.deploy.fit import WORKING_ERROR, Fit
 from tqconf.machine.gpus import GIB
 from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
 from tqconf.outcomes.measurements import assert_at_most, note
-from tqconf.plugin.markers import fits_a_deployment, for_deployments, requirement, starts_a_deployment
+from tqconf.plugin.markers import fits_a_deployment, for_deployments, needs_no_start, requirement, starts_a_deployment
 from tqconf.report.model import DOES_NOT_START, FitFact
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.spec.catalog import known_fault
@@ -18,7 +18,7 @@ from tqconf.subjects.process import SubjectProcess
 
 from .memory_checks import unplanned_memory
 
-pytestmark = [for_deployments, fits_a_deployment]
+pytestmark = [for_deployments, fits_a_deployment, needs_no_start]
 OTHER_GPU = "If the GPU has more memory, give --tq-gpu-memory=GIB."
 
 

@@ -7,7 +7,7 @@ import pytest
 from tqconf.attention.deployed import real_layer
 from tqconf.attention.drivers import Drivers
 from tqconf.outcomes.errors import NotApplicable
-from tqconf.plugin.markers import for_deployments, requirement
+from tqconf.plugin.markers import for_deployments, needs_no_start, requirement
 from tqconf.plugin.state import Run
 from tqconf.spec.deployment import Deployment
 from tqconf.subjects.process import SubjectProcess
@@ -32,6 +32,7 @@ def test_distortion(drivers: Drivers, deployment: Deployment) -> None:
 
 
 @requirement("KER-14")
+@needs_no_start
 @pytest.mark.parametrize("option", ["soft_cap", "alibi_slopes", "window"])
 def test_scoring_option_of_the_model(drivers: Drivers, deployment: Deployment, option: str) -> None:
     if option not in drivers.settings_of(deployment).scoring_options:

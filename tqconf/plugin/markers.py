@@ -22,7 +22,8 @@ INTERNAL_MARKERS = {
     "judges_deployments": "a served case that `tqconf check` and `isolate` run too",
     "for_deployments": "a case that only `tqconf check` and `isolate` run",
     "starts_a_deployment": "the case that tells whether a deployment starts at all, so it comes first",
-    "fits_a_deployment": "a case that measures a deployment's memory, even if that does not start",
+    "fits_a_deployment": "a case that measures a deployment's memory",
+    "needs_no_start": "a case that runs even if the deployment does not start, since it tells what else to change",
     "ranks_variants": "the speed case by which `tqconf isolate` ranks the variants that are right",
     "shows_a_known_fault": "the smallest case of a known fault, by which `tqconf check` tells what else a build has",
     "sets_floors": "a speed case that `tqconf calibrate` runs",
@@ -36,6 +37,7 @@ judges_deployments = pytest.mark.judges_deployments
 for_deployments = pytest.mark.for_deployments
 starts_a_deployment = pytest.mark.starts_a_deployment
 fits_a_deployment = pytest.mark.fits_a_deployment
+needs_no_start = pytest.mark.needs_no_start
 ranks_variants = pytest.mark.ranks_variants
 needs_traffic = pytest.mark.needs(
     Need.CANARY, Need.DICE, Need.HTTP_SERVER, Need.MAY_CRASH, Need.TRAFFIC, MinContext(1024)

@@ -24,7 +24,7 @@ class Settled:
 
     def skip_if_settled(self, item: pytest.Item) -> None:
         name = variant_of(item) or GIVEN
-        if (self._folder / f"{name}.does-not-start").exists() and not item.get_closest_marker("fits_a_deployment"):
+        if (self._folder / f"{name}.does-not-start").exists() and not item.get_closest_marker("needs_no_start"):
             pytest.skip("the server does not start")
         if (self._folder / f"{name}.is-wrong").exists() and server_of(item):
             pytest.skip("an earlier case has shown this server to be wrong")
