@@ -1,24 +1,44 @@
-"""Speed up Triton's interpreter, which spends most of its time describing the same few types again and again."""
+"""Speed up Triton's interpreter, which works out the same types again for each operation, and moves memory slowly."""
 
 from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from tqconf.emulation.recorded_calls import record_calls
+
+_FIRST_ADDRESS = 4096  # NumPy takes an array at address 0 for no array
 
 
-def _remember_block_types() -> None:
-    build = tl.block_type.__init__
-    known: dict[Any, Any] = {}
+@cache
+def _memory(dtype: np.dtype) -> np.ndarray:
+    """Return all of this process's memory as one array, which has an element at each byte."""
+    layout = {"version": 3, "typestr": dtype.str, "shape": (2**56,), "strides": (1,), "data": (_FIRST_ADDRESS, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
 
-    def init(block: Any, element_ty: Any, shape: Any) -> None:
-        key = (element_ty.name, *(getattr(size, "value", size) for size in getattr(shape, "values", shape)))
-        if key not in known:
-            build(block, element_ty, shape)
-            known[key] = vars(block)
-        block.__dict__ = known[key]
 
-    tl.block_type.__init__ = init
+def _indices(addresses: np.ndarray) -> np.ndarray:
+    return addresses.view(np.int64) - _FIRST_ADDRESS
+
+
+def _load(addresses: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: Any) -> np.ndarray:
+    memory = _memory(np.dtype(dtype))
+    if mask.all():
+        return np.asarray(memory[_indices(addresses)])
+    mask = mask.astype(bool, copy=False).reshape(addresses.shape)
+    values = other.copy().view(dtype).reshape(addresses.shape)
+    values[mask] = memory[_indices(addresses[mask])]
+    return values
+
+
+def _store(addresses: np.ndarray, values: np.ndarray, mask: np.ndarray) -> None:
+    mask = mask.astype(bool, copy=False).reshape(addresses.shape)
+    _memory(values.dtype)[_indices(addresses[mask])] = values.reshape(addresses.shape)[mask]
 
 
 def _remember_tensor_shapes() -> None:
@@ -34,27 +54,15 @@ def _remember_tensor_shapes() -> None:
     tl.tensor.__init__ = init
 
 
-def _remember_numpy_types() -> None:
-    convert = interpreter._get_np_dtype
+def _by_type_name(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     known: dict[str, Any] = {}
 
-    def numpy_type(dtype: Any) -> Any:
+    def remembered(dtype: Any) -> Any:
         if dtype.name not in known:
-            known[dtype.name] = convert(dtype)
+            known[dtype.name] = function(dtype)
         return known[dtype.name]
 
-    interpreter._get_np_dtype = numpy_type
-
-
-def _skip_needless_broadcasts() -> None:
-    semantic = interpreter.interpreter_semantic
-    broadcast: Callable[[Any, Any], Any] = semantic.broadcast_impl_value
-
-    def broadcast_if_needed(left: Any, right: Any) -> Any:
-        same = left.type.is_block() == right.type.is_block() and left.handle.data.shape == right.handle.data.shape
-        return (left, right) if same else broadcast(left, right)
-
-    semantic.broadcast_impl_value = broadcast_if_needed
+    return remembered
 
 
 def _skip_copies_to_the_host() -> None:
@@ -65,7 +73,9 @@ def _skip_copies_to_the_host() -> None:
 
 def install_speedups() -> None:
     _skip_copies_to_the_host()
-    _remember_block_types()
     _remember_tensor_shapes()
-    _remember_numpy_types()
-    _skip_needless_broadcasts()
+    record_calls()
+    interpreter._interpreter.load, interpreter._interpreter.store = _load, _store
+    interpreter._get_np_dtype = _by_type_name(interpreter._get_np_dtype)
+    TensorHandle.__post_init__ = lambda handle: None  # it only checks the interpreter's own types
+    tl.str_to_ty = cache(tl.str_to_ty)

@@ -52,7 +52,9 @@ class _WholePages:
 
 
 def _widen_tiles() -> None:
-    """Have the samplers cut the vocabulary into 3 tiles, not 24. A tile's size is only a matter of speed."""
+    """Cut the vocabulary into 3 tiles, not 24, and a recurrent state into 2. Their size is only a matter of speed."""
+    if copying := sys.modules.get("vllm.v1.worker.mamba_utils"):
+        vars(copying)["_TEMPORAL_TILES"] = 2
     for module, name in _TILING_FUNCTIONS:
         if function := getattr(sys.modules.get(f"vllm.v1.worker.gpu.{module}"), name, None):
             code = function.__code__
