@@ -8,7 +8,7 @@ from tqconf.e2e.bursts import assert_right_in_bursts
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import NotApplicable
 from tqconf.plugin.markers import judges_deployments, needs_traffic, requirement
-from tqconf.traffic.findings import OF_THE_API_ALONE, Aspect
+from tqconf.traffic.findings import OF_OPERATIONS, OF_THE_CHAT_API, Aspect
 from tqconf.traffic.judge import Traffic
 
 pytestmark = needs_traffic
@@ -57,6 +57,12 @@ def test_bookkeeping_under_traffic(served: ServerUnderTest, traffic: Traffic, as
     traffic.assert_right(served, aspect, case_id)
 
 
+@requirement("E2E-27")
+@pytest.mark.parametrize("aspect", OF_OPERATIONS)
+def test_operations_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
+    traffic.assert_right(served, aspect, case_id)
+
+
 @requirement("E2E-28")
 @judges_deployments
 @pytest.mark.parametrize("aspect", AGENTS)
@@ -65,6 +71,6 @@ def test_agents_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect:
 
 
 @requirement("E2E-28")
-@pytest.mark.parametrize("aspect", OF_THE_API_ALONE)
+@pytest.mark.parametrize("aspect", OF_THE_CHAT_API)
 def test_chat_api_under_traffic(served: ServerUnderTest, traffic: Traffic, aspect: Aspect, case_id: str) -> None:
     traffic.assert_right(served, aspect, case_id)

@@ -8,7 +8,7 @@ import pytest
 from tests.support import tqconf
 from tests.traffic.histories import DENSE, HYBRID, SMALL
 from tqconf.canaries.rule import continuation
-from tqconf.canaries.vocabulary import DICE
+from tqconf.canaries.vocabulary import DICE, END_OF_TEXT
 from tqconf.traffic import generate, styles
 from tqconf.traffic.schedule import Fields, Request, SavedFailure, Schedule
 from tqconf.traffic.shrink import OutOfTime, shrink
@@ -20,6 +20,7 @@ TWENTY = Schedule([[Request([20 + number], 1)] for number in range(20)], clients
 def schedules(profile, seed):
     mixed = [generate.mixed(profile, seed, chosen) for chosen in (styles.MIXED, styles.HANGING_UP)]
     kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
+    kinds += [generate.sampling, generate.queueing]
     crowds = [generate.crowded(profile, seed, late=late) for late in (False, True) if profile.can_run_short]
     return [*mixed, *crowds, *(kind(profile, seed) for kind in kinds)]
 
@@ -33,7 +34,7 @@ def test_every_request_fits_and_has_a_known_answer(profile):
             if len(request.context) < profile.context:
                 assert len(request.context) + request.max_tokens <= profile.longest
                 answer = continuation(request.context, request.max_tokens)
-                assert request.context[-1] in DICE or len(answer) == request.max_tokens
+                assert request.context[-1] in DICE or len(answer) == request.max_tokens or answer[-1] == END_OF_TEXT
 
 
 def test_a_seed_brings_its_traffic_back_and_every_field_is_sent():

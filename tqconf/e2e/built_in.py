@@ -57,10 +57,17 @@ def offloading_server() -> ServerSpec:
     return replace(spec, features=spec.features - {Need.TIMING}, slow=True, only_for=Need.TRAFFIC)
 
 
+def _with_small_chunks(spec: ServerSpec) -> ServerSpec:
+    """Let short prompts take several steps, since an emulated server is too slow for many long ones."""
+    recipe = spec.recipe.with_flags("--max-num-batched-tokens=512")
+    control = spec.control and _with_small_chunks(spec.control)
+    return replace(spec, source=recipe, settings=recipe.settings, control=control)
+
+
 def built_in_without_a_gpu(servers: list[ServerSpec], arch: int) -> list[ServerSpec]:
     """Return the same servers, emulated. Two run by default, which between them have each kind of layer and step."""
     usual = (f"hybrid+{DEFAULT_PRESET}+mtp", f"dense+{DEFAULT_PRESET}")
-    emulated = [server.without_a_gpu(arch) for server in servers]
+    emulated = [(_with_small_chunks(one) if one.name == usual[1] else one).without_a_gpu(arch) for one in servers]
     return [replace(one, slow=one.name not in usual) if Need.TRAFFIC in one.meets else one for one in emulated]
 
 

@@ -43,6 +43,7 @@ class Settings:
     most_requests: int | None = None  # that it runs side by side
     caches_prefixes: bool = True  # False if its prefix cache is known to be off
     offloads: bool = False  # whether it keeps evicted blocks in the host's memory
+    policy: str | None = None  # by which it serves its queue
 
     @property
     def batches(self) -> bool:
@@ -76,6 +77,8 @@ class Counters:
     reloaded: int = 0  # and those that were found in an offloaded cache
     generated: int = 0
     preemptions: int = 0
+    prompted: int = 0
+    finished: int = 0  # answers
 
     def __add__(self, other: "Counters") -> "Counters":
         return Counters(*map(add, astuple(self), astuple(other)))

@@ -1,52 +1,18 @@
 """Check a history. This is a pure function of it, and of what is known of the server."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations
 
-from tqconf.canaries.vocabulary import DICE
-from tqconf.traffic.check_answers import check_answers, said_in
+from tqconf.traffic.check_answers import check_answers
 from tqconf.traffic.check_chats import may_be_the_models
-from tqconf.traffic.check_speedups import check_drafts, check_prefix_hits
+from tqconf.traffic.check_order import check_order
+from tqconf.traffic.check_sampling import check_sampling
+from tqconf.traffic.check_speedups import WASTED_STEPS, check_cached_tokens, check_drafts, check_prefix_hits
 from tqconf.traffic.findings import Aspect, TrafficFinding
-from tqconf.traffic.history import Exchange, History
-from tqconf.traffic.odds import LOGIT_ERROR, NEVER, next_throw
+from tqconf.traffic.history import History
 from tqconf.traffic.profile import Profile
 
 ENDLESS = 3000  # tokens: no server needs so many steps to notice that a client has left
-
-
-def _randomness(sampled: list[Exchange]) -> Iterator[TrafficFinding]:
-    """Check that the likeliest die comes as often as it should, which no single throw can show."""
-    throws = found = expected = doubt = 0.0
-    for exchange in sampled:
-        request = exchange.request
-        for said in (said_in(choice, request) for choice in exchange.choices.values()):
-            for place, die in enumerate(said):
-                odds = next_throw(request, said[:place]).odds
-                best = max(odds.values())
-                throws += 1
-                found += odds[die] == best
-                expected += best
-                doubt += best * (1 - best) * 2 * LOGIT_ERROR / request.fields.temperature
-    if abs(found - expected) > doubt + math.sqrt(NEVER * throws / 2):  # Hoeffding's bound
-        what = f"{found:.0f} of {throws:.0f} sampled tokens are the likeliest one, and not about {expected:.0f}"
-        yield TrafficFinding(Aspect.SAMPLING, what)
-
-
-def _seeds(sampled: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
-    """Check that siblings differ, and that a seed repeats an answer. In a crowd, drafts may differ and change it."""
-    for exchange in sampled:
-        request, texts = exchange.request, [choice.text for choice in exchange.choices.values()]
-        # At this temperature two throws agree one time in five, so ten of them once in ten million times.
-        if request.fields.temperature >= 1 and request.max_tokens >= 10 and len(set(texts)) < len(texts):
-            yield TrafficFinding(Aspect.SAMPLING, "two of its sampled answers are the same", exchange)
-    seeded = [one for one in sampled if one.request.fields.seed is not None and (one.counted or not profile.drafts)]
-    for one, other in combinations(seeded, 2):
-        is_repeat = replace(one.request, wait_seconds=0) == replace(other.request, wait_seconds=0)
-        if is_repeat and one.choices != other.choices:
-            yield TrafficFinding(Aspect.SAMPLING, "the same request and seed have got another answer before", other)
 
 
 def _idle(history: History) -> Iterator[TrafficFinding]:
@@ -63,6 +29,27 @@ def _idle(history: History) -> Iterator[TrafficFinding]:
         )
 
 
+def _metrics(history: History, profile: Profile) -> Iterator[TrafficFinding]:
+    """Hold the server's counters against what its clients have got, if none of them has left early."""
+    served, counted = [one for one in history.exchanges if not one.refusal], history.counted
+    if not profile.counts_traffic or counted is None or any(one.request.hangs_up for one in served):
+        return
+    answers = sum(len(one.choices) for one in served)
+    unbilled = profile.drafts * sum(bool(one.request.fields.stop) for one in served)  # after a stop string
+    for what, by_server, by_clients, spare in [
+        ("generated tokens", counted.generated, sum(one.used("completion") for one in served), unbilled),
+        ("prompt tokens", counted.prompted, sum(one.used("prompt") * one.request.fields.n for one in served), 0),
+        ("finished answers", counted.finished, answers, 0),
+    ]:
+        if not by_clients <= by_server <= by_clients + spare:
+            yield TrafficFinding(Aspect.METRICS, f"it counts {by_server} {what}, and its clients {by_clients}")
+    # Each verify step gives one token more than it accepts. Only an answer's last steps may be cut short.
+    most = counted.generated + answers * WASTED_STEPS * (profile.drafts + 1)
+    if counted.accepted > counted.drafted or counted.accepted + counted.drafted / max(profile.drafts, 1) > most:
+        drafts = f"{counted.accepted} of {counted.drafted} drafts as accepted"
+        yield TrafficFinding(Aspect.METRICS, f"it counts {drafts}, and only {counted.generated} tokens")
+
+
 def check(history: History, profile: Profile) -> list[TrafficFinding]:
     """Return all that is wrong. An answer that is wrong in itself is left out of the checks across requests."""
     findings = [finding for exchange in history.exchanges for finding in check_answers(exchange, profile)]
@@ -71,12 +58,8 @@ def check(history: History, profile: Profile) -> list[TrafficFinding]:
     wrong = {id(finding.exchange) for finding in findings}
     right = [one for one in history.exchanges if not (id(one) in wrong or one.refusal or one.request.hangs_up)]
     right = [one for one in right if not one.request.chat]  # the checks below know only answers that run to max_tokens
-    sampled = [
-        one
-        for one in right
-        if one.request.prompt[-1] in DICE
-        and one.request.fields.temperature
-        and one.request.fields.has_only("temperature", "n", "seed", "logprobs")
-    ]
-    findings += [*_randomness(sampled), *_seeds(sampled, profile), *_idle(history)]
+    findings += [*check_sampling(right, profile), *check_order(right, profile), *_idle(history)]
+    findings += check_cached_tokens(history.exchanges, profile)
+    if not wrong:
+        findings += _metrics(history, profile)
     return [*findings, *check_prefix_hits(right, profile), *check_drafts(history, right, profile)]

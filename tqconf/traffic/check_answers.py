@@ -7,17 +7,14 @@ from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, name_of, tokens_in
 from tqconf.e2e.lost_state import without_spelling
 from tqconf.traffic.check_chats import check_chat
-from tqconf.traffic.findings import Aspect, TrafficFinding, Wrong
+from tqconf.traffic.check_logprobs import check_logprobs
+from tqconf.traffic.findings import Aspect, TrafficFinding, Wrong, names_of
 from tqconf.traffic.history import Choice, Exchange
-from tqconf.traffic.odds import LOGIT_ERROR, next_throw, raw_logprobs
+from tqconf.traffic.odds import next_throw
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Request
 
 NEARBY = 16  # tokens: a wrong one that belongs so near its place is a slip of the stream, and not of the model
-
-
-def _names(tokens: Sequence[int]) -> str:
-    return " or ".join(map(name_of, sorted(tokens))) or "the end"
 
 
 def _aspect_of_fields(request: Request) -> Aspect:
@@ -42,7 +39,7 @@ class _RightAnswers:
 
     def after(self, said: Sequence[int]) -> set[int]:
         if self.throws_dice:
-            return next_throw(self.request, said, penalizes_prompt=self.profile.penalizes_prompt).possible
+            return set(next_throw(self.request, said, penalizes_prompt=self.profile.penalizes_prompt))
         return set(self.answer[len(said) : len(said) + 1])
 
     def aspect_of(self, token: int, place: int) -> Aspect:
@@ -82,9 +79,11 @@ def _check_tokens(said: list[int], expected: _RightAnswers) -> None:
         if place == request.max_tokens:
             raise Wrong(Aspect.ENDING, f"it has {len(said)} tokens, and max_tokens is {request.max_tokens}")
         if stop := expected.stop_that_ends(said[:place]):
-            raise Wrong(Aspect.ENDING, f"it goes on for {len(said) - place} tokens after its stop, {_names(stop[-1:])}")
+            raise Wrong(
+                Aspect.ENDING, f"it goes on for {len(said) - place} tokens after its stop, {names_of(stop[-1:])}"
+            )
         if token not in (possible := expected.after(said[:place])):
-            what = f"token {place} of the answer is {name_of(token)}, and should be {_names(list(possible))}"
+            what = f"token {place} of the answer is {name_of(token)}, and should be {names_of(list(possible))}"
             raise Wrong(expected.aspect_of(token, place), what)
 
 
@@ -93,10 +92,12 @@ def _unshown_end(said: list[int], expected: _RightAnswers) -> list[int] | None:
     fields = expected.request.fields
     if fields.structured_outputs and len(said) == len(fields.structured_outputs) < expected.request.max_tokens:
         return [END_OF_TEXT]
+    if len(said) < expected.request.max_tokens and expected.after(said) == {END_OF_TEXT}:
+        return [END_OF_TEXT]
     if fields.include_stop_str_in_output:
         return [] if expected.stop_that_ends(said) else None
     if stop := expected.stop_that_ends(said):
-        raise Wrong(Aspect.ENDING, f"its text includes its stop, {_names(stop[-1:])}")
+        raise Wrong(Aspect.ENDING, f"its text includes its stop, {names_of(stop[-1:])}")
     for stop in expected.stops():
         whole = said + stop
         can_come = all(whole[place] in expected.after(whole[:place]) for place in range(len(said), len(whole)))
@@ -110,58 +111,27 @@ def _check_ending(choice: Choice, said: list[int], expected: _RightAnswers) -> i
     end = _unshown_end(said, expected)
     if end is None and len(said) < expected.request.max_tokens:
         raise Wrong(Aspect.ENDING, f"it ends after {len(said)} of {expected.request.max_tokens} tokens, with no stop")
-    reasons = {"length" if end is None else "stop"}
+    reasons = {"length" if end is None or expected.request.fields.ignore_eos else "stop"}
     if len(said) == len(expected.request.fields.structured_outputs or ()) == expected.request.max_tokens:
         reasons.add("stop")  # the grammar is complete too
     if len(choice.finish_reasons) != 1 or choice.finish_reasons[0] not in reasons or choice.text_after_finish:
         given = " and ".join(choice.finish_reasons) or "missing"
         more = ", with text after it" if choice.text_after_finish else ""
         raise Wrong(Aspect.ENDING, f"its finish_reason is {given}{more}, and should be {min(reasons)}")
+    stop = expected.stop_that_ends(said + (end or []))
+    for reason in choice.stop_reasons:
+        if (tokens_in(reason) if isinstance(reason, str) else reason and [reason]) != stop:
+            raise Wrong(Aspect.ENDING, f"its stop_reason is {reason!r}, and its stop is {names_of(stop or ())}")
     return len(said) + len(end or ())
-
-
-def _check_scores(scores: dict[int, float], last: int, token: int, top: int, where: str) -> None:
-    """Check one place's log-probabilities. They have to include its own token and the `top` likeliest."""
-    right = raw_logprobs(last)
-    wanted = {token, *sorted(right, key=right.__getitem__)[::-1][:top]}
-    if not wanted <= scores.keys() or len(scores) > top + 1:
-        raise Wrong(
-            Aspect.LOGPROBS, f"{where} has scores for {len(scores)} tokens, which should be for {_names(list(wanted))}"
-        )
-    for die in wanted:
-        if not abs(scores[die] - right[die]) <= 2 * LOGIT_ERROR:  # its own logit's error, and that of their sum
-            raise Wrong(Aspect.LOGPROBS, f"{where} gives {name_of(die)} {scores[die]:.2f}, and not {right[die]:.2f}")
-
-
-def _check_logprobs(choice: Choice, said: list[int], made: int, request: Request) -> None:
-    fields, prompt = request.fields, request.context
-    if fields.logprobs is not None and prompt[-1] in DICE:
-        scored = [token for text, _ in choice.logprobs for token in tokens_in(text)]
-        if scored[: len(said)] != said or len(scored) > made:  # a stop that is not shown may be scored
-            raise Wrong(
-                Aspect.LOGPROBS, f"its {len(choice.logprobs)} scored tokens are not the {len(said)} of its text"
-            )
-        for place, (last, token) in enumerate(zip([prompt[-1], *said], said, strict=False)):
-            top = choice.top_logprobs[place] if place < len(choice.top_logprobs) else {}
-            scores = {die: score for text, score in top.items() for die in tokens_in(text)}
-            scores[token] = choice.logprobs[place][1]
-            _check_scores(scores, last, token, fields.logprobs, f"token {place} of the answer")
-    if fields.prompt_logprobs is not None:
-        if len(choice.prompt_logprobs) != len(prompt):
-            raise Wrong(Aspect.LOGPROBS, f"it has scores for {len(choice.prompt_logprobs)} tokens of the prompt")
-        for place in range(1, len(prompt)):
-            if prompt[place - 1] in DICE and prompt[place] in DICE:
-                scores, where = choice.prompt_logprobs[place], f"token {place} of the prompt"
-                _check_scores(scores, prompt[place - 1], prompt[place], fields.prompt_logprobs, where)
 
 
 def _check_usage(exchange: Exchange, read: int, made: int, profile: Profile) -> None:
     """A stop string is found in the text, so the rest of that step's tokens may have been counted by then."""
     spare = profile.drafts if exchange.request.fields.stop else 0
-    prompt, completion, total = (exchange.usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total"))
+    prompt, completion, total = (exchange.used(part) for part in ("prompt", "completion", "total"))
     if prompt != read or completion not in range(made, made + spare + 1):
         raise Wrong(Aspect.USAGE, f"its usage is {prompt} and {completion} tokens, and not {read} and {made}")
-    if total != read + (completion or 0):
+    if total != read + completion:
         raise Wrong(Aspect.USAGE, f"its total of {total} tokens is not {prompt} plus {completion}")
 
 
@@ -184,7 +154,9 @@ def _check(exchange: Exchange, profile: Profile) -> None:
             made += (own := _check_ending(choice, said, expected))
             if fields.return_token_ids and choice.token_ids != said:
                 raise Wrong(Aspect.STREAM, f"its {len(choice.token_ids)} token ids are not the {len(said)} of its text")
-            _check_logprobs(choice, said, own, part)
+            check_logprobs(choice, said, own, part)
+    if fields.return_token_ids and exchange.prompt_token_ids not in [part.context for part in parts]:
+        raise Wrong(Aspect.STREAM, f"its {len(exchange.prompt_token_ids)} prompt_token_ids are not those of its prompt")
     if not request.hangs_up:
         _check_usage(exchange, sum(len(part.context) for part in parts), made, profile)
 

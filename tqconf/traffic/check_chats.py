@@ -7,7 +7,7 @@ from tqconf.canaries.pieces import UNFINISHED_TAG
 from tqconf.canaries.vocabulary import POISON, WORDS, text_of, tokens_in
 from tqconf.servers.client import Message
 from tqconf.text.output import excerpt
-from tqconf.traffic.findings import OF_THE_API_ALONE, Aspect, TrafficFinding, Wrong
+from tqconf.traffic.findings import OF_THE_CHAT_API, Aspect, TrafficFinding, Wrong
 from tqconf.traffic.history import Choice, Exchange
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Chat, Request
@@ -57,7 +57,7 @@ def _check_model(choice: Choice, request: Request, chat: Chat) -> None:
 def may_be_the_models(finding: TrafficFinding) -> bool:
     """Tell whether a wrong token could have made a chat go wrong so, since the server has not told its tokens."""
     exchange = finding.exchange
-    if not (exchange and (chat := exchange.request.chat)) or finding.aspect in OF_THE_API_ALONE:
+    if not (exchange and (chat := exchange.request.chat)) or finding.aspect in OF_THE_CHAT_API:
         return False
     return any(choice.token_ids[: len(chat.answer)] != chat.answer for choice in exchange.choices.values())
 

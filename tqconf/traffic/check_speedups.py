@@ -22,7 +22,9 @@ WASTED_STEPS = 2
 
 def _shared(request: Request, earlier: Request) -> int:
     """Count the tokens at the start of a prompt that an earlier request has had, in its prompt or in its answer."""
-    text = [*earlier.context, *continuation(earlier.context, earlier.max_tokens - 1)]
+    text = earlier.context
+    if request.context[: len(text)] == text:
+        text = [*text, *continuation(text, earlier.max_tokens - 1)]
     return sum(takewhile(bool, (mine == its for mine, its in zip(request.context, text, strict=False))))
 
 
@@ -47,6 +49,18 @@ def _shared_by_two(request: Request, earlier: list[Request]) -> int:
     return min(lengths) if len(lengths) == 2 and max(lengths) < min(len(one.context) for one in earlier[-2:]) else 0
 
 
+def check_cached_tokens(exchanges: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
+    """Check that no request is billed for more cached tokens than others have brought, even if it was preempted."""
+    for exchange in exchanges if profile.hit_block else ():
+        request = exchange.request
+        if exchange.billed_hit and not (request.chat or request.fields.n > 1 or request.fields.more_prompts):
+            others = [one.request for one in exchanges if one is not exchange and one.started < exchange.ended]
+            most = min(max([CHANCE_TOKENS, *(_shared(request, one) for one in others)]), len(request.context) - 1)
+            if exchange.billed_hit > most:
+                what = f"its usage has {exchange.billed_hit} cached tokens, and at most {most} can have been cached"
+                yield TrafficFinding(Aspect.USAGE, what, exchange)
+
+
 def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
     """Check the requests that ran alone. In a crowd, any prompt may have been evicted."""
     for place, exchange in enumerate(exchanges):
@@ -54,8 +68,7 @@ def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[T
         if exchange.counted is None or not request.fields.has_only("cache_salt"):
             continue
         hit = exchange.counted.cached + exchange.counted.reloaded
-        billed = (exchange.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        if billed not in (None, hit):
+        if (billed := exchange.billed_hit) not in (None, hit):
             yield TrafficFinding(
                 Aspect.USAGE, f"its usage has {billed} cached tokens, and the server counts {hit}", exchange
             )

@@ -22,8 +22,8 @@ def _ends(profile: Profile) -> list[int]:
     """Return the lengths near which prompts end: a few tokens, or an edge of a block or of a chunk."""
     blocks = [1, 1, 2, 3] if profile.block > 64 else [3, 4, 8, 16, 33]
     ends = [48, *(profile.block * number for number in blocks)]
-    if profile.is_fast:
-        ends += [profile.chunk, profile.longest // 4 // profile.block * profile.block]
+    ends += [profile.chunk] if profile.scores_chunks else []
+    ends += [profile.longest // 4 // profile.block * profile.block] if profile.is_fast else []
     return [end for end in ends if end <= profile.longest // 2] or [0]
 
 

@@ -1,8 +1,10 @@
 """The ways in which traffic can go wrong. Each has a case of its own, so that a known one hides no other."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
+from tqconf.canaries.vocabulary import name_of
 from tqconf.report.causes import counted
 from tqconf.traffic.history import Exchange
 
@@ -29,6 +31,8 @@ class Aspect(Enum):
     SALT = "salt-ignored", "One tenant can tell from the prefix cache what another has asked"
     DRAFTS = "drafts-stop", "Speculation stops paying, so the server is slow"
     IDLE = "not-idle", "Requests that have ended keep their memory or go on running, until the server stalls"
+    ORDER = "served-out-of-turn", "A request waits for others that came later or are less urgent"
+    METRICS = "wrong-metrics", "The server's metrics disagree with what its clients have got"
     CHAT = "wrong-chat", "A chat's messages do not all reach the model, or its answer does not reach the client whole"
     REASONING = "wrong-reasoning", "Reasoning is lost, or mixed up with the answer"
     TOOL_CALLS = "wrong-tool-call", "A tool call is lost or damaged"
@@ -52,7 +56,12 @@ class Aspect(Enum):
 
 OF_CHATS = list(Aspect)[list(Aspect).index(Aspect.CHAT) :]
 # Neither the cache nor speculation has a part in these, so they do not decide whether a deployment is safe.
-OF_THE_API_ALONE = [Aspect.JSON_OBJECT, Aspect.ROLE, Aspect.HELD_BACK]
+OF_THE_CHAT_API = [Aspect.JSON_OBJECT, Aspect.ROLE, Aspect.HELD_BACK]
+OF_OPERATIONS = [Aspect.ORDER, Aspect.METRICS]
+
+
+def names_of(tokens: Iterable[int]) -> str:
+    return " or ".join(map(name_of, sorted(tokens))) or "the end"
 
 
 class Wrong(Exception):

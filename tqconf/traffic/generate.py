@@ -10,6 +10,7 @@ from tqconf.canaries.link_tasks import idle_task
 from tqconf.canaries.tasks import short_task
 from tqconf.canaries.vocabulary import DICE
 from tqconf.traffic import styles
+from tqconf.traffic.check_order import LAG_SECONDS
 from tqconf.traffic.check_speedups import DRAFTED_ANSWER
 from tqconf.traffic.conversations import answer_lengths, draw_conversations
 from tqconf.traffic.profile import Profile
@@ -73,13 +74,14 @@ def long_prompts(profile: Profile, seed: int) -> Schedule:
     longest = min(profile.longest, LONGEST_ALONE)
     short = _request(Turn(seed, 2 * profile.block + 20, count))
     long = _request(Turn(seed + 1, longest - count, count))  # with its answer, it may fill the context exactly
-    session = [*(Request(list(DICE), 6, Fields(temperature=1.0, seed=seed)) for _ in range(2)), short, long]
+    seeded = [Request(list(DICE), 6, Fields(temperature=1.0, seed=own)) for own in (seed, seed, 0, 0)]
+    session = [*seeded, short, long]
     if profile.can_run_short:
         rest = profile.cache_tokens - 2 * longest // 3
         others = -(-rest // longest)
         session += [_request(Turn(seed + 2 + index, rest // others - 8, 8)) for index in range(others)]
         session += [replace(long, max_tokens=8), replace(short, max_tokens=8)]
-    if profile.is_fast:
+    if profile.scores_chunks:
         session.append(styles.scored_prompt(_request(Turn(seed, profile.chunk + 100, 8)), Random(seed), profile))
     return Schedule([[request for request in session if _suits(request, profile)]])
 
@@ -89,6 +91,39 @@ def drafting(profile: Profile, seed: int) -> Schedule:
     count = min(100 if profile.is_fast else 24, profile.longest // 4)
     ends = Random(seed).sample(range(count, min(profile.longest // 2, 600)), 4)
     return Schedule([[_request(Turn(seed + index, end, count))] for index, end in enumerate(ends)], clients=4)
+
+
+def sampling(profile: Profile, seed: int) -> Schedule:
+    """Return enough throws with each of a few settings to show their odds."""
+    random = Random(seed)
+    settings = [
+        *[Fields(temperature=1.0, seed=own) for own in (seed, seed + 100, None)],
+        Fields(temperature=1.0, seed=seed + 200, n=min(2, profile.at_once)),
+        *[Fields(temperature=0.3)] * 2,
+        *[Fields(temperature=1.0, top_k=2)] * 2,
+        *[Fields(temperature=2.0, top_p=0.3)] * 2,
+        *[Fields(temperature=0.5, min_p=0.5)] * 2,
+        Fields(temperature=0.5, top_k=3, top_p=0.65),
+        Fields(),
+    ]
+    count = min(150 if profile.is_fast else 48, profile.longest // 2)
+    requests = [Request(list(DICE), count, fields) for fields in random.sample(settings, len(settings))]
+    return Schedule([[request] for request in requests if _suits(request, profile)], clients=profile.at_once)
+
+
+def queueing(profile: Profile, seed: int) -> Schedule:
+    """Return requests that take every place, and then some that wait. One place frees up, which they take in turn."""
+    steps = 600 if profile.is_fast else 40
+    count = min(steps * (profile.drafts + 1), profile.longest // 2, profile.cache_tokens // (2 * profile.at_once))
+    blocking = [
+        Request(list(DICE), count, Fields(stream=True, n=profile.at_once - 1, temperature=1.0, top_k=1)),
+        Request(list(DICE), count // 3, Fields(stream=True)),
+    ]
+    waiting = []
+    for place, priority in enumerate([0, 0, -1] if profile.policy == "priority" else [0, 0]):
+        request = Request(list(DICE), count // 4, Fields(stream=True, priority=priority))
+        waiting.append(replace(request, wait_seconds=1.2 * LAG_SECONDS * (place + 1)))
+    return Schedule([[request] for request in blocking + waiting], clients=len(blocking + waiting))
 
 
 def short_prompts(profile: Profile, seed: int) -> Schedule:

@@ -42,6 +42,10 @@ def _why_not_applicable(trial: Trial, aspect: Aspect) -> str | None:
         return "the server has no drafter whose guesses are known"
     if aspect in (Aspect.PREFIX_HITS, Aspect.SHARED_PREFIX) and not profile.hit_block:
         return "the server's prefix cache is off, or it is not known what that has to keep"
+    if aspect is Aspect.ORDER and not profile.policy:
+        return "traffic cannot take all of the server's places, or it is not known how that serves its queue"
+    if aspect is Aspect.METRICS and not profile.counts_traffic:
+        return "the server does not count its tokens and answers, or may have other clients"
     if aspect is Aspect.IDLE and not trial.has_seen_load:
         return "the server does not tell how busy it is"
     return trial.lacks.get(aspect)

@@ -1,18 +1,23 @@
 """Which dice a request may throw next, and how likely each is, under the request's own fields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tqconf.canaries import dice
 from tqconf.canaries.vocabulary import DICE, tokens_in
-from tqconf.traffic.schedule import Request
+from tqconf.traffic.schedule import Fields, Request
 
 # A die's logit is at most 2.35 in size. Its weight, the hidden state and the product are each rounded to bfloat16, by
 # 2^-8 of that, and the canary's last norm is within 1% of a constant: 0.028 + 0.024.
 LOGIT_ERROR = 0.052
 NEVER = 25  # nats: a die that is so much less likely than another comes once in 7e10 throws
+
+
+class Odds(NamedTuple):
+    least: float
+    most: float
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:
@@ -23,12 +28,6 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 def raw_logprobs(last: int) -> dict[int, float]:
     """Return the model's own log-probability of each die, which no field of a request changes."""
     return dict(zip(DICE, np.log(_softmax(dice.logits_after(last))).tolist(), strict=True))
-
-
-@dataclass(frozen=True)
-class Throw:
-    possible: set[int]  # within the error of the logits
-    odds: dict[int, float]  # before any cut by top_k, top_p or min_p
 
 
 def _forbidden(request: Request, said: Sequence[int]) -> set[int]:
@@ -56,23 +55,33 @@ def _logits(request: Request, said: Sequence[int], *, penalizes_prompt: bool) ->
     return np.where(np.isin(DICE, list(_forbidden(request, said))), -np.inf, logits)
 
 
-def next_throw(request: Request, said: Sequence[int], *, penalizes_prompt: bool = False) -> Throw:
-    """Return what may follow the answer so far. Each die is given the benefit of the doubt against all others."""
+def _is_kept(logits: np.ndarray, face: int, error: float, fields: Fields) -> bool:
+    """Tell whether a die survives min_p, top_k and top_p, if each logit is off by `error` in its favour."""
+    lead = np.delete(logits, face) - logits[face] - 2 * error  # of the other dice over this one
+    likelier, top_k = lead[lead > 0], fields.top_k or len(DICE)
+    best = likelier.max(initial=0)
+    if len(likelier) >= top_k or best > NEVER or np.exp(-best) < fields.min_p:
+        return False
+    # top_p counts only the dice that the other two cuts have left, and each of those behind this one helps it.
+    behind = np.exp(np.minimum(np.sort(lead[lead <= 0])[::-1][: top_k - len(likelier) - 1] + 2 * error, NEVER))
+    ahead = np.exp(likelier).sum()
+    return bool(ahead <= fields.top_p * (ahead + 1 + behind[behind >= fields.min_p * np.exp(best)].sum()))
+
+
+def next_throw(request: Request, said: Sequence[int], *, penalizes_prompt: bool = False) -> dict[int, Odds]:
+    """Return the dice that may follow the answer so far, with their odds. Each gets the benefit of the doubt."""
     fields = request.fields
-    logits = _logits(request, said, penalizes_prompt=penalizes_prompt)
-    if logits.max() == -np.inf:
-        return Throw(set(), {})
     temperature = fields.temperature or 1e-9
-    doubt = 2 * LOGIT_ERROR * max(fields.repetition_penalty, 1)
-    possible = set()
-    for face, die in enumerate(DICE):
-        best_case = (logits + doubt * (np.arange(len(DICE)) == face)) / temperature
-        behind, likelier = best_case.max() - best_case[face], best_case > best_case[face]
-        if (
-            behind < NEVER
-            and likelier.sum() < (fields.top_k or len(DICE))
-            and _softmax(best_case)[likelier].sum() <= fields.top_p
-            and np.exp(-behind) >= fields.min_p
-        ):
-            possible.add(die)
-    return Throw(possible, dict(zip(DICE, _softmax(logits / temperature).tolist(), strict=True)))
+    logits = _logits(request, said, penalizes_prompt=penalizes_prompt) / temperature
+    error = LOGIT_ERROR * max(fields.repetition_penalty, 1) / temperature
+    allowed = np.flatnonzero(logits > -np.inf)
+    possible = [face for face in allowed if _is_kept(logits, face, error, fields)]
+    certain = [face for face in possible if _is_kept(logits, face, -error, fields)]
+
+    def share(face: int, rivals: list[int], error: float) -> float:
+        return float(_softmax(np.array([logits[face] + 2 * error, *(logits[one] for one in rivals if one != face)]))[0])
+
+    return {
+        DICE[face]: Odds(share(face, possible, -error) * (face in certain), share(face, certain, error))
+        for face in possible
+    }

@@ -12,16 +12,15 @@ from tqconf.e2e.copying import assert_copies
 from tqconf.e2e.prefix_hits import block_tokens
 from tqconf.e2e.server_under_test import ServerUnderTest, passing
 from tqconf.outcomes.errors import Inconclusive, Violation
-from tqconf.servers.api import Reply
+from tqconf.servers.api import Counters, Reply
 from tqconf.servers.client import Message
 from tqconf.servers.engines.base import Recipe
 from tqconf.traffic import agents
 from tqconf.traffic.history import Exchange
-from tqconf.traffic.profile import Profile
+from tqconf.traffic.profile import MOST_AT_ONCE, USUAL_AT_ONCE, Profile
 from tqconf.traffic.schedule import Fields, Request, Schedule
 from tqconf.traffic.send import Sender
 
-USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
 LEAST_ROOM = 90  # tokens for each request
 CHAT_ROOM = 256  # tokens, which the first turn of any chat fits with its answer
 # A server may decline these, as some do a bias under speculation. The report then lists them as untested.
@@ -115,6 +114,7 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
     offered -= set() if separator else {"bad_words"}  # that tokenizer cannot read its own words
     has_one_cache = isinstance(served.spec.source, Recipe) and settings.gpus == 1  # replicas would take turns
     caches_prefixes = settings.caches_prefixes and info.caches_prefixes and has_one_cache
+    can_fill = 1 < (settings.most_requests or 0) <= (MOST_AT_ONCE if is_fast else USUAL_AT_ONCE)
     profile = Profile(
         fields=frozenset(offered - _declined(served, offered)),
         context=served.context_length(),
@@ -128,6 +128,8 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
         separator=separator,
         is_fast=is_fast,
         preempts=engine.preempts,
+        policy=settings.policy if has_one_cache and can_fill else None,
+        counts_traffic=isinstance(served.spec.source, Recipe) and (client.counters() or Counters()).finished > 0,
         penalizes_prompt=engine.penalizes_prompt,
         drafts_well=settings.speculation in (*served.canary.family.drafters, *engine.eager_drafters),
         known_drafts=(served.canary.kind, settings.speculation) == ("hybrid", "mtp"),

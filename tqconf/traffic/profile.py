@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from tqconf.canaries.chat import ChatFormat
 from tqconf.canaries.vocabulary import name_of, text_of
 
+USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
+SMALL_CHUNK = 512  # tokens
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -13,7 +16,7 @@ class Profile:
     cache_tokens: int  # as it says. Older releases of vLLM understate a hybrid's, to less than one context.
     block: int = 16
     chunk: int = 2048
-    at_once: int = 8  # requests that it runs side by side
+    at_once: int = USUAL_AT_ONCE  # requests that it runs side by side
     drafts: int = 0
     has_links: bool = False
     reads_text: bool = True  # whether its canary does
@@ -23,6 +26,8 @@ class Profile:
     forces_calls: bool = False  # whether `tool_choice` holds the model to its own format of a call, and not to another
     is_fast: bool = False  # whether hundreds of tokens take it a second, and not a minute
     preempts: bool = True  # otherwise its requests have to fit its cache all at once
+    policy: str | None = None  # by which it serves its queue, if traffic can make requests wait: fcfs or priority
+    counts_traffic: bool = False  # whether it counts tokens and answers, and has no other clients
     penalizes_prompt: bool = False  # whether the frequency and presence penalties count the prompt's tokens too
     drafts_well: bool = False  # whether its drafter is known to be right for most words
     known_drafts: bool = False  # whether that is the hybrid's MTP head, whose every draft is known
@@ -35,6 +40,11 @@ class Profile:
     def longest(self) -> int:
         """The most tokens that a request may have, with its answer."""
         return self.context if self.preempts else min(self.context, self.cache_tokens // self.at_once) - 8
+
+    @property
+    def scores_chunks(self) -> bool:
+        """Whether the log-probabilities of a whole chunk of prompts take it seconds at most."""
+        return self.is_fast or self.chunk <= SMALL_CHUNK
 
     @property
     def can_run_short(self) -> bool:

@@ -43,6 +43,7 @@ class Fields:
     stop: list[str] | None = None
     stop_token_ids: list[Token] | None = None
     include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None

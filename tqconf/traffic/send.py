@@ -26,6 +26,7 @@ def _add_logprobs(choice: Choice, logprobs: dict[str, Any]) -> None:
         choice.logprobs.append((step["token"], step["logprob"]))
         choice.top_logprobs.append({top["token"]: top["logprob"] for top in step["top_logprobs"]})
     choice.logprobs += zip(logprobs.get("tokens") or [], logprobs.get("token_logprobs") or [], strict=False)
+    choice.text_offsets += logprobs.get("text_offset") or []
     choice.top_logprobs += [top or {} for top in logprobs.get("top_logprobs") or []]
 
 
@@ -42,10 +43,14 @@ def _add(exchange: Exchange, event: dict[str, Any]) -> None:
             choice.text += (text := part["text"])
         choice.text_after_finish += text if choice.finish_reasons else ""
         choice.finish_reasons += filter(None, [part.get("finish_reason")])
+        choice.stop_reasons += [part["stop_reason"]] if part.get("finish_reason") and "stop_reason" in part else []
+        exchange.arrivals += [time.monotonic()] if text else []
+        exchange.prompt_token_ids = part.get("prompt_token_ids") or exchange.prompt_token_ids
         choice.token_ids += part.get("token_ids") or []
         _add_logprobs(choice, part.get("logprobs") or {})
         for scores in part.get("prompt_logprobs") or []:
             choice.prompt_logprobs.append({int(token): one["logprob"] for token, one in (scores or {}).items()})
+            choice.prompt_ranks.append({int(token): one.get("rank") for token, one in (scores or {}).items()})
 
 
 class Sender:
@@ -135,5 +140,8 @@ class Sender:
         finally:
             self._stopping.set()
             pool.shutdown(wait=False)  # an interrupt must not wait for a server that hangs
+        counted = self._counted_since(counters)
         after = load and self._load_at_rest(load)
-        return History(sorted(self._exchanges, key=lambda one: one.started), self._counted_since(counters), load, after)
+        if any(request.hangs_up for request in schedule.requests):  # the server may have gone on with those
+            counted = self._counted_since(counters)
+        return History(sorted(self._exchanges, key=lambda one: one.started), counted, load, after)

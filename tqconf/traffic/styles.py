@@ -14,7 +14,7 @@ from tqconf.canaries.dice import logits_after
 from tqconf.canaries.pieces import THINK_END
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.tokenizer import encode
-from tqconf.canaries.vocabulary import DICE, FILLERS
+from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, FILLERS
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.prompts import Turn, prompt_of
 from tqconf.traffic.schedule import Request
@@ -69,6 +69,38 @@ def stop_string_too_early(request: Request, random: Random, profile: Profile) ->
     return _with(request, stop=None if first in "".join(others) else [first], min_tokens=4)
 
 
+def stop_string_at_min_tokens(request: Request, random: Random, profile: Profile) -> Request:
+    """Have one stop string just too early, and one just late enough."""
+    answer = continuation(request.prompt, request.max_tokens)
+    at = random.randrange(2, len(answer) - 1)
+    stops = [profile.text_of(token) for token in answer[at - 1 : at + 1]]
+    is_unique = all(profile.text_of(*answer).count(stop) == 1 for stop in stops)
+    return _with(request, stop=stops if is_unique else None, min_tokens=at)
+
+
+def two_stop_strings(request: Request, random: Random, profile: Profile) -> Request:
+    """The one that comes first in the answer is listed last. A verify step may bring both."""
+    stopped = stop_string_at_min_tokens(request, random, profile)
+    return _with(stopped, stop=stopped.fields.stop and stopped.fields.stop[::-1], min_tokens=0)
+
+
+def end_of_text(request: Request, random: Random, profile: Profile) -> Request:
+    """Have the model end its answer itself, in the middle of a verify step if there is one."""
+    count = random.randint(3, 8)
+    prompt, _ = prompt_of([Turn(random.getrandbits(32), 0, count)])
+    last = continuation(prompt, count)[-1]
+    return replace(request, prompt=[END_OF_TEXT if token == last else token for token in prompt], max_tokens=12)
+
+
+def end_of_text_ignored(request: Request, random: Random, profile: Profile) -> Request:
+    ending = end_of_text(request, random, profile)
+    return _with(replace(ending, max_tokens=len(continuation(ending.prompt, ending.max_tokens))), ignore_eos=True)
+
+
+def one_token(request: Request, random: Random, profile: Profile) -> Request:
+    return replace(request, max_tokens=1)
+
+
 def stop_token(request: Request, random: Random, profile: Profile) -> Request:
     stop = random.choice(continuation(request.prompt, request.max_tokens))
     return _with(request, stop_token_ids=[stop])
@@ -82,6 +114,13 @@ def stop_included(request: Request, random: Random, profile: Profile) -> Request
 def min_tokens(request: Request, random: Random, profile: Profile) -> Request:
     stops = random.sample(DICE, random.randint(1, 4))
     return _throwing(request, random, stop_token_ids=stops, min_tokens=random.randint(2, min(request.max_tokens, 12)))
+
+
+def min_tokens_exactly(request: Request, random: Random, profile: Profile) -> Request:
+    """Only two dice are no stop, and the likeliest after each is one. So the answer ends as soon as it may."""
+    at = random.randrange(len(DICE))
+    stops = [die for die in DICE if die not in (DICE[at], DICE[at - 3])]
+    return _throwing(request, random, stop_token_ids=stops, min_tokens=random.randint(1, request.max_tokens // 2))
 
 
 def sampled(request: Request, random: Random, profile: Profile) -> Request:
@@ -177,6 +216,20 @@ def logprobs(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, logprobs=random.randint(1, 4), temperature=random.choice([0, 1.0]))
 
 
+def own_logprobs(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, logprobs=0, temperature=1.0, return_token_ids=True)
+
+
+def logprobs_until_a_stop(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random, logprobs=2, stop_token_ids=[random.choice(DICE)])
+
+
+def logprobs_of_an_echo(request: Request, random: Random, profile: Profile) -> Request:
+    """This is how lm-evaluation-harness scores a text."""
+    scored = _with(replace(request, prompt=random.choices(DICE, k=12), max_tokens=4), echo=True, logprobs=2)
+    return scored if profile.scores_chunks else request
+
+
 def logprobs_of_a_cut(request: Request, random: Random, profile: Profile) -> Request:
     """They are the model's own, whatever the sampler does to its logits afterwards."""
     return _throwing(request, random, logprobs=3, temperature=0.5, top_k=2)
@@ -195,8 +248,8 @@ def scored_prompt(request: Request, random: Random, profile: Profile) -> Request
 
 
 def scored_prompt_in_a_crowd(request: Request, random: Random, profile: Profile) -> Request:
-    """vLLM scores the other prompts of that step too, which would take a slow server minutes."""
-    return scored_prompt(request, random, profile) if profile.is_fast else request
+    """vLLM scores the other prompts of that step too."""
+    return scored_prompt(request, random, profile) if profile.scores_chunks else request
 
 
 def token_ids(request: Request, random: Random, profile: Profile) -> Request:
@@ -243,9 +296,19 @@ def hang_up_unanswered(request: Request, random: Random, profile: Profile) -> Re
     return replace(_throwing(request, random), max_tokens=endless, hang_up_after_seconds=seconds)
 
 
+def combined(request: Request, random: Random, profile: Profile) -> Request:
+    """Have several fields that change the logits, so that the order in which they are applied matters."""
+    kinds = [[top_k, top_p, min_p], [logit_bias, allowed_tokens, bad_words], [frequency_penalty, repetition_penalty]]
+    for kind in kinds:
+        request = random.choice(kind)(request, random, profile)
+    return _with(request, temperature=random.choice([0.5, 2.0]), logprobs=random.choice([None, 1]))
+
+
 MIXED: list[Style] = [
     *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long),
     *(stop_string, stop_string_across_steps, stop_string_too_early, stop_token, stop_included, min_tokens),
+    *(stop_string_at_min_tokens, two_stop_strings, min_tokens_exactly, end_of_text, end_of_text_ignored, one_token),
+    *(own_logprobs, logprobs_until_a_stop, logprobs_of_an_echo, combined, combined, combined),
     *(sampled, nearly_greedy, sampled_siblings, seeded, seeded, top_k, top_p, min_p),
     *(frequency_penalty, penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty),
     *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, logprobs_of_a_cut, scored_prompt_in_a_crowd),

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, count, islice
 
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import HarnessError, Violation
@@ -12,9 +12,9 @@ from tqconf.servers.api import Counters
 from tqconf.traffic import generate, styles
 from tqconf.traffic.agents import agent_sessions
 from tqconf.traffic.check import check
-from tqconf.traffic.findings import OF_THE_API_ALONE, Aspect
+from tqconf.traffic.findings import OF_OPERATIONS, OF_THE_CHAT_API, Aspect, TrafficFinding
 from tqconf.traffic.history import History
-from tqconf.traffic.profile import Profile
+from tqconf.traffic.profile import USUAL_AT_ONCE, Profile
 from tqconf.traffic.schedule import Request, Schedule
 from tqconf.traffic.send import Sender
 from tqconf.traffic.shrink import likely_parts
@@ -22,6 +22,8 @@ from tqconf.traffic.shrink import likely_parts
 MOST_CROWDS = 4  # of each kind, until one brings a preemption
 MOST_LEAKED = 0.15  # of the cache. A canary's is little larger than its longest request.
 PROGRESS_SECONDS = 30
+ORDER_REPLAYS = 2
+_SENDS = count(random.SystemRandom().randrange(2**32))  # a running server may remember an earlier run
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Trial:
     def send(self, schedule: Schedule, served: ServerUnderTest | None = None) -> tuple[Schedule, History]:
         """Send a schedule, with prompts that the server has not seen. Return it as it was sent, and its history."""
         served = served or self.served
-        schedule = schedule.varied(random.SystemRandom().randrange(2**32))
+        schedule = schedule.varied(next(_SENDS))
         client = served.http_client()
         history = Sender(client, served.engine, served.canary).send(schedule)
         if history.load_after and history.load_after.cache_used > MOST_LEAKED:
@@ -68,15 +70,25 @@ class Trial:
             together = sum(other.started <= one.started <= other.ended for other in answered)
             self.most_together = max(self.most_together, together)
 
+    def _findings(self, schedule: Schedule, history: History) -> list[TrafficFinding]:
+        """Check a history. Its order is told by the clients' clocks, so a fault in that has to show in replays too."""
+        findings = check(history, self.profile)
+        replays = (check(self.send(schedule)[1], self.profile) for _ in range(ORDER_REPLAYS))
+        sends = chain([findings], replays)
+        if Aspect.ORDER not in self.failures and all(Aspect.ORDER in (one.aspect for one in each) for each in sends):
+            return findings
+        return [finding for finding in findings if finding.aspect is not Aspect.ORDER]
+
     def run(self, schedule: Schedule) -> bool:
         """Send a schedule and check it. Tell whether to go on: a server that leaks would soon stall."""
         try:
             schedule, history = self.send(schedule)
+            findings = self._findings(schedule, history)
         except Violation as crash:
             self.failures[None] = Failure(None, crash, schedule, [])
             return False
         self._tally(history)
-        for finding in check(history, self.profile):
+        for finding in findings:
             if finding.aspect is Aspect.SHARED_PREFIX and self.profile.has_links:
                 self.lacks[finding.aspect] = f"a hybrid need not keep a state where prompts part. {finding}"
             elif finding.aspect not in self.failures:
@@ -84,7 +96,7 @@ class Trial:
                 violation = Violation(finding.aspect.symptom, message, signature=finding.company)
                 suspects = list(likely_parts(schedule, history, finding.exchange)) if finding.exchange else []
                 self.failures[finding.aspect] = Failure(finding.aspect, violation, schedule, suspects)
-        has_failed = self.failures.keys() - OF_THE_API_ALONE
+        has_failed = self.failures.keys() - {*OF_THE_CHAT_API, *OF_OPERATIONS}
         is_settled = has_failed and not self.served.spec.explains_failures  # one failure is enough for a variant
         return not (is_settled or Aspect.IDLE in self.failures)
 
@@ -97,6 +109,10 @@ class Trial:
         if profile.known_drafts:
             yield generate.drafting(profile, next(seeds))
         yield generate.sharing(profile, next(seeds))
+        if profile.is_fast or profile.at_once >= USUAL_AT_ONCE:  # any other server would take minutes
+            yield generate.sampling(profile, next(seeds))
+        if profile.policy:
+            yield generate.queueing(profile, next(seeds))
         yield generate.mixed(profile, next(seeds), styles.MIXED)
         for late in (False, True) if profile.can_run_short else ():
             before = self.counted.preemptions

@@ -262,7 +262,7 @@ class LlamaServer(LlamaServerApi, ServingEngine):
     def fields_offered(self, transport: Transport) -> set[str]:
         """It publishes no schema, but it lists the defaults of its sampler."""
         defaults = transport.optional_json("/props").get("default_generation_settings", {}).get("params", {})
-        own = set(defaults) - {"repeat_penalty", "repeat_last_n", "grammar"}
+        own = set(defaults) - {"repeat_penalty", "repeat_last_n", "grammar", "ignore_eos"}  # that bans the token
         return {*own, *_SAME_AS_IN_VLLM, "repetition_penalty", "structured_outputs"}
 
     def spell_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -270,6 +270,8 @@ class LlamaServer(LlamaServerApi, ServingEngine):
         if allowed := fields["structured_outputs"]:
             places = (" | ".join(f'"{word}"' for word in words) for words in allowed)
             spelled["grammar"] = "root ::= " + " ".join(f'" "? ({place})' for place in places)
+        if fields["top_p"] < 1 or fields["min_p"]:  # only these depend on the order, and this one is vLLM's
+            spelled["samplers"] = ["penalties", "temperature", "min_p", "top_k", "top_p"]
         return spelled | {"repeat_penalty": fields["repetition_penalty"], "repeat_last_n": 64}
 
     def read_load(self, transport: Transport) -> Load | None:

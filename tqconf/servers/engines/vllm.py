@@ -157,6 +157,7 @@ class Vllm(ServingEngine):
             gpus=replicas * math.prod(flags.number(size) or 1 for size in _PARALLEL_SIZES),
             most_requests=flags.number("--max-num-seqs"),
             offloads=flags.value("--kv-offloading-size") not in (None, "0"),
+            policy=None if "--scheduler-cls" in flags else flags.value("--scheduling-policy") or "fcfs",
             caches_prefixes=flags.switch("--enable-prefix-caching") is not False,
         )
 
@@ -345,6 +346,8 @@ class Vllm(ServingEngine):
             reloaded=total("external_prefix_cache_hits"),
             generated=total("generation_tokens"),
             preemptions=total("num_preemptions"),
+            prompted=total("prompt_tokens"),
+            finished=total("request_success"),
         )
 
     def read_load(self, transport: Transport) -> Load | None:
