@@ -12,7 +12,7 @@ from tqconf.outcomes.measurements import assert_at_least, assert_at_most, note
 from tqconf.plugin.markers import needs, requirement
 from tqconf.spec.models import attention_heads, layer_types
 from tqconf.spec.needs import Need
-from tqconf.spec.planning import CachePlan, Drafter, PlanRequest
+from tqconf.spec.planning import CachePlan, Drafter, JsonFlag, PlanRequest
 from tqconf.subjects.process import SubjectProcess
 
 from .plan_checks import assert_layers, assert_pages_hold_slots, assert_plan
@@ -92,14 +92,32 @@ def test_block_larger_than_the_batch_budget(subject_process: SubjectProcess, pre
     assert_at_least("tokens of a long prompt in the first step", plan.first_step_tokens, 1, "hang")
 
 
+def gemma_4(preset: str) -> PlanRequest:
+    """The sliding layers stay unquantized, since TurboQuant need not have a window."""
+    sliding = tuple(index for index, kind in layer_types("gemma-4").items() if kind == "sliding")
+    return PlanRequest("gemma-4", preset, unquantized_layers=sliding)
+
+
 @requirement("ENG-17")
 @pytest.mark.parametrize("preset", PRESETS)
 def test_model_with_sliding_and_global_layers(subject_process: SubjectProcess, preset: str) -> None:
-    """The sliding layers stay unquantized, since TurboQuant need not have a window."""
-    sliding = tuple(index for index, kind in layer_types("gemma-4").items() if kind == "sliding")
-    request = PlanRequest("gemma-4", preset, unquantized_layers=sliding)
+    request = gemma_4(preset)
     try:
         plan = supported_plan(subject_process, request)
+    except UnknownModel as unknown:
+        raise Refused(str(unknown)) from unknown
+
+    assert_layers(plan, request)
+    assert_pages_hold_slots(plan, request)
+
+
+@requirement("ENG-17")
+def test_global_layers_with_as_many_kv_heads_as_sliding_ones(subject_process: SubjectProcess) -> None:
+    """The unquantized last layer then has the largest page, and the padded pages of the sliding layers must grow."""
+    overrides = JsonFlag(num_key_value_heads=attention_heads("gemma-4").kv)
+    request = replace(gemma_4("4bit_nc"), settings=(("hf_overrides", overrides),))
+    try:
+        plan = plan_cache(subject_process, request)
     except UnknownModel as unknown:
         raise Refused(str(unknown)) from unknown
 
