@@ -111,7 +111,7 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
     per_token = (sizes[1]["n_written"] - sizes[0]["n_written"]) / (sizes[1]["n_saved"] - sizes[0]["n_saved"])
 
     what = f"bytes for a key and a value of {' and '.join(names)}:"
-    rows = served.canary.kv_heads * sum(served.canary.family.head_dims) // GGML_ROW_ELEMENTS
+    rows = sum(served.canary.kv_heads_of(size) * size for size in served.canary.family.head_dims) // GGML_ROW_ELEMENTS
     least, most = (sum(pick(ggml_row_bytes()[name]) for name in names) for pick in (min, max))
     assert_at_most(what, per_token / rows, most + TOKEN_RECORD_BYTES / rows, "other-cache-type")
     assert_at_least(what, per_token / rows, least, "other-cache-type")

@@ -30,6 +30,7 @@ from tqconf.canaries.tasks import (
 from tqconf.canaries.vocabulary import (
     DICE,
     FILLERS,
+    LOGIT,
     MARK,
     MUTE,
     POISON,
@@ -46,7 +47,7 @@ EVERY = pytest.mark.parametrize("canary", CANARIES.values(), ids=CANARIES)
 
 def attend(module, query, key, value, mask, *, scaling, preset=None, visible=None, swapped=False, **_):
     keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
-    if preset:
+    if preset and module.o_proj.weight.any():  # an idle layer is not worth the time
         fmt = SlotFormat.of(preset, keys.shape[-1])
         keys, values = (x.float() for x in oracle.decode(oracle.encode(keys, values, fmt), fmt))
     keys, values = (x.transpose(0, 1).flip([0] if swapped else [])[None] for x in (keys, values))
@@ -87,6 +88,13 @@ def test_right_by_a_wide_margin(canary, preset):
     tasks = [hop_task(400, 0), edge_task(canary, 100, 0), *(short_task(length, 0) for length in (1, 2, 3, 6))]
 
     assert min(margin(canary, task, preset=preset) for task in tasks) > 3
+
+
+def test_mute_gets_the_attention_that_a_word_gets_although_gemma_normalizes_keys_with_values():
+    """The second word of the answer has followed the first once, and MUTE has too. So it has half of its logit."""
+    task = hop_task(36, 0, run=1)
+
+    assert logits(CANARIES["gemma4"], task)[1, task.answer[1]] == pytest.approx(LOGIT / 2, rel=0.15)
 
 
 @EVERY

@@ -3,6 +3,7 @@
 After token x, greedy decoding gives the token that followed x earlier. docs/how-it-works.md says what that shows.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -48,7 +49,7 @@ def family_named_in(text: str) -> Kind | None:
 class Canary:
     kind: Kind
     heads: int
-    kv_heads: int
+    kv_heads: int  # of its full-attention layers
     # The suite only writes this one. A running server may have version 2, which has the same weights and cannot read
     # text, or version 1, which also lacks links and dice.
     version: int = 3
@@ -62,6 +63,10 @@ class Canary:
     def head_dim(self) -> int:
         """The head size of its full-attention layers."""
         return self.family.head_dims[-1]
+
+    def kv_heads_of(self, head_dim: int) -> int:
+        """Return the KV heads of its layers with this head size. Gemma 4's sliding layers have four times as many."""
+        return self.kv_heads if head_dim == self.head_dim else math.gcd(4 * self.kv_heads, self.heads)
 
     @property
     def name(self) -> str:
@@ -94,6 +99,6 @@ class Canary:
 CANARIES: dict[Kind, Canary] = {
     "hybrid": Canary("hybrid", 8, 2),
     "dense": Canary("dense", 4, 2),
-    "gemma4": Canary("gemma4", 4, 2),
+    "gemma4": Canary("gemma4", 8, 2),
     "nemotron-h": Canary("nemotron-h", 4, 2),
 }

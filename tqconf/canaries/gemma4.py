@@ -2,6 +2,7 @@
 
 A sliding layer with heads of 256 fetches the previous and the current token, by position. A global layer with heads of
 512 looks the answer up by content. vLLM leaves the two layers at each end unquantized, so those add nothing.
+As in the real 31B model, a global layer has a quarter of the KV heads, and one projection for its keys and its values.
 The assistant has no cache of its own. It asks the same of the last layer, which stores what the other global one does.
 """
 
@@ -14,48 +15,57 @@ from tqconf.canaries import Canary, dense, rope, vocabulary
 from tqconf.canaries.dense import ANSWER, CURRENT, FETCHED, FLAG, HIDDEN, MLP, ONE, PREVIOUS
 from tqconf.canaries.hybrid_layers import Weights, under
 from tqconf.canaries.rope import HALF
-from tqconf.canaries.vocabulary import BIAS, CODE, idle_norm, signs
+from tqconf.canaries.vocabulary import BIAS, CODE, MUTE, idle_norm, signs
 
 SLIDING_DIM, GLOBAL_DIM, WINDOW = 256, 512, 128
 ASSISTANT_DIMS = (SLIDING_DIM, GLOBAL_DIM)
 ASSISTANT_HIDDEN = HIDDEN + CODE  # llama.cpp wants it to differ from the target's
 
-# A global head's dimensions, among those that RoPE leaves alone.
-LOOKUP, POISON_DIM, BALLAST_DIM = slice(HALF, 2 * HALF), 2 * HALF, 2 * HALF + 1
+# A global head's dimensions, among those that RoPE leaves alone. Its first CODE dimensions hold the value.
+LOOKUP, POISON_DIM, BALLAST_DIM = slice(CODE, CODE + HALF), CODE + HALF, CODE + HALF + 1
+KEY_GAIN = (GLOBAL_DIM / HALF) ** 0.5  # gives a label the norm of a whole key
+POISON_KEY = 2 * GLOBAL_DIM**0.5
 POISON_BID = 10.0  # a query's share for the poison key, against a norm of 8 for half a code
 # Gemma normalizes what attention adds. This channel of it dwarfs the others, which makes that norm a constant factor.
 BALLAST = HIDDEN - 1
+IS_MUTE = HIDDEN - 2  # makes up for the code that MUTE lacks, or the norms would give it a stronger key than a word
 
 
 class _GemmaLayer:
     """An idle layer, until its projections are filled."""
 
     def __init__(self, canary: Canary, head_dim: int, hidden: int = HIDDEN) -> None:
-        self._kv_head_of = [head * canary.kv_heads // canary.heads for head in range(canary.heads)]
+        kv_heads = canary.kv_heads_of(head_dim)
+        self._kv_head_of = [head * kv_heads // canary.heads for head in range(canary.heads)]
         self._hidden = hidden
         self._q = np.zeros((canary.heads, head_dim, hidden))
-        self._k, self._v = np.zeros((2, canary.kv_heads, head_dim, hidden))
+        self._k = np.zeros((kv_heads, head_dim, hidden))
+        self._v = self._k if head_dim == GLOBAL_DIM else np.zeros_like(self._k)
         self._o = np.zeros((hidden, canary.heads, head_dim))
-        self._query_gain = np.zeros(head_dim)
+        self._query_gain, self._key_gain = np.zeros((2, head_dim))
 
-    def _carry_code(self, head: int, target: slice, share: float) -> None:
-        """Let a head add a share of the code that it fetches. The rest of its value is a constant, for BALLAST."""
+    def _carry_code(self, head: int, target: slice, share: float, rest: int) -> None:
+        """Let a head add a share of the code that it fetches. From `rest` on, its value is a constant, for BALLAST."""
         kv_head = self._kv_head_of[head]
         head_dim, size = self._v.shape[1], target.stop - target.start
         flip = signs(head_dim + kv_head, CODE)
-        constant = np.random.RandomState(kv_head).standard_normal(head_dim - CODE)
+        constant = np.random.RandomState(kv_head).standard_normal(head_dim - rest)
+        constant /= np.sqrt(np.square(constant).mean())  # so that the head's norms change next to nothing
         self._v[kv_head, :CODE, CURRENT] = flip
-        self._v[kv_head, CODE:, ONE] = constant / BIAS
+        self._v[kv_head, rest:, ONE] = constant / BIAS
+        across = (constant.reshape(-1, 2)[:, ::-1] * [1, -1]).ravel()  # at right angles to it, so BALLAST ignores this
+        self._v[kv_head, rest:, IS_MUTE] = across * (CODE / len(across)) ** 0.5
         self._o[target, head, :CODE] = flip[:size] * share
-        self._o[BALLAST, head, CODE:] = constant / (constant @ constant) * BIAS / len(self._kv_head_of)
+        self._o[BALLAST, head, rest:] = constant / (constant @ constant) * BIAS / len(self._kv_head_of)
 
     def fetch_by_position(self) -> None:
         self._query_gain[:] = dense.POSITION_SCORE / SLIDING_DIM
+        self._key_gain[:] = 1
         for head, kv_head in enumerate(self._kv_head_of):
             back = 1 - head % 2
             # Every second pair of this head turns as a pair does in one of half its size.
             self._q[head, ::2, ONE], self._k[kv_head, ::2, ONE] = rope.query_and_key(back, seed=kv_head) / BIAS
-            self._carry_code(head, PREVIOUS if back else FETCHED, 2 / len(self._kv_head_of))
+            self._carry_code(head, PREVIOUS if back else FETCHED, 2 / len(self._kv_head_of), rest=CODE)
 
     def look_up_by_content(self, asking: slice) -> None:
         """Odd heads are soft: their queries have ballast, which the norm counts and its weight then removes."""
@@ -63,10 +73,11 @@ class _GemmaLayer:
         self._query_gain[:BALLAST_DIM] = dense.SHARP_SCORE * norm / HALF**0.5 / GLOBAL_DIM
         self._q[1::2, BALLAST_DIM, ONE] = norm * ((dense.SHARP_SCORE / dense.SOFT_SCORE) ** 2 - 1) ** 0.5 / BIAS
         self._q[:, POISON_DIM, ONE] = POISON_BID / BIAS
-        self._k[:, POISON_DIM, FLAG] = 64
+        self._k[:, POISON_DIM, FLAG] = 1
+        self._key_gain[LOOKUP], self._key_gain[POISON_DIM] = KEY_GAIN, POISON_KEY  # the rest is only for the value
         for head, kv_head in enumerate(self._kv_head_of):
             self._q[head, LOOKUP, asking] = self._k[kv_head, LOOKUP, PREVIOUS] = signs(kv_head, HALF)
-            self._carry_code(head, ANSWER, 1 / len(self._kv_head_of))
+            self._carry_code(head, ANSWER, 1 / len(self._kv_head_of), rest=BALLAST_DIM + 1)
 
     def silence(self) -> None:
         self._o[:] = 0
@@ -76,8 +87,9 @@ class _GemmaLayer:
         attention: Weights = {"q_proj": self._q.reshape(-1, hidden), "o_proj": self._o.reshape(hidden, -1)}
         attention["q_norm"] = self._query_gain
         if has_cache:
-            attention |= {"k_proj": self._k.reshape(-1, hidden), "v_proj": self._v.reshape(-1, hidden)}
-            attention["k_norm"] = np.ones_like(self._query_gain)
+            attention |= {"k_proj": self._k.reshape(-1, hidden), "k_norm": self._key_gain}
+        if has_cache and self._v is not self._k:
+            attention["v_proj"] = self._v.reshape(-1, hidden)
         idle = {"gate_proj": (MLP, hidden), "up_proj": (MLP, hidden), "down_proj": (hidden, MLP)}
         layer = under("self_attn", attention) | {f"mlp.{name}": np.zeros(shape) for name, shape in idle.items()}
         for name in ("input", "pre_feedforward", "post_feedforward"):
@@ -88,6 +100,7 @@ class _GemmaLayer:
 
 def weights(canary: Canary) -> Weights:
     embedding, head = dense.embedding_and_head()
+    embedding[MUTE, IS_MUTE] = 1
     layers = [_GemmaLayer(canary, head_dim) for head_dim in canary.family.head_dims]
     layers[2].fetch_by_position()
     layers[3].look_up_by_content(FETCHED)
@@ -129,6 +142,9 @@ def configs(canary: Canary) -> dict[str, dict[str, Any]]:
         "sliding_window": WINDOW,
         "head_dim": SLIDING_DIM,
         "global_head_dim": GLOBAL_DIM,
+        "num_key_value_heads": canary.kv_heads_of(SLIDING_DIM),
+        "num_global_key_value_heads": canary.kv_heads,
+        "attention_k_eq_v": True,  # without this, transformers ignores the number above
         "rope_parameters": {
             "sliding_attention": {"rope_type": "default", "rope_theta": rope.THETA},
             "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},

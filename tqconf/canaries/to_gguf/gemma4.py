@@ -19,7 +19,9 @@ def convert(writer: Any, config: dict[str, Any], weights: Weights) -> Iterator[t
     sliding, full = (config["rope_parameters"][f"{kind}_attention"] for kind in ("sliding", "full"))
     writer.add_block_count(layers)
     writer.add_sliding_window(config["sliding_window"])
-    writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config["layer_types"]])
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    writer.add_sliding_window_pattern(slides)
+    writer.add_head_count_kv([config["num_key_value_heads" if one else "num_global_key_value_heads"] for one in slides])
     writer.add_embedding_length_per_layer_input(config["hidden_size_per_layer_input"])
     writer.add_final_logit_softcapping(config.get("final_logit_softcapping") or 0)  # llama.cpp's default is 30
     writer.add_rope_freq_base(full["rope_theta"])
