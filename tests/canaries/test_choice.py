@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import load_recipe
-from tqconf.canaries import CANARIES, Canary
+from tqconf.canaries import CANARIES, Canary, gemma4
 from tqconf.servers.engines import llama, vllm
+from tqconf.spec.models import model_config
 from tqconf.text.bad_input import BadInput
 
 HYBRID, DENSE, GEMMA = CANARIES["hybrid"], CANARIES["dense"], CANARIES["gemma4"]
@@ -109,6 +110,23 @@ def test_vllm_gets_the_canary_and_the_drafter_that_suit_it(on_canary, monkeypatc
         assert served == {"method": method, "num_speculative_tokens": 5}
 
 
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        *((name, "dflash2") for name in ("z-lab/Qwen3.8-27B-DFlash2", "/models/dflash-2-w4a16/")),
+        *((name, "drafter") for name in ("z-lab/Qwen3.6-27B-DFlash", "a/DFlash-27B", "a/DFlash-2B", "a/DFlash-2.5B")),
+    ],
+)
+def test_drafter_that_is_named_dflash2_gets_the_canarys_own(on_canary, monkeypatch, name, folder):
+    monkeypatch.setattr(vllm, "cached_canary", lambda canary: Path("/canary"))
+
+    recipe = on_canary(f"vllm serve Qwen/Qwen3.6-27B --spec-method dflash --spec-model {name} --spec-tokens 7")
+
+    command = recipe.engine.command(recipe, "127.0.0.1", 1, None).words
+    assert json.loads(command[command.index(vllm.SPECULATION) + 1])["model"] == f"/canary/{folder}"
+    assert "the recipe's own draft model" in recipe.untested
+
+
 @pytest.mark.parametrize("launch", ["vllm serve", "llama-server"])
 @pytest.mark.parametrize(("kind", "geometry"), [("dense", "qwen3.6-27b"), ("hybrid", "qwen3-8b")])
 def test_named_canary_outranks_a_geometry(on_canary, launch, kind, geometry):
@@ -121,6 +139,22 @@ def test_named_canary_outranks_a_geometry(on_canary, launch, kind, geometry):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_canary_that_was_written_to_a_folder_is_kept(on_canary, tmp_path, command, canary, version):
     assert on_canary(command.format(folder_of(replace(canary, version=version).name, tmp_path))).canary == canary
+
+
+def test_gemma_with_the_heads_of_an_earlier_release_keeps_them(on_canary, tmp_path):
+    canary = on_canary(f"vllm serve {folder_of('gemma4-canary-4x2-v2', tmp_path)}").canary
+
+    assert (canary, canary.kv_heads_of(256)) == (Canary("gemma4", 4, 2), 4)
+
+
+@pytest.mark.parametrize("canary", [GEMMA, Canary.like("gemma-4")])
+def test_gemma_has_the_real_models_proportion_of_kv_heads(canary):
+    names = "num_key_value_heads", "num_global_key_value_heads"
+    (sliding, full), (real_sliding, real_full) = (
+        [config[name] for name in names] for config in (gemma4.configs(canary)["config"], model_config("gemma-4"))
+    )
+
+    assert sliding / full == real_sliding / real_full
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def test_built_in_servers_start_with_room_for_their_context(version):
     command = [vllm_python(version), "-m", "tests.servers.planned_boots"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
-    assert re.findall(r"^does not start: (\S+):", output, re.MULTILINE) == ["gemma4+4bit_nc+mtp"], output
+    stopped = re.findall(r"^does not start: (\S+):", output, re.MULTILINE)
+    assert stopped == ["gemma4+4bit_nc", "gemma4+4bit_nc+mtp"], output
     assert min(map(float, re.findall(r"^starts: \S+: (.*)", output, re.MULTILINE))) >= 1
 
 

@@ -20,6 +20,8 @@ print(f"pids {os.getpid()} {worker.pid}", flush=True)
 print("WARNING [gpu.py:1] ImportError: harmless", flush=True)
 if mode == "no-boot":
     sys.exit("ERROR 05-06 10:00:00 [core.py:9] ValueError: the first cause\nRuntimeError: its echo")
+if mode == "no-dflash2":
+    sys.exit("Value error, Model architectures ['DFlash2DraftModel'] are not supported for now.")
 if mode == "never-ready":
     time.sleep(600)
 

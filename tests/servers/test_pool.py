@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.e2e.built_in import canary_server
+from tqconf.outcomes.errors import HarnessError, NotApplicable, Violation
 from tqconf.servers.booting import TimeLimits
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import VLLM
@@ -115,6 +116,15 @@ def test_boot_failure_is_an_error_when_the_control_fails_too(tmp_path):
         pytest.raises(HarnessError, match="not TurboQuant's fault"),
     ):
         running.get(TESTED)
+
+
+def test_build_that_does_not_know_dflash2_is_not_blamed_and_needs_no_control(tmp_path):
+    spec = canary_server("hybrid", "4bit_nc", 2400, "dflash2")
+
+    with servers(tmp_path, "no-dflash2", wanted=[spec]) as running, pytest.raises(NotApplicable, match="no DFlash2"):
+        running.get(spec)
+
+    assert len(list(tmp_path.glob("*.log"))) == 1
 
 
 def test_crash_is_a_failure_with_its_cause_and_the_next_case_gets_a_new_server(tmp_path):

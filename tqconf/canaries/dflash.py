@@ -16,6 +16,7 @@ from tqconf.canaries.rope import HEAD_DIM, STILL
 from tqconf.canaries.vocabulary import BIAS, CODE, FILLERS, MUTE, codes, idle_norm
 
 BLOCK, HOPS = 16, 7
+LAYERS = HOPS + 1
 MASK = MUTE  # has no code, so a mask's FETCHED starts empty
 TARGET_LAYERS = [0, 2]
 GUESS = FILLERS[0]  # what a mask says if it finds nothing
@@ -28,7 +29,7 @@ FLAGS = slice(ONE, HIDDEN)  # tell the output head which kind of token may come 
 
 HEADS = 2
 START, HOP = range(HEADS)
-CACHE_BYTES_PER_TOKEN = (HOPS + 1) * HEADS * HEAD_DIM * 4  # a key and a value, in 16 bits
+CACHE_BYTES_PER_TOKEN = LAYERS * HEADS * HEAD_DIM * 4  # a key and a value, in 16 bits
 MLP = 4 * CODE
 SCORE = 200  # nats, for a key that equals the query
 NO_MATCH = 0.5  # a label that matches less than this loses to the block's own keys
@@ -97,7 +98,7 @@ class _DrafterLayer:
 def weights(embedding: np.ndarray) -> Weights:
     """Return the weights that suit a target with this embedding."""
     mask = embedding[MASK].astype(np.float64)
-    *layers, last = (_DrafterLayer() for _ in range(HOPS + 1))
+    *layers, last = (_DrafterLayer() for _ in range(LAYERS))
     for index, layer in enumerate(layers):
         layer.copy_from_last_token(HOPS - index, DRAFT_QUERY, FETCHED, mask)
         if index > 0:
@@ -119,7 +120,7 @@ def config(canary: Canary) -> dict[str, Any]:
         "model_type": "qwen3",
         "hidden_size": HIDDEN,
         "intermediate_size": MLP,
-        "num_hidden_layers": HOPS + 1,
+        "num_hidden_layers": LAYERS,
         "num_attention_heads": HEADS,
         "num_key_value_heads": HEADS,
         "head_dim": HEAD_DIM,

@@ -20,6 +20,7 @@ from tqconf.canaries import (
     chat,
     dense,
     dflash,
+    dflash2,
     gemma4,
     hybrid,
     nemotron_h,
@@ -35,6 +36,7 @@ from tqconf.text.bad_input import BadInput
 
 WEIGHTS = "model.safetensors"
 DRAFTER_FOLDER = "drafter"  # within a canary's folder: the hybrid's DFlash drafter, or Gemma 4's assistant
+DFLASH2_FOLDER = "dflash2"  # only the hybrid has this
 GGUF = "canary.gguf"  # has no MTP head, since builds that know none refuse a file with one
 GGUF_WITH_MTP = "canary-mtp.gguf"  # only the hybrid has this
 DRAFTER = "drafter.gguf"
@@ -149,6 +151,9 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     _write_model(folder, configs, weights)
     if drafter := _own_drafter(canary, weights):
         _write_model(folder / DRAFTER_FOLDER, {"config": drafter.config}, drafter.weights)
+        if canary.kind == "hybrid":
+            added = _in_float16(dflash2.added_weights(canary))
+            _write_model(folder / DFLASH2_FOLDER, {"config": dflash2.config(canary)}, drafter.weights | added)
     if gguf:
         _write_ggufs(canary, folder, configs["config"], weights, drafter)
     return folder

@@ -11,6 +11,7 @@ from tqconf.canaries import CANARIES
 from tqconf.canaries.files import (
     ASSISTANT,
     DFLASH,
+    DFLASH2_FOLDER,
     DRAFTER_FOLDER,
     GGUF,
     GGUF_FILES,
@@ -23,17 +24,19 @@ from tqconf.outcomes.errors import HarnessError
 from tqconf.text.bad_input import BadInput
 
 _WRONG_PATH = (errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ENAMETOOLONG, errno.EACCES)
+_DRAFTERS = (DRAFTER_FOLDER, DFLASH2_FOLDER)
 
 
 def _remove_weights(folder: Path) -> None:
-    for name in (WEIGHTS, *GGUF_FILES, f"{DRAFTER_FOLDER}/{WEIGHTS}", f"{DRAFTER_FOLDER}/config.json"):
+    of_drafters = [f"{drafter}/{name}" for drafter in _DRAFTERS for name in (WEIGHTS, "config.json")]
+    for name in (WEIGHTS, *GGUF_FILES, *of_drafters):
         (folder / name).unlink(missing_ok=True)
 
 
 def main(options: Namespace) -> int:
     folder = options.folder
     canary = CANARIES[options.kind]
-    files = ("config.json", WEIGHTS, "tokenizer.json", DRAFTER_FOLDER, *GGUF_FILES)
+    files = ("config.json", WEIGHTS, "tokenizer.json", *_DRAFTERS, *GGUF_FILES)
     if not canary_in(folder) and any((folder / name).exists() for name in files):
         raise BadInput(f"{folder} holds another model, which the canary would overwrite")
     try:
@@ -44,7 +47,8 @@ def main(options: Namespace) -> int:
             _remove_weights(folder)
             for name in ("config.json", "tokenizer.json"):
                 (folder / name).unlink(missing_ok=True)
-            (folder / DRAFTER_FOLDER).rmdir()
+            for name in _DRAFTERS:
+                (folder / name).rmdir()
         kind = BadInput if error.errno in _WRONG_PATH else HarnessError
         raise kind(f"cannot write the canary to {folder}: {error.strerror or error}") from None
     print(f"Wrote the {options.kind} canary. To serve it:")
@@ -53,6 +57,8 @@ def main(options: Namespace) -> int:
     if method := {"hybrid": "dflash", "gemma4": "mtp"}.get(canary.kind):
         drafter = {"method": method, "model": str(folder / DRAFTER_FOLDER), "num_speculative_tokens": 3}
         print(f"    and for its drafter: --speculative-config {shlex.quote(json.dumps(drafter))}")
+    if canary.kind == "hybrid":
+        print(f"    or, for DFlash2, the same with {folder / DFLASH2_FOLDER} as the model and 7 tokens")
     flags = "-ctk q4_0 -ctv q4_0 -fa on -c 4096"
     print(f"  llama-server -m {folder / GGUF} {flags}")
     mtp = "--spec-type draft-mtp --spec-draft-n-max 3"

@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 
 from reference_kernels.formats import DEFAULT_PRESET, PRESETS
-from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash
+from tqconf.canaries import CANARIES, Canary, Kind, ballast, dflash, dflash2
+from tqconf.canaries.files import DFLASH2_FOLDER
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm import SMALL_CACHE_WORKER, VLLM
@@ -21,6 +22,12 @@ _DRAFTER_FIELDS: dict[str, dict[str, object]] = {
     "ngram": {"prompt_lookup_max": 3, "prompt_lookup_min": 1},
     # Its attention is not causal, which TurboQuant's backend does not offer.
     "dflash": {"num_speculative_tokens": dflash.BLOCK - 1, "kv_cache_dtype": "auto"},
+    "dflash2": {
+        "method": "dflash",
+        "model": DFLASH2_FOLDER,
+        "num_speculative_tokens": dflash2.DRAFTS,
+        "kv_cache_dtype": "auto",
+    },
 }
 _TOOL_PARSERS = {"hybrid": "qwen3_coder", "dense": "hermes"}  # those of the models that they stand for
 
@@ -45,7 +52,7 @@ def canary_server(kind: Kind, preset: str, context: int, speculation: str | None
     if kind == "dense" and not speculation:  # it is first come, first served, until traffic gives priorities
         flags.append("--scheduling-policy=priority")
     spec = _server(name, CANARIES[kind], preset, context, speculation, *flags)
-    is_usual = kind in ("hybrid", "dense") and speculation != "dflash"
+    is_usual = kind in ("hybrid", "dense") and speculation not in ("dflash", "dflash2")
     features = spec.features if is_usual and kind == "hybrid" else spec.features - {Need.TIMING}
     return replace(spec, features=features, slow=not is_usual or preset != DEFAULT_PRESET or bool(label))
 
@@ -98,7 +105,7 @@ def built_in_servers(*, real: bool, gpu: Gpu | None = None) -> list[ServerSpec]:
     rows: list[tuple[Kind, str | None]] = [("dense", None), ("dense", "ngram"), ("hybrid", "mtp"), ("hybrid", None)]
     usual = [canary_server(kind, preset, 16384, speculation) for preset in PRESETS for kind, speculation in rows]
     long = [canary_server(kind, preset, 140_000, label="128k") for preset in PRESETS for kind in kinds]
-    rows = [("nemotron-h", None), ("gemma4", "mtp"), ("hybrid", "dflash")]
+    rows = [("nemotron-h", None), ("gemma4", None), ("gemma4", "mtp"), ("hybrid", "dflash"), ("hybrid", "dflash2")]
     families = [canary_server(kind, DEFAULT_PRESET, 16384, speculation) for kind, speculation in rows]
     width = ballast_width(gpu)
     return [*usual, *long, *families, offloading_server(), ballast_server(width), ballast_server(width, "mtp")]

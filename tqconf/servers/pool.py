@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tqconf.outcomes.blame import blame_by_control
-from tqconf.outcomes.errors import HarnessError, Violation
+from tqconf.outcomes.errors import HarnessError, NotApplicable, Violation
 from tqconf.servers.api import ServerInfo
 from tqconf.servers.booting import BootWatch, TimeLimits
 from tqconf.servers.client import Client
@@ -60,7 +60,7 @@ class ServerPool(ServerSource):
         self._started: dict[Recipe, _Started] = {}  # the least recently used first
         self._clients: dict[Recipe, Client] = {}  # of each server that has been ready, even if it was stopped since
         self._workarounds_taken: dict[Recipe, Workaround | None] = {}
-        self._failures: dict[Recipe, Violation | DoesNotBoot] = {}
+        self._failures: dict[Recipe, Violation | DoesNotBoot | NotApplicable] = {}
         self._retried: set[Recipe] = set()
         self._blamed: dict[ServerSpec, Exception] = {}  # what a case gets in place of that server
         self._boots = 0
@@ -151,8 +151,8 @@ class ServerPool(ServerSource):
         recipe = spec.recipe
         if spec in self._blamed or self._try_boot(recipe):
             return
-        is_ours = isinstance(self._failures[recipe], DoesNotBoot)
-        control = None if is_ours or spec.control is None else spec.control.recipe
+        is_settled = not isinstance(self._failures[recipe], Violation)
+        control = None if is_settled or spec.control is None else spec.control.recipe
         control_boots = control is not None and (control in self._clients or self._try_boot(control))
         if isinstance(self._failures[recipe], _OutOfTime) and control_boots and recipe not in self._retried:
             self._retried.add(recipe)
@@ -164,7 +164,7 @@ class ServerPool(ServerSource):
 
     def _blame(self, spec: ServerSpec, *, control_boots: bool) -> Exception:
         failure = self._failures[spec.recipe]
-        if isinstance(failure, DoesNotBoot):
+        if not isinstance(failure, Violation):
             return failure
         if isinstance(failure, _OutOfTime):
             if control_boots:
@@ -241,7 +241,11 @@ class ServerPool(ServerSource):
     def _give_up(self, recipe: Recipe, overdue: str | None) -> None:
         process = self._started[recipe].process
         self._stop_failed(recipe)
-        if recipe not in self._failures:
+        if recipe in self._failures:
+            return
+        if lack := recipe.engine.feature_lacked(recipe, process.log.read_text("utf-8", "replace")):
+            self._failures[recipe] = NotApplicable(f"{lack} (log: {process.log})")
+        else:
             cause, fault, error = process.root_cause(recipe.engine.owned_by)
             message = f"the server does not boot: {'; '.join(filter(None, [overdue, cause]))}"
             signature = ": ".join(filter(None, ["boot timeout" if overdue else "boot", error]))

@@ -51,6 +51,19 @@ def test_hopper_gets_triton_where_flashinfer_cannot_compile_and_that_is_listed(t
     assert backend_and_untested(load(toolkit, QWEN), 90) == (None, False), "a real model is served as it is"
 
 
+def test_gemmas_control_gets_triton_only_where_flash_attention_4_cannot_compile(toolkit):
+    spec = canary_server("gemma4", "4bit_nc", 2400)
+
+    def backends():
+        recipes = [vllm.VLLM.on_gpu(one.recipe, replace(GPU, arch=90)) for one in (spec, spec.control)]
+        return [recipe.flags.value("--attention-backend") for recipe in recipes]
+
+    assert backends() == [None, "TRITON_ATTN"]
+    for name in ("cutlass.py", "quack.py"):
+        (toolkit / name).touch()
+    assert backends() == [None, None]
+
+
 @pytest.mark.parametrize(
     ("flags", "backend"),
     [("--gdn-prefill-backend flashinfer", "flashinfer"), ("--additional-config.gdn_prefill_backend=cutedsl", None)],

@@ -260,6 +260,10 @@ class ServingEngine(ABC):
         """Return the setting that a server turned down by itself, by the log of its boot, if that costs speed."""
         return None
 
+    def feature_lacked(self, recipe: Recipe, log: str) -> str | None:
+        """Return a sentence on what the build lacks, if the log of a failed boot says that it does not know that."""
+        return None
+
     # Launching
 
     def spreads_over_all_gpus(self, recipe: Recipe) -> bool:

@@ -16,13 +16,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from reference_kernels.formats import PRESETS
-from tqconf.canaries import ballast
+from tqconf.canaries import ballast, dflash2
 from tqconf.canaries.chat import ChatFormat
-from tqconf.canaries.files import DRAFTER_FOLDER, cached_canary
+from tqconf.canaries.files import cached_canary
 from tqconf.machine.gpus import GIB, Gpu
 from tqconf.servers.api import Counters, Load, ServerInfo, Settings
 from tqconf.servers.engines.base import Recipe, Remark, ServingEngine, Workaround, change_of_cache
-from tqconf.servers.engines.vllm_canary import needs_drafter_folder, served_on_canary, with_canary_memory, without_a_gpu
+from tqconf.servers.engines.vllm_canary import drafter_folder, served_on_canary, with_canary_memory, without_a_gpu
 from tqconf.servers.engines.vllm_flags import (
     CACHE,
     COMPILATION,
@@ -49,6 +49,7 @@ _USAGE_DETAILS = "--enable-prompt-tokens-details"
 TEXT_ONLY = "--language-model-only"
 GDN_PREFILL = "--gdn-prefill-backend"
 HOPPER = 90  # there, every release defaults to a kernel that FlashInfer compiles at first use
+_FLASH_ATTENTION_4_NEEDS = ("cutlass", "quack")  # vLLM chooses it without looking for them
 _LONG_PREFILL_BYTES = 3 * 2**30  # with ballast, a prompt of 100K takes 2.6 GiB beyond the estimate if it is quantized
 _FIELDS_OF_EVERY_RELEASE = (  # for a server that does not publish its schema
     *("stream", "n", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "min_tokens"),
@@ -56,6 +57,7 @@ _FIELDS_OF_EVERY_RELEASE = (  # for a server that does not publish its schema
 )
 _USUAL_HEAD_DIMS = (64, 128, 256)
 _LOWERS_GRAPH_MODE = re.compile(r"(?:[Ss]etting|Overriding) (?:cudagraph_mode ?)?(?:=|to )(PIECEWISE|NONE)\b")
+_LACKS_DFLASH2 = re.compile(rf"'\w*{dflash2.ARCHITECTURE}'\] are not supported")
 _COST_OF_GRAPH_MODE = {
     "PIECEWISE": "some decode speed, since attention runs outside the graph",
     "NONE": "much decode speed, since nothing is captured",
@@ -265,16 +267,23 @@ class Vllm(ServingEngine):
         modes = _LOWERS_GRAPH_MODE.findall(log)
         return _lower_graph_mode(modes[-1]) if modes else None
 
-    def on_gpu(self, recipe: Recipe, gpu: Gpu | None) -> Recipe:
-        """Leave Gated DeltaNet's prefill kernel to the flags and to vLLM, unless vLLM's choice could not be compiled.
+    def feature_lacked(self, recipe: Recipe, log: str) -> str | None:
+        return "the build has no DFlash2" if recipe.canary and _LACKS_DFLASH2.search(log) else None
 
-        The canary's heads have 128 elements, as the real models' do, so vLLM chooses the same kernel for both.
+    def on_gpu(self, recipe: Recipe, gpu: Gpu | None) -> Recipe:
+        """Leave the choice of kernels to the flags and to vLLM, unless vLLM's choice could not be compiled.
+
+        A canary's heads are as wide as the real models', so vLLM chooses the same kernels for both.
         """
-        is_hybrid_on_hopper = recipe.canary and recipe.canary.kind == "hybrid" and gpu and gpu.arch == HOPPER
-        is_chosen = re.search("gdn.prefill.backend", " ".join(recipe.flags.words))  # also in --additional-config
-        if not is_hybrid_on_hopper or is_chosen or recipe.launch or _flashinfer_can_compile():
+        if not (recipe.canary and gpu and gpu.arch == HOPPER) or recipe.launch:
             return recipe
-        return recipe.with_flags(GDN_PREFILL, "triton").with_untested("FlashInfer's Gated DeltaNet prefill")
+        kind, words = recipe.canary.kind, " ".join(recipe.flags.words)  # a choice may be within a flag's JSON
+        if kind == "hybrid" and not re.search("gdn.prefill.backend", words) and not _flashinfer_can_compile():
+            return recipe.with_flags(GDN_PREFILL, "triton").with_untested("FlashInfer's Gated DeltaNet prefill")
+        gets_version_4 = kind == "gemma4" and not recipe.settings.cache and not re.search(r"--attention-|-ac\b", words)
+        if gets_version_4 and not all(map(find_spec, _FLASH_ATTENTION_4_NEEDS)):
+            return recipe.with_flags("--attention-backend=TRITON_ATTN").with_untested("FlashAttention 4")
+        return recipe
 
     def without_a_gpu(self, recipe: Recipe, arch: int) -> Recipe | None:
         return without_a_gpu(recipe, arch)
@@ -289,8 +298,8 @@ class Vllm(ServingEngine):
         recipe = recipe.without_flags("--disable-log-stats")  # cases read the counters, and no answer depends on them
         recipe = recipe.without_flags("--device-ids")  # the server sees only the GPUs that it is to use
         folder = cached_canary(recipe.canary) if recipe.canary else None
-        if folder and recipe.canary and needs_drafter_folder(recipe.canary, recipe):
-            recipe = with_drafter(recipe, drafter_fields(recipe) | {"model": str(folder / DRAFTER_FOLDER)})
+        if folder and recipe.canary and (drafter := drafter_folder(recipe.canary, recipe)):
+            recipe = with_drafter(recipe, drafter_fields(recipe) | {"model": str(folder / drafter)})
         if folder and gpu:  # only the check for free memory reads this
             recipe = recipe.with_flags(f"--gpu-memory-utilization={self.canary_bytes(recipe) / gpu.total_bytes:.3f}")
         if folder and not recipe.launch and recipe.flags.switch(_USAGE_DETAILS) is None:  # for traffic to check

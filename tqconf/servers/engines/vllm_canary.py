@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from reference_kernels.formats import PRESETS
-from tqconf.canaries import CANARIES, Canary, ballast, dflash, family_named_in
-from tqconf.canaries.files import canary_meant_by
+from tqconf.canaries import CANARIES, Canary, ballast, dflash, dflash2, family_named_in
+from tqconf.canaries.files import DFLASH2_FOLDER, DRAFTER_FOLDER, canary_meant_by
 from tqconf.canaries.vocabulary import CONTEXT
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
@@ -34,10 +34,12 @@ def served_on_canary(recipe: Recipe) -> Recipe:
     if not _can_draft(canary, recipe):
         recipe = without_drafter(recipe)
         untested.append(SPECULATION)
-    elif "model" in drafter or needs_drafter_folder(canary, recipe):
+    elif "model" in drafter or drafter_folder(canary, recipe):
         own = {key: value for key, value in drafter.items() if key not in _BOUND_TO_DRAFT_MODEL}
+        if drafter_folder(canary, recipe) == DFLASH2_FOLDER:  # only its model tells it from DFlash
+            own["model"] = DFLASH2_FOLDER
         recipe = with_drafter(recipe, {"method": recipe.settings.speculation} | own)
-        untested += ["the recipe's own draft model"] if "model" in drafter else []
+        untested += ["the recipe's own draft model"] if drafter.get("model") != own.get("model") else []
     if canary.kind == "hybrid" and not recipe.flags.switch("--language-model-only"):
         recipe = recipe.without_flags("--no-language-model-only").with_flags("--language-model-only")
         untested += [] if recipe.canary else ["any vision encoder"]
@@ -76,14 +78,21 @@ def _can_draft(canary: Canary, recipe: Recipe) -> bool:
     return speculation in (None, "ngram", *canary.family.drafters)
 
 
-def needs_drafter_folder(canary: Canary, recipe: Recipe) -> bool:
-    """Tell whether the drafter is a model of its own. The hybrid's MTP head is part of the canary."""
-    return (canary.kind, recipe.settings.speculation) in (("hybrid", "dflash"), ("gemma4", "mtp"))
+def drafter_folder(canary: Canary, recipe: Recipe) -> str | None:
+    """Return the drafter's folder within the canary's, if it is a model of its own. The hybrid's MTP head is not."""
+    match canary.kind, recipe.settings.speculation:
+        case "hybrid", "dflash" if dflash2.is_named_in(str(drafter_fields(recipe).get("model"))):
+            return DFLASH2_FOLDER
+        case ("hybrid", "dflash") | ("gemma4", "mtp"):
+            return DRAFTER_FOLDER
+    return None
 
 
 def _float_layers(recipe: Recipe, canary: Canary) -> float:
     """Return how many unquantized layers would take as much as the canary's cache, with its drafter's and padding."""
     unquantized = 4 if canary.kind == "hybrid" else 6
+    if canary.kind == "gemma4" and 3 * recipe.settings.chunk > (recipe.settings.context or CANARY_CONTEXT):
+        unquantized = 8  # its sliding layers are the wider ones, and keep two whole chunks
     if recipe.settings.cache in PRESETS:  # which leave a dense model's first and last two layers unquantized
         return {"hybrid": 1, "dense": 4.5}.get(canary.kind, unquantized)
     kind = vllm_cache_type(recipe.settings.cache)

@@ -22,7 +22,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from tqconf.outcomes.errors import UnknownModel
 from tqconf.spec.cache_types import vllm_cache_dtype
-from tqconf.subjects.vllm.drafters import drafter_model
+from tqconf.subjects.vllm.drafters import drafter_model, method_of
 
 # vLLM inspects a model class in a subprocess, which costs a second import of vLLM and has no emulated GPU.
 registry._run_in_subprocess = lambda function: function()
@@ -66,7 +66,7 @@ def engine_config(
     """
     _stand_in_for_remote_code(model["model_type"])
     if speculation:
-        drafter: dict[str, Any] = {"method": speculation, "num_speculative_tokens": drafts}
+        drafter: dict[str, Any] = {"method": method_of(speculation), "num_speculative_tokens": drafts}
         if speculation == "ngram":
             drafter["prompt_lookup_max"] = 3
         if own_model := drafter_model(speculation, model):

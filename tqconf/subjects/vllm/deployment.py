@@ -12,6 +12,7 @@ from unittest import mock
 from pydantic import ValidationError
 from vllm.platforms import current_platform
 
+from tqconf.canaries import dflash2
 from tqconf.machine.gpus import GIB
 from tqconf.outcomes.errors import Inconclusive, UnknownModel
 from tqconf.spec.deployment import Deployment, DoesNotStart, EffectiveSettings, MemorySettings
@@ -41,6 +42,8 @@ def take_drafter(arguments: dict[str, Any]) -> dict[str, Any]:
 def _kind_of(drafter: dict[str, Any]) -> str:
     """Return the kind of stand-in for a drafter. Without a method, vLLM too goes by the model's name."""
     named = str(drafter.get("method") or drafter.get("model")).lower()
+    if "dflash" in named and dflash2.is_named_in(str(drafter.get("model"))):
+        return "dflash2"
     for part, kind in {"mtp": "mtp", "eagle": "eagle3", "dflash": "dflash"}.items():
         if part in named:
             return kind
