@@ -53,7 +53,7 @@ def readout_of_scores(server: ServerUnderTest, context: int, seed: int) -> Reado
 
 
 @requirement("E2E-5")
-@needs(Need.CANARY)
+@needs(Need.COMPLETIONS, Need.CANARY)
 @judges_deployments
 def test_turboquant_is_active(served: ServerUnderTest, seed: int) -> None:
     """The canary's logits show its values' error, with no control. So few tokens leave the soft heads no choice."""
@@ -118,7 +118,7 @@ def test_cache_has_the_types_that_were_asked_for(served: ServerUnderTest, seed: 
 
 
 @requirement("E2E-11")
-@needs(Need.CANARY, Need.CONTROL)
+@needs(Need.COMPLETIONS, Need.CANARY, Need.CONTROL)
 @asks_control(lambda case: readout_of_scores(case.control, case.served.context_length(), case.seed))
 def test_scores_are_the_controls(served: ServerUnderTest, seed: int) -> None:
     context = served.context_length()

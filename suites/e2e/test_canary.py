@@ -58,7 +58,7 @@ def test_copies(served: ServerUnderTest, seed: int, context: int | str) -> None:
 
 
 @requirement("E2E-3")
-@needs(Need.SPECULATION)
+@needs(Need.COMPLETIONS, Need.SPECULATION)
 @judges_deployments
 def test_drafts_are_both_accepted_and_rejected(served: ServerUnderTest, seed: int) -> None:
     """Each run ends in a wrong n-gram draft, unless a step ends there, which it cannot at both run lengths."""
@@ -169,7 +169,7 @@ def repeated_length(served: ServerUnderTest) -> int:
 
 
 @requirement("E2E-9")
-@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@needs(Need.COMPLETIONS, Need.HTTP_SERVER, Need.MAY_CRASH)
 @judges_deployments
 def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed: int) -> None:
     """A, A, B, A. B shares the first half of A, and asks for something in it."""
@@ -182,7 +182,7 @@ def test_prefix_cache_cold_warm_and_after_another(served: ServerUnderTest, seed:
 
 
 @requirement("E2E-9")
-@needs(Need.HTTP_SERVER, Need.MAY_CRASH)
+@needs(Need.COMPLETIONS, Need.HTTP_SERVER, Need.MAY_CRASH)
 @judges_deployments
 def test_prefix_cache_serves_each_repeat(served: ServerUnderTest, seed: int) -> None:
     """The length is odd, since a hybrid may keep a state only at the end of a prompt that fills its last block."""

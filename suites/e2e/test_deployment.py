@@ -9,6 +9,6 @@ pytestmark = for_deployments
 
 
 @requirement("E2E-8")
-@needs(Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH)
+@needs(Need.COMPLETIONS, Need.CANARY, Need.HTTP_SERVER, Need.MAY_CRASH)
 def test_prompts_that_arrive_at_once(served: ServerUnderTest, seed: int) -> None:
     assert_right_in_bursts(served, seed)

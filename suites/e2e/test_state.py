@@ -51,7 +51,7 @@ def test_state_across_the_chunks_of_a_prompt(served: ServerUnderTest, seed: int)
 
 
 @requirement("E2E-22")
-@needs(Need.HTTP_SERVER, Need.MAY_CRASH, MinContext(8192))
+@needs(Need.COMPLETIONS, Need.HTTP_SERVER, Need.MAY_CRASH, MinContext(8192))
 @pytest.mark.parametrize("holding", [True, False])
 def test_state_after_a_prefix_hit(served: ServerUnderTest, seed: int, holding: bool) -> None:
     """A conversation grows, is asked again, and is taken back. Each turn echoes what it may have to compute.
@@ -67,7 +67,7 @@ def test_state_after_a_prefix_hit(served: ServerUnderTest, seed: int, holding: b
 
 
 @requirement("E2E-22")
-@needs(Need.HTTP_SERVER, Need.MAY_CRASH, MinContext(8192))
+@needs(Need.COMPLETIONS, Need.HTTP_SERVER, Need.MAY_CRASH, MinContext(8192))
 def test_next_turn_starts_from_what_decoding_left(served: ServerUnderTest, seed: int) -> None:
     """Each turn's prompt is the one before with its answer, so a prefix hit meets what decode steps wrote."""
     whole = chain_task(longest_chain(served), (seed, "turns"), and_back=True)

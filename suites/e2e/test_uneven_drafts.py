@@ -49,13 +49,14 @@ def assert_copies_with_drafts_missing(served: ServerUnderTest, *tasks: Task) -> 
 
 
 @requirement("E2E-22")
+@needs(Need.COMPLETIONS)
 def test_state_in_a_step_without_drafts(served: ServerUnderTest, seed: int) -> None:
     """The step before accepted drafts, so the state to go on from is not the one that a plain decode step reads."""
     assert_copies_with_drafts_missing(served, quoted_chain(200, seed))
 
 
 @requirement("E2E-22")
-@needs(Need.MAY_CRASH, Need.KNOWN_CONTEXT)
+@needs(Need.COMPLETIONS, Need.MAY_CRASH, Need.KNOWN_CONTEXT)
 def test_state_where_the_context_has_no_room_for_drafts(served: ServerUnderTest, seed: int) -> None:
     """Each answer ends where the context does. Most then have a last step without drafts, whatever the drafter."""
     if Need.SLOTS in served.spec.meets:
@@ -70,7 +71,7 @@ def test_state_where_the_context_has_no_room_for_drafts(served: ServerUnderTest,
 
 
 @requirement("E2E-22")
-@needs(Need.MAY_CRASH, MinContext(16384))
+@needs(Need.COMPLETIONS, Need.MAY_CRASH, MinContext(16384))
 def test_state_after_a_prompt_tail_of_one_token(served: ServerUnderTest, seed: int) -> None:
     """A prefix hit may leave one token, which vLLM pads to a verify step. The state must not keep the padding.
 

@@ -5,8 +5,10 @@ import hashlib
 import json
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from tqconf.canaries import (
     dflash2,
     gemma4,
     hybrid,
+    lucebox,
     nemotron_h,
     tokenizer,
     vocabulary,
@@ -159,6 +162,18 @@ def write_canary(canary: Canary, folder: Path, *, gguf: bool = False) -> Path:
     return folder
 
 
+def write_for_lucebox(canary: Canary, folder: Path) -> Path:
+    """Write the hybrid canary's files for Lucebox, which take a gigabyte."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weights, names = _in_float16(hybrid.weights(canary)), lucebox.entries(tokenizer.entries(canary))
+    drafter = _own_drafter(canary, weights)
+    assert drafter
+    _write_gguf(folder / lucebox.TARGET, "qwen35", hybrid.configs(canary)["config"], lucebox.target(weights), names)
+    _write_gguf(folder / lucebox.DRAFTER, Path(FORKS_DFLASH).stem, *lucebox.drafter(*drafter), names)
+    (folder / lucebox.TEMPLATE).write_text(lucebox.template())
+    return folder
+
+
 def canary_in(folder: Path) -> Canary | None:
     """Return the canary that was written to this folder, if one was."""
     with suppress(OSError):
@@ -180,12 +195,12 @@ def canary_meant_by(model: str | Canary) -> Canary | None:
     return None
 
 
-def _write_anew(canary: Canary, folder: Path, *, gguf: bool) -> None:
+def _write_anew(folder: Path, write: Callable[[Path], Path]) -> None:
     """Put a whole canary in the folder's place. A server that has the old files open keeps them."""
     draft = folder.with_name(f"{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
     try:
-        write_checksums(write_canary(canary, draft, gguf=gguf))
+        write_checksums(write(draft))
         for path in (draft, *draft.rglob("*")):  # for a container's user, whatever the umask; nothing here is secret
             path.chmod(0o755 if path.is_dir() else 0o644)
         if folder.exists():
@@ -196,12 +211,19 @@ def _write_anew(canary: Canary, folder: Path, *, gguf: bool) -> None:
 
 
 def cached_canary(canary: Canary, *, gguf: bool = False) -> Path:
-    """Return the canary's folder, written if it is missing or damaged.
+    return _cached(f"{canary.name}-gguf" if gguf else canary.name, partial(write_canary, canary, gguf=gguf))
+
+
+def cached_for_lucebox(canary: Canary) -> Path:
+    return _cached(f"{canary.name}-lucebox", partial(write_for_lucebox, canary))
+
+
+def _cached(name: str, write: Callable[[Path], Path]) -> Path:
+    """Return a canary's folder, written if it is missing or damaged.
 
     Its path is stable, since vLLM keys its compiled graphs by it.
     """
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    name = f"{canary.name}-gguf" if gguf else canary.name
     folder = CACHE / "canaries" / f"{name}-{hashlib.sha256(source).hexdigest()[:8]}"
     if is_intact(folder):
         return folder
@@ -210,7 +232,7 @@ def cached_canary(canary: Canary, *, gguf: bool = False) -> Path:
         with folder.with_name(f"{folder.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not is_intact(folder):  # another process may have been faster
-                _write_anew(canary, folder, gguf=gguf)
+                _write_anew(folder, write)
     except OSError as error:
         advice = "Make room or lift the limit, or name another folder in XDG_CACHE_HOME"
         raise HarnessError(f"cannot write the canary {folder}: {error.strerror or error}. {advice}") from None

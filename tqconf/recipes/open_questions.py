@@ -57,7 +57,7 @@ def why_it_cannot_be_checked(
     again = shlex.join(commands.same)
     unknown = ", ".join(engine.unknown_flags(recipe))
     if not engine.installed_launch:
-        yield OpenQuestion(f"{type(engine).__name__} cannot serve a canary.", commands.real_model)
+        yield OpenQuestion(f"`tqconf check` cannot judge {type(engine).__name__}.", commands.real_model)
     elif recipe.launch and not shutil.which(recipe.launch[0]):
         yield OpenQuestion(f"{recipe.launch[0]} is not on your PATH.", commands.real_command)
     elif recipe.launch == engine.installed_launch and engine.package and not find_spec(engine.package):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from tqconf.canaries.vocabulary import text_of
 from tqconf.outcomes.errors import HarnessError, Inconclusive
 from tqconf.servers.api import Counters, Prompt, Reply, ServerInfo
 from tqconf.servers.engines.base import ServingEngine
@@ -73,7 +74,7 @@ class Client:
     def __init__(self, transport: Transport, engines: Sequence[ServingEngine], *, chat_only: bool = False) -> None:
         """Talk to a server that is one of these engines. Each ignores the others' fields and lacks their endpoints.
 
-        With `chat_only`, a prompt goes as a user's message.
+        With `chat_only`, a prompt goes as a user's message, and a canary's tokens go as their text.
         """
         self.transport = transport
         transport.health_paths = {engine.health_path for engine in engines}
@@ -174,7 +175,8 @@ class Client:
         """Stream a completion, and call `on_first` when its first token comes."""
         body = self._body(count, cached) | fields | {"stream_options": {"include_usage": True}}
         if self._chat_only:
-            body["messages"] = [{"role": "user", "content": prompt}]
+            body = {name: value for name, value in body.items() if value is not None}  # Lucebox refuses a null seed
+            body["messages"] = [{"role": "user", "content": prompt if isinstance(prompt, str) else text_of(*prompt)}]
             body["chat_template_kwargs"] = {"enable_thinking": False}
         else:
             body |= {"prompt": prompt, "ignore_eos": True}
@@ -200,6 +202,14 @@ class Client:
                 reply.count = (event.get("usage") or {}).get("completion_tokens") or reply.count
         self._counted_in_replies += [counters] if counters else []
         return reply
+
+    def accepted_share(self, prompt: str, count: int) -> float | None:
+        """Return the share of drafts that were accepted in the answer to one chat, if the server tells that."""
+        body = self._body(count, cached=False) | {"messages": [{"role": "user", "content": prompt}]}
+        answer = self.transport.request(CHAT, body, _prompt_tokens(prompt))
+        with openai_format():
+            shares = (engine.accepted_share(answer) for engine in self._engines)
+            return next((share for share in shares if share is not None), None)
 
     def generate_together(self, prompts: Sequence[Prompt], count: int) -> list[Reply]:
         """Send several prompts in one request, so that they arrive at once and in this order."""

@@ -11,9 +11,7 @@ from tqconf.recipes.recipe_files import SHIPPED
 from tqconf.servers.engines.base import Recipe
 from tqconf.servers.engines.llama import LlamaServer, respelled
 from tqconf.servers.flags import Flags
-from tqconf.servers.launcher import Launcher
 from tqconf.spec.floors import Floors
-from tqconf.text.bad_input import BadInput
 
 OLD_HELP = """\
 --draft, --draft-n, --draft-max N       tokens to draft
@@ -66,17 +64,6 @@ def test_shipped_recipe_has_a_floor_and_a_plain_control(name):
     assert not [
         word for word in recipe.engine.without_speculation(recipe).flags.words if "draft" in word or "gguf" in word
     ]
-
-
-def test_lucebox_gets_its_model_first_listens_on_loopback_and_has_no_canary(tmp_path):
-    (tmp_path / "dflash_server").touch(0o755)
-    (tmp_path / "run.sh").write_text("./dflash_server m.gguf --draft d.gguf --host 0.0.0.0 --cache-type-k tq3_0")
-
-    words = Launcher(None).command(load_recipe(str(tmp_path / "run.sh")), 1234).words
-
-    assert " ".join(words[1:]) == "m.gguf --draft d.gguf --cache-type-k tq3_0 --host 127.0.0.1 --port 1234"
-    with pytest.raises(BadInput, match="cannot serve a canary"):
-        load_recipe(str(tmp_path / "run.sh"), on_canary=True)
 
 
 def test_server_that_takes_another_cache_type_fails(tmp_path):

@@ -322,3 +322,7 @@ class ServingEngine(ABC):
     def counters_in(self, event: dict[str, Any]) -> Counters | None:
         """Return a request's own counters, if this event of its stream has them."""
         return None
+
+    def accepted_share(self, answer: dict[str, Any]) -> float | None:
+        """Return the share of a canary's drafts that were accepted, if a whole answer has that in place of counters."""
+        return None
