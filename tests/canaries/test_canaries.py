@@ -40,7 +40,7 @@ from tqconf.canaries.vocabulary import (
     text_of,
     tokens_in,
 )
-from tqconf.traffic import agents
+from tqconf.traffic import agents, chat_styles
 
 EVERY = pytest.mark.parametrize("canary", CANARIES.values(), ids=CANARIES)
 
@@ -161,7 +161,7 @@ def test_tokenizer_that_transformers_chooses_reads_and_writes_each_token(canary)
 
     assert tokenizer.encode(text) == tokens_in(text) == words
     assert canary_named_in(tokenizer.decode([MARK])) == canary
-    for request in chat(agents.call, agents.two_calls, agents.json_answer):
+    for request in chat(chat_styles.call, chat_styles.two_calls, chat_styles.json_answer):
         assert tokenizer.encode(render(request.chat.body)) == request.prompt
         assert tokenizer.decode(request.chat.answer) == text_of(*request.chat.answer)
 
@@ -173,7 +173,7 @@ def chat(*styles):
 
 @EVERY
 def test_weights_give_a_chats_answer_and_under_a_grammar_the_runner_up(canary):
-    _, request = chat(agents.call_without_arguments, agents.json_against_its_will)
+    _, request = chat(chat_styles.call_without_arguments, chat_styles.json_against_its_will)
     answer = request.chat.answer
 
     found = logits(canary, Task(request.prompt, answer), preset="3bit_nc")

@@ -16,7 +16,7 @@ from tqconf.servers.client import Message
 from tqconf.servers.engines.vllm_parsers import REASONING_PARSER, TOOL_PARSER, chat_format_of, flags_for_parser
 from tqconf.servers.flags import Flags
 from tqconf.text.bad_input import BadInput
-from tqconf.traffic import agents
+from tqconf.traffic import agents, chat_styles
 from tqconf.traffic.history import Choice, Exchange
 from tqconf.traffic.probe import CHAT_ROOM
 from tqconf.traffic.schedule import SavedFailure
@@ -73,21 +73,21 @@ def cut_the_tag(exchange):
 @pytest.mark.parametrize(
     ("style", "stream", "spoil", "aspect"),
     [
-        (agents.prose, True, lambda exchange: exchange.prompt_token_ids.reverse(), "chat"),
-        (agents.prose, True, lambda exchange: exchange.usage.update(completion_tokens=1), "chat"),
-        (agents.prose, True, in_message(text="\N{REPLACEMENT CHARACTER}"), "chat"),
-        (agents.prose, True, in_choice(token_ids=[5000]), "tokens"),
-        (agents.prose, True, in_message(role=None), "role"),
-        (agents.prose_that_ends_like_a_call, True, cut_the_tag, "held_back"),
-        (agents.named_call, True, in_message(reasoning=""), "reasoning"),
-        (agents.call_without_arguments, True, in_message(calls={0: ["now", ""]}), "tool_streams"),
-        (agents.call, False, in_message(calls={}), "tool_calls"),
-        (agents.call, False, in_choice(finish_reasons=["stop"]), "tool_calls"),
-        (agents.call, True, in_message(typed_calls=set()), "tool_streams"),
-        (agents.two_calls, True, in_message(call_ids={0: {"a"}, 1: {"a"}}), "tool_streams"),
-        (agents.json_answer, False, in_choice(token_ids=[5000]), "json_schema"),
-        (agents.json_answer, False, in_choice(token_ids=[POISON]), "tokens"),
-        (agents.any_json_object, False, lambda exchange: setattr(exchange, "refusal", "HTTP 500"), "json_object"),
+        (chat_styles.prose, True, lambda exchange: exchange.prompt_token_ids.reverse(), "chat"),
+        (chat_styles.prose, True, lambda exchange: exchange.usage.update(completion_tokens=1), "chat"),
+        (chat_styles.prose, True, in_message(text="\N{REPLACEMENT CHARACTER}"), "chat"),
+        (chat_styles.prose, True, in_choice(token_ids=[5000]), "tokens"),
+        (chat_styles.prose, True, in_message(role=None), "role"),
+        (chat_styles.prose_that_ends_like_a_call, True, cut_the_tag, "held_back"),
+        (chat_styles.named_call, True, in_message(reasoning=""), "reasoning"),
+        (chat_styles.call_without_arguments, True, in_message(calls={0: ["now", ""]}), "tool_streams"),
+        (chat_styles.call, False, in_message(calls={}), "tool_calls"),
+        (chat_styles.call, False, in_choice(finish_reasons=["stop"]), "tool_calls"),
+        (chat_styles.call, True, in_message(typed_calls=set()), "tool_streams"),
+        (chat_styles.two_calls, True, in_message(call_ids={0: {"a"}, 1: {"a"}}), "tool_streams"),
+        (chat_styles.json_answer, False, in_choice(token_ids=[5000]), "json_schema"),
+        (chat_styles.json_answer, False, in_choice(token_ids=[POISON]), "tokens"),
+        (chat_styles.any_json_object, False, lambda exchange: setattr(exchange, "refusal", "HTTP 500"), "json_object"),
     ],
 )
 def test_each_fault_fails_its_own_aspect(style, stream, spoil, aspect):
@@ -101,7 +101,7 @@ def test_each_fault_fails_its_own_aspect(style, stream, spoil, aspect):
 
 @pytest.mark.parametrize(("token_ids", "blamed"), [(False, "tokens"), (True, "tool_streams")])
 def test_parser_is_blamed_beside_a_wrong_model_only_if_its_own_tokens_were_right(token_ids, blamed):
-    garbled, lost = answered(agents.prose, token_ids=False), answered(agents.call, token_ids=token_ids)
+    garbled, lost = answered(chat_styles.prose, token_ids=False), answered(chat_styles.call, token_ids=token_ids)
     in_message(text=text_of(5000))(garbled)
     in_message(calls={})(lost)
 

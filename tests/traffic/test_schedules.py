@@ -9,7 +9,7 @@ from tests.support import tqconf
 from tests.traffic.histories import DENSE, HYBRID, SMALL
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.vocabulary import DICE, END_OF_TEXT
-from tqconf.traffic import generate, styles
+from tqconf.traffic import generate, pressure, styles
 from tqconf.traffic.schedule import Fields, Request, SavedFailure, Schedule
 from tqconf.traffic.shrink import OutOfTime, shrink
 
@@ -20,8 +20,9 @@ TWENTY = Schedule([[Request([20 + number], 1)] for number in range(20)], clients
 def schedules(profile, seed):
     mixed = [generate.mixed(profile, seed, chosen) for chosen in (styles.MIXED, styles.HANGING_UP)]
     kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
-    kinds += [generate.sampling, generate.queueing]
-    crowds = [generate.crowded(profile, seed, late=late) for late in (False, True) if profile.can_run_short]
+    kinds += [generate.edges, generate.seeded, generate.sampling, generate.taking_over]
+    kinds += [pressure.brimming, lambda profile, seed: pressure.queueing(profile)] * profile.can_run_short
+    crowds = [pressure.crowded(profile, seed, late=late) for late in (False, True) if profile.can_run_short]
     return [*mixed, *crowds, *(kind(profile, seed) for kind in kinds)]
 
 

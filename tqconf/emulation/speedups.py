@@ -31,7 +31,7 @@ def _load(addresses: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: Any
     if mask.all():
         return np.asarray(memory[_indices(addresses)])
     mask = mask.astype(bool, copy=False).reshape(addresses.shape)
-    values = other.copy().view(dtype).reshape(addresses.shape)
+    values: np.ndarray = other.copy().view(dtype).reshape(addresses.shape)
     values[mask] = memory[_indices(addresses[mask])]
     return values
 

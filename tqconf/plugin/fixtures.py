@@ -25,6 +25,7 @@ from tqconf.servers.server_spec import ServerSource
 from tqconf.spec.needs import Need
 from tqconf.subjects import load_subject, needs_met_by
 from tqconf.subjects.process import SubjectProcess
+from tqconf.traffic.findings import Aspect
 from tqconf.traffic.judge import Traffic
 
 if TYPE_CHECKING:
@@ -137,7 +138,9 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
 
 
 @pytest.fixture(scope="session")
-def traffic(pytestconfig: pytest.Config, run: Run, seed: int, tmp_path_factory: pytest.TempPathFactory) -> Traffic:
+def traffic(request: pytest.FixtureRequest, run: Run, seed: int, tmp_path_factory: pytest.TempPathFactory) -> Traffic:
+    pytestconfig = request.config
+    parameters = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
     folder = (path_option(pytestconfig, "tq_report") or tmp_path_factory.getbasetemp()) / SAVED_TRAFFIC
     seconds = 60 * pytestconfig.option.tq_traffic
     return Traffic(
@@ -146,6 +149,7 @@ def traffic(pytestconfig: pytest.Config, run: Run, seed: int, tmp_path_factory: 
         run.target.gpu is not None,
         seconds,
         path_option(pytestconfig, "tq_replay"),
+        {value for each in parameters for value in each.values() if isinstance(value, Aspect)},
         partial(say, pytestconfig),
     )
 

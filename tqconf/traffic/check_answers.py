@@ -169,4 +169,5 @@ def check_answers(exchange: Exchange, profile: Profile) -> Iterator[TrafficFindi
         else:
             _check(exchange, profile)
     except Wrong as wrong:
-        yield TrafficFinding(wrong.aspect, wrong.what, exchange)
+        is_fine_point = chat and chat.is_fine_point and wrong.aspect is not Aspect.TOKENS
+        yield TrafficFinding(Aspect.FINE_POINTS if is_fine_point else wrong.aspect, wrong.what, exchange)

@@ -44,7 +44,9 @@ def _check_model(choice: Choice, request: Request, chat: Chat) -> None:
     parts = [message.reasoning, message.text, *(arguments for _, arguments in message.calls.values())]
     foreign = [word for part in parts for word in tokens_in(part) if word in WORDS or word == POISON]
     foreign = [word for word in foreign if word not in chat.answer and not request.fields.stop]
-    is_forced = "response_format" in chat.body or chat.body.get("tool_choice") not in (None, "none")
+    is_forced = (
+        chat.is_fine_point or "response_format" in chat.body or chat.body.get("tool_choice") not in (None, "none")
+    )
     aspect = _aspect_of(request, chat) if is_forced and POISON not in (*said, *foreign) else Aspect.TOKENS
     if request.fields.return_token_ids and said[: len(chat.answer)] != chat.answer:
         raise Wrong(aspect, f"the model's answer {_parting(said, chat.answer)}")

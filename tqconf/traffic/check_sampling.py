@@ -16,6 +16,7 @@ from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Fields, Request
 
 _ODDS_FIELDS = ("temperature", "top_k", "top_p", "min_p")  # with only these, each throw has the same odds
+_LIKELIEST = DICE[1]  # after the first die
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,28 @@ def _repeats_an_earlier(answer: _Answer, earlier: list[_Answer]) -> bool:
     return any(one.exchange is not answer.exchange and one.may_share_noise_with(answer) for one in earlier)
 
 
-def _wrong_odds(answers: list[_Answer], odds: dict[int, Odds]) -> Iterator[str]:
+def _throws(answers: list[_Answer]) -> Counter[int]:
+    """Count how often each die is thrown, as if from the first."""
     independent = [one for place, one in enumerate(answers) if not _repeats_an_earlier(one, answers[:place])]
-    throws = Counter(throw for answer in independent for throw in throws_in(answer.dice))
+    return Counter(DICE[throw] for answer in independent for throw in throws_in(answer.dice))
+
+
+def _wrong_odds(throws: Counter[int], odds: dict[int, Odds]) -> Iterator[str]:
     for die, own in odds.items():
-        if _is_implausible(hits := throws[DICE.index(die)], throws.total(), own):
-            yield f"a token with odds of {own.least:.0%} to {own.most:.0%} comes {hits} times in {throws.total()}"
+        if _is_implausible(throws[die], throws.total(), own):
+            yield f"a token with odds of {own.least:.0%} to {own.most:.0%} comes {throws[die]} times in {throws.total()}"
+
+
+def _favoured_drafts(groups: list[tuple[Counter[int], dict[int, Odds]]]) -> Iterator[TrafficFinding]:
+    """Count the likeliest throw under all settings together. It is what drafters guess, so a slight bias adds up."""
+    if tries := sum(throws.total() for throws, _ in groups):
+        hits = sum(throws[_LIKELIEST] for throws, _ in groups)
+        mean = Odds(*(sum(throws.total() * odds[_LIKELIEST][end] for throws, odds in groups) / tries for end in (0, 1)))
+        if _is_implausible(hits, tries, mean):
+            right = f"{mean.least * tries:.0f} to {mean.most * tries:.0f}"
+            yield TrafficFinding(
+                Aspect.SAMPLING, f"{hits} of {tries} sampled tokens are the likeliest, and not {right}"
+            )
 
 
 def _repeated_noise(answers: list[_Answer], at_most: Odds) -> Iterator[str]:
@@ -85,8 +102,12 @@ def check_sampling(exchanges: list[Exchange], profile: Profile) -> Iterator[Traf
         settings = tuple(getattr(request.fields, name) for name in _ODDS_FIELDS)
         for choice in exchange.choices.values():
             alike[settings].append(_Answer(exchange, [request.prompt[-1], *said_in(choice, request)]))
+    groups = []
     for settings, answers in alike.items():
         odds = next_throw(Request([DICE[0]], 1, Fields(**dict(zip(_ODDS_FIELDS, settings, strict=True)))), [])
-        at_most = Odds(0, max(one.most for one in odds.values()))
-        if what := next(chain(_wrong_odds(answers, odds), _repeated_noise(answers, at_most)), None):
+        groups.append((throws := _throws(answers), odds))
+        at_most = Odds(0, odds[_LIKELIEST].most)
+        if what := next(chain(_wrong_odds(throws, odds), _repeated_noise(answers, at_most)), None):
             yield TrafficFinding(Aspect.SAMPLING, f"among the answers with these settings, {what}", answers[0].exchange)
+            return
+    yield from _favoured_drafts(groups)

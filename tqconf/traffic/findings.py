@@ -40,6 +40,7 @@ class Aspect(Enum):
     JSON_SCHEMA = "schema-not-kept", "An answer is not held to its JSON schema, or is damaged by it"
     JSON_OBJECT = "not-json", "An answer that has to be a JSON object is not held to that"
     ROLE = "role-missing", "An answer does not say that it is the assistant's, so strict clients reject it"
+    FINE_POINTS = "chat-option-mishandled", "A chat with a less common option, schema or answer goes wrong"
     HELD_BACK = "held-back-text-lost", "The end of an answer is lost if it looks like the start of a tag"
 
     @property
@@ -56,7 +57,7 @@ class Aspect(Enum):
 
 OF_CHATS = list(Aspect)[list(Aspect).index(Aspect.CHAT) :]
 # Neither the cache nor speculation has a part in these, so they do not decide whether a deployment is safe.
-OF_THE_CHAT_API = [Aspect.JSON_OBJECT, Aspect.ROLE, Aspect.HELD_BACK]
+OF_THE_CHAT_API = [Aspect.JSON_OBJECT, Aspect.ROLE, Aspect.HELD_BACK, Aspect.FINE_POINTS]
 OF_OPERATIONS = [Aspect.ORDER, Aspect.METRICS]
 
 

@@ -1,4 +1,4 @@
-"""The kinds of schedule. Each is drawn from a seed, to the sizes of one server."""
+"""The kinds of schedule that a server has room for. Each is drawn from a seed, to the sizes of one server."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,25 +8,24 @@ from typing import Any
 
 from tqconf.canaries.link_tasks import idle_task
 from tqconf.canaries.tasks import short_task
-from tqconf.canaries.vocabulary import DICE
+from tqconf.canaries.vocabulary import DICE, FILLERS
 from tqconf.traffic import styles
-from tqconf.traffic.check_order import LAG_SECONDS
 from tqconf.traffic.check_speedups import DRAFTED_ANSWER
 from tqconf.traffic.conversations import answer_lengths, draw_conversations
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.prompts import Turn, prompt_of
-from tqconf.traffic.schedule import Fields, Request, Schedule, Session
+from tqconf.traffic.schedule import Fields, Request, Schedule
 from tqconf.traffic.styles import Style
 
 LONGEST_ALONE, LONGEST_ANSWER = 32768, 300
 FAST_REPEATS = 2  # times as many requests go to a fast server
 
 
-def _request(*turns: Turn, **fields: Any) -> Request:
+def request_of(*turns: Turn, **fields: Any) -> Request:
     return Request(*prompt_of(turns), Fields(**fields))
 
 
-def _suits(request: Request, profile: Profile) -> bool:
+def suits(request: Request, profile: Profile) -> bool:
     """Tell whether the server takes these fields, and has room for the request or has to refuse it."""
     has_room = len(request.context) + request.max_tokens <= profile.longest or len(request.context) >= profile.context
     return has_room and request.fields.given().keys() <= profile.fields
@@ -41,11 +40,11 @@ def mixed(profile: Profile, seed: int, chosen: Sequence[Style]) -> Schedule:
     for conversation in cycle(draw_conversations(profile, seed, len(waiting))):
         session = []
         for turns in conversation[: len(waiting)]:
-            request = _request(*turns, stream=random.random() < 0.7)
+            request = request_of(*turns, stream=random.random() < 0.7)
             if len(request.prompt) + max(request.max_tokens, styles.MOST_THROWS) > profile.longest:
-                request = _request(Turn(seed, 0, answer_lengths(profile)[0]))
+                request = request_of(Turn(seed, 0, answer_lengths(profile)[0]))
             styled = waiting.pop()(request, random, profile)
-            if _suits(styled, profile):
+            if suits(styled, profile):
                 session.append(replace(styled, wait_seconds=random.choice([0, 0, 0, 0.02, 0.1])))
         sessions += [session] if session else []
         if not waiting:
@@ -58,39 +57,45 @@ def reusing(profile: Profile, seed: int) -> Schedule:
     end = min(max(4 * profile.block, 200) + Random(seed).randrange(16), profile.longest // 2)
     first = Turn(seed, end, 8, profile.has_links)
     second = replace(first, end=end + 40, recalls=True)
-    session = [_request(first), _request(first, stream=True), _request(first, second)]
-    session += [_request(first, cache_salt=salt) for salt in "ab"]
+    session = [request_of(first), request_of(first, stream=True), request_of(first, second)]
+    session += [request_of(first, cache_salt=salt) for salt in "ab"]
     system = replace(first, seed=seed + 1, asks=False)
-    session += [_request(system, replace(second, seed=seed + own, end=end + 3 * profile.block)) for own in range(3)]
+    session += [request_of(system, replace(second, seed=seed + own, end=end + 3 * profile.block)) for own in range(3)]
     if not profile.has_links and profile.hit_block:  # an answer that fills blocks of its own, and the turn after it
         long_answer = Turn(seed + 2, 0, min(2 * profile.block + 32, LONGEST_ANSWER))
-        session += [_request(long_answer), _request(long_answer, Turn(seed, 0, 8))]
-    return Schedule([[request for request in session if _suits(request, profile)]])
+        session += [request_of(long_answer), request_of(long_answer, Turn(seed, 0, 8))]
+    return Schedule([[request for request in session if suits(request, profile)]])
 
 
 def long_prompts(profile: Profile, seed: int) -> Schedule:
     """Return a short prompt and the longest, one by one. Then evict one and part of the other, and repeat them."""
     count = min(DRAFTED_ANSWER, profile.longest // 4)
     longest = min(profile.longest, LONGEST_ALONE)
-    short = _request(Turn(seed, 2 * profile.block + 20, count))
-    long = _request(Turn(seed + 1, longest - count, count))  # with its answer, it may fill the context exactly
-    seeded = [Request(list(DICE), 6, Fields(temperature=1.0, seed=own)) for own in (seed, seed, 0, 0)]
-    session = [*seeded, short, long]
+    short = request_of(Turn(seed, 2 * profile.block + 20, count))
+    long = request_of(Turn(seed + 1, longest - count, count))  # with its answer, it may fill the context exactly
+    session = [short, long]
     if profile.can_run_short:
         rest = profile.cache_tokens - 2 * longest // 3
         others = -(-rest // longest)
-        session += [_request(Turn(seed + 2 + index, rest // others - 8, 8)) for index in range(others)]
+        session += [request_of(Turn(seed + 2 + index, rest // others - 8, 8)) for index in range(others)]
         session += [replace(long, max_tokens=8), replace(short, max_tokens=8)]
     if profile.scores_chunks:
-        session.append(styles.scored_prompt(_request(Turn(seed, profile.chunk + 100, 8)), Random(seed), profile))
-    return Schedule([[request for request in session if _suits(request, profile)]])
+        session.append(styles.scored_prompt(request_of(Turn(seed, profile.chunk + 100, 8)), Random(seed), profile))
+    return Schedule([[request for request in session if suits(request, profile)]])
 
 
 def drafting(profile: Profile, seed: int) -> Schedule:
     """Return plain requests of unlike lengths that decode side by side, so that all their drafts are known."""
     count = min(100 if profile.is_fast else 24, profile.longest // 4)
     ends = Random(seed).sample(range(count, min(profile.longest // 2, 600)), 4)
-    return Schedule([[_request(Turn(seed + index, end, count))] for index, end in enumerate(ends)], clients=4)
+    return Schedule([[request_of(Turn(seed + index, end, count))] for index, end in enumerate(ends)], clients=4)
+
+
+def seeded(profile: Profile, seed: int) -> Schedule:
+    """Return requests with a seed, one by one. They come again when others have been in each of the server's rows."""
+    first = [Request(list(DICE), 16, Fields(temperature=1.0, seed=own)) for own in (seed, 0)]
+    others = Request(list(DICE), 2, Fields(temperature=1.0, n=profile.at_once))
+    return Schedule([[request for request in [*first, others, *map(replace, first)] if suits(request, profile)]])
 
 
 def sampling(profile: Profile, seed: int) -> Schedule:
@@ -98,7 +103,7 @@ def sampling(profile: Profile, seed: int) -> Schedule:
     random = Random(seed)
     settings = [
         *[Fields(temperature=1.0, seed=own) for own in (seed, seed + 100, None)],
-        Fields(temperature=1.0, seed=seed + 200, n=min(2, profile.at_once)),
+        Fields(temperature=1.0, seed=0, n=min(2, profile.at_once)),
         *[Fields(temperature=0.3)] * 2,
         *[Fields(temperature=1.0, top_k=2)] * 2,
         *[Fields(temperature=2.0, top_p=0.3)] * 2,
@@ -108,32 +113,33 @@ def sampling(profile: Profile, seed: int) -> Schedule:
     ]
     count = min(150 if profile.is_fast else 48, profile.longest // 2)
     requests = [Request(list(DICE), count, fields) for fields in random.sample(settings, len(settings))]
-    return Schedule([[request] for request in requests if _suits(request, profile)], clients=profile.at_once)
+    return Schedule([[request] for request in requests if suits(request, profile)], clients=profile.at_once)
 
 
-def queueing(profile: Profile, seed: int) -> Schedule:
-    """Return requests that take every place, and then some that wait. One place frees up, which they take in turn."""
-    steps = 600 if profile.is_fast else 40
-    count = min(steps * (profile.drafts + 1), profile.longest // 2, profile.cache_tokens // (2 * profile.at_once))
-    blocking = [
-        Request(list(DICE), count, Fields(stream=True, n=profile.at_once - 1, temperature=1.0, top_k=1)),
-        Request(list(DICE), count // 3, Fields(stream=True)),
-    ]
-    waiting = []
-    for place, priority in enumerate([0, 0, -1] if profile.policy == "priority" else [0, 0]):
-        request = Request(list(DICE), count // 4, Fields(stream=True, priority=priority))
-        waiting.append(replace(request, wait_seconds=1.2 * LAG_SECONDS * (place + 1)))
-    return Schedule([[request] for request in blocking + waiting], clients=len(blocking + waiting))
+def edges(profile: Profile, seed: int) -> Schedule:
+    """Return prompts that end at the edge of a block or a chunk, or one token from it. Each goes alone, and twice."""
+    sizes = [2 * max(profile.block, 16), *([profile.chunk] if profile.scores_chunks else [])]
+    ends = [edge + offset for edge in sizes for offset in (-1, 0, 1)]
+    requests = [request_of(Turn(seed + place, end, 4)) for place, end in enumerate(ends)]
+    return Schedule([[replace(request) for request in requests for _ in range(2) if suits(request, profile)]])
+
+
+def taking_over(profile: Profile, seed: int) -> Schedule:
+    """Return many short requests that change their logits. Each gets a row that another has just left."""
+    random = Random(seed)
+    chosen = random.sample(styles.CHANGING_LOGITS * 2, 2 * len(styles.CHANGING_LOGITS))
+    requests = [style(Request(list(FILLERS[:8]), 10), random, profile) for style in chosen]
+    return Schedule([[request] for request in requests if suits(request, profile)], clients=profile.at_once - 2)
 
 
 def short_prompts(profile: Profile, seed: int) -> Schedule:
     """Return prompts as short as a step, which join a request that is decoding."""
-    running = _request(Turn(seed, 0, min(300 if profile.is_fast else 40, profile.longest // 3)), stream=True)
+    running = request_of(Turn(seed, 0, min(300 if profile.is_fast else 40, profile.longest // 3)), stream=True)
     lengths = [1, 1, 1, *range(2, min(profile.drafts, 4) + 3)]
     tasks = [idle_task(length) if profile.has_links else short_task(length, seed) for length in lengths]
     joining = [Request(task.prompt, 4) for task in tasks]
-    scored = styles.scored_prompt(_request(Turn(seed, 70 if profile.block <= 64 else 24, 8)), Random(seed), profile)
-    joining += [scored, replace(scored)] if _suits(scored, profile) else []  # the second finds the first cached
+    scored = styles.scored_prompt(request_of(Turn(seed, 70 if profile.block <= 64 else 24, 8)), Random(seed), profile)
+    joining += [scored, replace(scored)] if suits(scored, profile) else []  # the second finds the first cached
     return Schedule([[running], [replace(joining[0], wait_seconds=0.05), *joining[1:]]], clients=2)
 
 
@@ -144,36 +150,12 @@ def sharing(profile: Profile, seed: int) -> Schedule:
     for blocks in (1, 2):
         end = min(blocks * max(profile.block, 64) + random.randint(40, 60), profile.longest // 2)
         turn = Turn(seed + blocks, end + profile.block // 2, 8, profile.has_links)
-        sessions.append([styles.siblings(_request(turn), random, profile)])
+        sessions.append([styles.siblings(request_of(turn), random, profile)])
     system = replace(turn, seed=seed, asks=False)
     sessions += [
-        [_request(system, replace(turn, seed=seed + own, end=turn.end + 30, recalls=True))] for own in range(3)
+        [request_of(system, replace(turn, seed=seed + own, end=turn.end + 30, recalls=True))] for own in range(3)
     ]
-    return Schedule([session for session in sessions if _suits(session[0], profile)], clients=len(sessions))
-
-
-def crowded(profile: Profile, seed: int, *, late: bool) -> Schedule:
-    """Return long requests that nearly fill the cache, and short ones for the rest. Then all of them need more.
-
-    The short ones come last, so they are preempted. If that happens `late`, their answers have filled a block by then.
-    """
-    random = Random(seed)
-    count = 320 if profile.is_fast else 36
-    long = -(-profile.cache_tokens // (profile.context - count))
-    short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8 if profile.is_fast else 3)
-    free = profile.cache_tokens // profile.block - sum(short) - (len(short) if late else 0) - random.randint(0, 1)
-    sessions: list[Session] = []
-    for index, blocks in enumerate([(free + each) // long for each in range(long)] + short):
-        before_the_edge = random.randint(count // 4, count // 2)
-        if late:
-            before_the_edge = 2 * count // 3 if index < long else random.randint(2, 4)
-        end = min(blocks * profile.block - before_the_edge, profile.context - count)
-        request = _request(Turn(seed + index, end, count, profile.has_links and random.random() < 0.5), stream=True)
-        if index >= long:
-            styled = (styles.with_a_past if late else styles.plain)(request, random, profile)
-            request = replace(styled if _suits(styled, profile) else request, wait_seconds=0.3)
-        sessions.append([request])
-    return Schedule(sessions, clients=len(sessions))
+    return Schedule([session for session in sessions if suits(session[0], profile)], clients=len(sessions))
 
 
 def seeds(seed: int) -> Iterator[int]:

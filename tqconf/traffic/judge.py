@@ -24,6 +24,8 @@ def _why_not_applicable(trial: Trial, aspect: Aspect) -> str | None:
     profile = trial.profile
     if aspect in OF_CHATS and profile.no_chat:
         return profile.no_chat
+    if aspect is Aspect.FINE_POINTS and not profile.has_fine_points:
+        return "the server lacks vLLM's additions to the chat API"
     if aspect is Aspect.REASONING and not profile.chat_format.reasoning:
         return "the server has no reasoning parser whose format a canary speaks"
     if aspect in (Aspect.TOOL_CALLS, Aspect.TOOL_STREAMS) and not profile.chat_format.calls:
@@ -58,12 +60,13 @@ class Traffic:
     is_fast: bool
     seconds: float  # that each server is kept under traffic, beyond one round
     saved: Path | None  # a failure to replay, in place of generated traffic
+    judged: set[Aspect]  # by the run's cases
     say: Callable[[str], None]
     _explainers: dict[ServerSpec, Explainer | Exception] = field(default_factory=dict)
 
     def _run(self, served: ServerUnderTest) -> Explainer | Exception:
         try:
-            trial = Trial(served, profile_of(served, is_fast=self.is_fast))
+            trial = Trial(served, profile_of(served, is_fast=self.is_fast), self.judged)
             if self.saved:
                 trial.run_saved(SavedFailure.read(self.saved).schedule, REPLAYS)
             else:

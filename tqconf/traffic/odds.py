@@ -74,7 +74,7 @@ def next_throw(request: Request, said: Sequence[int], *, penalizes_prompt: bool 
     temperature = fields.temperature or 1e-9
     logits = _logits(request, said, penalizes_prompt=penalizes_prompt) / temperature
     error = LOGIT_ERROR * max(fields.repetition_penalty, 1) / temperature
-    allowed = np.flatnonzero(logits > -np.inf)
+    allowed: list[int] = np.flatnonzero(logits > -np.inf).tolist()
     possible = [face for face in allowed if _is_kept(logits, face, error, fields)]
     certain = [face for face in possible if _is_kept(logits, face, -error, fields)]
 

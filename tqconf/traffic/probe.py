@@ -15,7 +15,7 @@ from tqconf.outcomes.errors import Inconclusive, Violation
 from tqconf.servers.api import Counters, Reply
 from tqconf.servers.client import Message
 from tqconf.servers.engines.base import Recipe
-from tqconf.traffic import agents
+from tqconf.traffic import agents, chat_styles
 from tqconf.traffic.history import Exchange
 from tqconf.traffic.profile import MOST_AT_ONCE, USUAL_AT_ONCE, Profile
 from tqconf.traffic.schedule import Fields, Request, Schedule
@@ -57,7 +57,9 @@ def _declined(served: ServerUnderTest, offered: set[str]) -> set[str]:
     return {name for request in refused for name in request.fields.given()} - {"temperature"}
 
 
-def _first_turns(served: ServerUnderTest, profile: Profile, form: ChatFormat, style: agents.Style) -> list[Exchange]:
+def _first_turns(
+    served: ServerUnderTest, profile: Profile, form: ChatFormat, style: chat_styles.Style
+) -> list[Exchange]:
     """Send one chat whole, and streamed."""
     trying = replace(profile, chat_format=form)
     return _sent(served, [agents.session(trying, Random(0), [(style, stream)])[0] for stream in (False, True)])
@@ -69,23 +71,23 @@ def _messages(exchanges: list[Exchange]) -> list[Message]:
 
 def _chat_format_seen(served: ServerUnderTest, profile: Profile) -> ChatFormat | None:
     """Find out what a server parses, if its flags do not tell. None if it does not use the canary's chat template."""
-    thinking = _first_turns(served, profile, ChatFormat("always"), agents.prose)
+    thinking = _first_turns(served, profile, ChatFormat("always"), chat_styles.prose)
     if all(one.usage.get("prompt_tokens") != len(one.request.prompt) for one in thinking):
         return None
     form = ChatFormat()
     if any(message.reasoning for message in _messages(thinking)):
-        can_skip = any(message.text for message in _messages(_first_turns(served, profile, form, agents.prose)))
+        can_skip = any(message.text for message in _messages(_first_turns(served, profile, form, chat_styles.prose)))
         form = ChatFormat("optional" if can_skip else "always")
     for trying in (replace(form, calls="xml"), replace(form, calls="json")):
-        messages = _messages(_first_turns(served, profile, trying, agents.call))
-        if any(name in agents.TOOLS for message in messages for name, _ in message.calls.values()):
+        messages = _messages(_first_turns(served, profile, trying, chat_styles.call))
+        if any(name in chat_styles.TOOLS for message in messages for name, _ in message.calls.values()):
             return trying
     return form
 
 
 def _forces_own_format(served: ServerUnderTest, profile: Profile) -> bool:
     """Tell whether a required call may be in the model's own format. Older releases of vLLM demand a JSON list."""
-    (request,) = agents.session(profile, Random(0), [(agents.required_call, True)])
+    (request,) = agents.session(profile, Random(0), [(chat_styles.required_call, True)])
     assert request.chat
     (tag,) = encode(CALL)
     fields = Fields(stream=True, return_token_ids="return_token_ids" in profile.fields)

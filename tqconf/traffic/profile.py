@@ -42,6 +42,11 @@ class Profile:
         return self.context if self.preempts else min(self.context, self.cache_tokens // self.at_once) - 8
 
     @property
+    def has_fine_points(self) -> bool:
+        """Whether it takes chats, with vLLM's additions to the API."""
+        return not self.no_chat and "return_token_ids" in self.fields
+
+    @property
     def scores_chunks(self) -> bool:
         """Whether the log-probabilities of a whole chunk of prompts take it seconds at most."""
         return self.is_fast or self.chunk <= SMALL_CHUNK

@@ -80,6 +80,7 @@ class Chat:
     content: str
     calls: list[ToolCall]
     finish_reasons: list[str]  # any of which is right
+    is_fine_point: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in [("messages", list), ("chat_template_kwargs", dict), ("response_format", dict)]:

@@ -304,13 +304,25 @@ def combined(request: Request, random: Random, profile: Profile) -> Request:
     return _with(request, temperature=random.choice([0.5, 2.0]), logprobs=random.choice([None, 1]))
 
 
-MIXED: list[Style] = [
-    *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long),
-    *(stop_string, stop_string_across_steps, stop_string_too_early, stop_token, stop_included, min_tokens),
-    *(stop_string_at_min_tokens, two_stop_strings, min_tokens_exactly, end_of_text, end_of_text_ignored, one_token),
-    *(own_logprobs, logprobs_until_a_stop, logprobs_of_an_echo, combined, combined, combined),
-    *(sampled, nearly_greedy, sampled_siblings, seeded, seeded, top_k, top_p, min_p),
-    *(frequency_penalty, penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty),
-    *(logit_bias, allowed_tokens, bad_words, grammar, grammar, logprobs, logprobs_of_a_cut, scored_prompt_in_a_crowd),
+def greedy(request: Request, random: Random, profile: Profile) -> Request:
+    return _throwing(request, random)
+
+
+def stopped_long_before_its_limit(request: Request, random: Random, profile: Profile) -> Request:
+    """Only the frontend sees a stop string, and it has to tell the engine."""
+    stopped = _throwing(request, random, stop=[profile.text_of(random.choice(DICE))])
+    return replace(stopped, max_tokens=min(ENDLESS, profile.longest - len(request.prompt)))
+
+
+CHANGING_LOGITS: list[Style] = [
+    *(greedy, sampled, nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
+    *(penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty, combined, combined, grammar),
 ]
-HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up]
+MIXED: list[Style] = [
+    *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long, one_token),
+    *(stop_string, stop_string_across_steps, stop_string_too_early, stop_string_at_min_tokens, two_stop_strings),
+    *(stop_token, stop_included, min_tokens, end_of_text, end_of_text_ignored),
+    *(logprobs, own_logprobs, logprobs_of_a_cut, logprobs_until_a_stop, logprobs_of_an_echo, scored_prompt_in_a_crowd),
+    *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, *CHANGING_LOGITS),
+]
+HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up, stopped_long_before_its_limit]

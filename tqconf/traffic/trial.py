@@ -2,15 +2,15 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count, islice
 
 from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import Counters
-from tqconf.traffic import generate, styles
-from tqconf.traffic.agents import agent_sessions
+from tqconf.traffic import generate, pressure, styles
+from tqconf.traffic.agents import agent_sessions, fine_point_sessions
 from tqconf.traffic.check import check
 from tqconf.traffic.findings import OF_OPERATIONS, OF_THE_CHAT_API, Aspect, TrafficFinding
 from tqconf.traffic.history import History
@@ -38,6 +38,7 @@ class Failure:
 class Trial:
     served: ServerUnderTest
     profile: Profile
+    judged: Collection[Aspect]  # by the run's cases. A schedule that is only for another aspect is left out.
     failures: dict[Aspect | None, Failure] = field(default_factory=dict)  # the first of each aspect
     lacks: dict[Aspect, str] = field(default_factory=dict)  # optional features
     is_whole: bool = False  # whether every kind of schedule was sent
@@ -103,26 +104,31 @@ class Trial:
     def _round(self, seeds: Iterator[int]) -> Iterator[Schedule]:
         """Yield one schedule of each kind. Hanging up comes last, since a server that mishandles it soon stalls."""
         profile = self.profile
-        yield generate.short_prompts(profile, next(seeds))
-        yield generate.reusing(profile, next(seeds))
-        yield generate.long_prompts(profile, next(seeds))
+        for kind in (generate.short_prompts, generate.reusing, generate.edges, generate.seeded, generate.long_prompts):
+            yield kind(profile, next(seeds))
         if profile.known_drafts:
             yield generate.drafting(profile, next(seeds))
         yield generate.sharing(profile, next(seeds))
-        if profile.is_fast or profile.at_once >= USUAL_AT_ONCE:  # any other server would take minutes
-            yield generate.sampling(profile, next(seeds))
-        if profile.policy:
-            yield generate.queueing(profile, next(seeds))
         yield generate.mixed(profile, next(seeds), styles.MIXED)
-        for late in (False, True) if profile.can_run_short else ():
-            before = self.counted.preemptions
-            for seed in list(islice(seeds, MOST_CROWDS)):
-                if self.counted.preemptions == before:
-                    yield generate.crowded(profile, seed, late=late)
+        if profile.at_once >= USUAL_AT_ONCE:  # these are many requests, which only a large batch makes cheap
+            yield generate.sampling(profile, next(seeds))
+            yield generate.taking_over(profile, next(seeds))
+        if profile.can_run_short:
+            for late in (False, True):
+                before = self.counted.preemptions
+                for seed in list(islice(seeds, MOST_CROWDS)):
+                    if self.counted.preemptions == before:
+                        yield pressure.crowded(profile, seed, late=late)
+            yield pressure.brimming(profile, next(seeds))
         if not profile.no_chat:
             yield agent_sessions(profile, next(seeds))
+        last = next(seeds)
+        if profile.has_fine_points and Aspect.FINE_POINTS in self.judged:
+            yield fine_point_sessions(profile, last)
         self.is_whole = True
-        yield generate.mixed(profile, next(seeds), styles.HANGING_UP)
+        if profile.policy and Aspect.ORDER in self.judged:
+            yield pressure.queueing(profile)
+        yield generate.mixed(profile, last, styles.HANGING_UP)
 
     def run_generated(self, seed: int, seconds: float, say: Callable[[str], None]) -> None:
         """Send one round of schedules, and further rounds until so many seconds have passed."""

@@ -1,0 +1,78 @@
+"""The kinds of schedule that run a server short of cache, or of places."""
+
+from dataclasses import replace
+from random import Random
+
+from tqconf.canaries.vocabulary import DICE, FILLERS
+from tqconf.traffic import styles
+from tqconf.traffic.check_order import LAG_SECONDS
+from tqconf.traffic.generate import request_of, suits
+from tqconf.traffic.profile import Profile
+from tqconf.traffic.prompts import Turn
+from tqconf.traffic.schedule import Fields, Request, Schedule, Session
+
+
+def crowded(profile: Profile, seed: int, *, late: bool) -> Schedule:
+    """Return long requests that nearly fill the cache, and short ones for the rest. Then all of them need more.
+
+    The short ones come last, so they are preempted. If that happens `late`, their answers have filled a block by then.
+    """
+    random = Random(seed)
+    count = 320 if profile.is_fast else 36
+    long = -(-profile.cache_tokens // (profile.context - count))
+    short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8 if profile.is_fast else 3)
+    free = profile.cache_tokens // profile.block - sum(short) - (len(short) if late else 0) - random.randint(0, 1)
+    sessions: list[Session] = []
+    for index, blocks in enumerate([(free + each) // long for each in range(long)] + short):
+        before_the_edge = random.randint(count // 4, count // 2)
+        if late:
+            before_the_edge = 2 * count // 3 if index < long else random.randint(2, 4)
+        end = min(blocks * profile.block - before_the_edge, profile.context - count)
+        request = request_of(Turn(seed + index, end, count, profile.has_links and random.random() < 0.5), stream=True)
+        if index >= long:
+            styled = (styles.with_a_past if late else styles.plain)(request, random, profile)
+            request = styled if suits(styled, profile) else request
+            place = index - long
+            priority = (
+                len(short) - place if profile.policy == "priority" and not late else 0
+            )  # the last is not the victim
+            fields = replace(request.fields, priority=priority)
+            request = replace(request, fields=fields, wait_seconds=0.3 + 0.02 * place)
+        sessions.append([request])
+    return Schedule(sessions, clients=len(sessions))
+
+
+def brimming(profile: Profile, seed: int) -> Schedule:
+    """Return long requests that leave a few blocks free, and a conversation that grows by one block at each turn.
+
+    One turn just fits, and is preempted in the step that ends it. The next finds its past cached, and has to wait.
+    """
+    count = 256 if profile.is_fast else 60
+    long = -(-profile.cache_tokens // (profile.context - count))
+    spare = 3 + long * (count // profile.block)
+    held = profile.cache_tokens // profile.block - spare
+    ends = [min(((held + each) // long - 1) * profile.block + 1, profile.context - count) for each in range(long)]
+    sessions = [[request_of(Turn(seed + index, end, count))] for index, end in enumerate(ends)]
+    text = Random(seed).choices(FILLERS, k=(spare + 2) * profile.block)
+    turns = [
+        Request([*text[: blocks * profile.block - 2], DICE[0]], 8, Fields(stop_token_ids=[DICE[2]]))
+        for blocks in range(1, spare + 3)
+    ]
+    sessions.append([replace(turns[0], wait_seconds=0.2), *(turn for turn in turns[1:] if suits(turn, profile))])
+    return Schedule(sessions, clients=len(sessions))
+
+
+def queueing(profile: Profile) -> Schedule:
+    """Return requests that take every place, and some that wait, of which one leaves. They get one place in turn."""
+    steps = 600 if profile.is_fast else 48
+    count = min(steps * (profile.drafts + 1), profile.longest // 2, profile.cache_tokens // (2 * profile.at_once))
+    requests = [
+        Request(list(DICE), count, Fields(stream=True, n=profile.at_once - 1, temperature=1.0, top_k=1)),
+        Request(list(DICE), count // 2, Fields(stream=True)),
+    ]
+    gap = 1.2 * LAG_SECONDS
+    for place, priority in enumerate([-2, 0, -1, 0]):
+        fields = Fields(stream=True, priority=priority if profile.policy == "priority" else 0)
+        leaves = 2.5 * gap if place == 0 else None
+        requests.append(Request(list(DICE), count // 4, fields, gap * (place + 1), hang_up_after_seconds=leaves))
+    return Schedule([[request] for request in requests], clients=len(requests))
