@@ -27,10 +27,12 @@ QWEN = replace(HYBRID, chat_format=ChatFormat("optional", "xml"), forces_calls=T
 @pytest.mark.parametrize("form", [ChatFormat(), QWEN.chat_format, ChatFormat("always", "json")], ids=str)
 def test_canary_gives_each_answer_but_where_a_grammar_has_to_step_in(form):
     for seed in range(3):
-        schedule = agents.agent_sessions(replace(QWEN, chat_format=form), seed)
-        for request in schedule.varied(7).requests:
+        profile = replace(QWEN, chat_format=form, forces_calls=bool(form.calls))
+        schedule = agents.agent_sessions(profile, seed)
+        for request in [*schedule.varied(7).requests, *agents.fine_point_sessions(profile, seed).requests]:
             rule, body = Rule(request.prompt), request.chat.body
             has_grammar = "response_format" in body or isinstance(body.get("tool_choice"), dict)
+            has_grammar |= any("strict" in tool["function"] for tool in body.get("tools", []))
             decoys = 0
             for token in request.chat.answer:
                 if rule.answer() != token:

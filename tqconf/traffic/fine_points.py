@@ -102,8 +102,9 @@ def fine_points(profile: Profile) -> Iterator[tuple[Style, bool]]:
     if reasoning != "always":
         yield from ((style, False) for style in (effort_without_thinking, earlier_reasoning, bounded_string))
         if profile.chat_format.calls:
-            calls = (argument_of_two_types, argument_with_white_space, calls_cut_short)
-            yield from ((style, False) for style in calls)
+            yield from ((style, False) for style in (argument_of_two_types, calls_cut_short))
+        if profile.chat_format.calls == "xml":  # JSON has quotes around it
+            yield argument_with_white_space, False
     if profile.chat_format.calls:
         yield scored_call, bool(reasoning)
     if profile.forces_calls:
