@@ -96,11 +96,6 @@ def _self_check() -> None:
         raise HarnessError(f"the interpreter of Triton {triton.__version__} computes bfloat16 wrongly")
 
 
-def stop_checking_bounds() -> None:
-    """Let kernels reach memory whose address they have read from a table, as those of vLLM's model runner do."""
-    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store
-
-
 def install() -> None:
     correct_numerics()
     install_speedups()

@@ -11,9 +11,11 @@ def main() -> None:
     target = Target("vllm", int(sys.argv.pop(1)), gpu=None)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # so that the engine core inherits the emulated GPU
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # helpers that vLLM compiles run as plain PyTorch
-    prepare_process(target, compile_only=False)
+    prepare_process(target, compile_only=True)
+    from tqconf.emulation.native import launching
     from tqconf.subjects.vllm.platform import emulate_gpu
 
+    launching.install()
     emulate_gpu(target.arch, target.memory_bytes)
     from vllm.entrypoints.cli.main import main as vllm
 
