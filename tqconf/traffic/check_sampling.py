@@ -51,7 +51,7 @@ def _throws(answers: list[_Answer]) -> Counter[int]:
 def _wrong_odds(throws: Counter[int], odds: dict[int, Odds]) -> Iterator[str]:
     for die, own in odds.items():
         if _is_implausible(throws[die], throws.total(), own):
-            yield f"a token with odds of {own.least:.0%} to {own.most:.0%} comes {throws[die]} times in {throws.total()}"
+            yield f"a token with odds of {own.least:.0%} to {own.most:.0%} is {throws[die]} of {throws.total()}"
 
 
 def _favoured_drafts(groups: list[tuple[Counter[int], dict[int, Odds]]]) -> Iterator[TrafficFinding]:

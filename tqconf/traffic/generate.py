@@ -106,7 +106,7 @@ def sampling(profile: Profile, seed: int) -> Schedule:
         Fields(temperature=1.0, seed=0, n=min(2, profile.at_once)),
         *[Fields(temperature=0.3)] * 2,
         *[Fields(temperature=1.0, top_k=2)] * 2,
-        *[Fields(temperature=2.0, top_p=0.3)] * 2,
+        *[Fields(temperature=2.0, top_p=0.3, top_k=profile.top_k_beside_top_p)] * 2,
         *[Fields(temperature=0.5, min_p=0.5)] * 2,
         Fields(temperature=0.5, top_k=3, top_p=0.65),
         Fields(),

@@ -18,7 +18,7 @@ def crowded(profile: Profile, seed: int, *, late: bool) -> Schedule:
     The short ones come last, so they are preempted. If that happens `late`, their answers have filled a block by then.
     """
     random = Random(seed)
-    count = 320 if profile.is_fast else 36
+    count = 320 if profile.is_fast else 60
     long = -(-profile.cache_tokens // (profile.context - count))
     short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8 if profile.is_fast else 3)
     free = profile.cache_tokens // profile.block - sum(short) - (len(short) if late else 0) - random.randint(0, 1)
@@ -64,7 +64,7 @@ def brimming(profile: Profile, seed: int) -> Schedule:
 
 def queueing(profile: Profile) -> Schedule:
     """Return requests that take every place, and some that wait, of which one leaves. They get one place in turn."""
-    steps = 600 if profile.is_fast else 48
+    steps = 600 if profile.is_fast else 150
     count = min(steps * (profile.drafts + 1), profile.longest // 2, profile.cache_tokens // (2 * profile.at_once))
     requests = [
         Request(list(DICE), count, Fields(stream=True, n=profile.at_once - 1, temperature=1.0, top_k=1)),

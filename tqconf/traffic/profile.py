@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tqconf.canaries.chat import ChatFormat
-from tqconf.canaries.vocabulary import name_of, text_of
+from tqconf.canaries.vocabulary import DICE, name_of, text_of
 
 USUAL_AT_ONCE, MOST_AT_ONCE = 8, 32
 SMALL_CHUNK = 512  # tokens
@@ -45,6 +45,14 @@ class Profile:
     def has_fine_points(self) -> bool:
         """Whether it takes chats, with vLLM's additions to the API."""
         return not self.no_chat and "return_token_ids" in self.fields
+
+    @property
+    def top_k_beside_top_p(self) -> int:
+        """A top_k that cuts no die. In a step of over 64 rows, vLLM's kernel for top_p alone overflows on the dice.
+
+        They lead all other tokens by 400 nats, which no real model does, so that is no fault to report.
+        """
+        return len(DICE) if self.at_once * (self.drafts + 1) > 64 else 0
 
     @property
     def scores_chunks(self) -> bool:

@@ -144,7 +144,8 @@ def top_k(request: Request, random: Random, profile: Profile) -> Request:
 
 
 def top_p(request: Request, random: Random, profile: Profile) -> Request:
-    return _throwing(request, random, temperature=1.0, top_p=random.choice([0.2, 0.43, 0.65]))
+    cut = random.choice([0.2, 0.43, 0.65])
+    return _throwing(request, random, temperature=1.0, top_p=cut, top_k=profile.top_k_beside_top_p)
 
 
 def min_p(request: Request, random: Random, profile: Profile) -> Request:
