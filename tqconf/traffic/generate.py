@@ -107,11 +107,11 @@ def sampling(profile: Profile, seed: int) -> Schedule:
         *[Fields(temperature=0.3)] * 2,
         *[Fields(temperature=1.0, top_k=2)] * 2,
         *[Fields(temperature=2.0, top_p=0.3, top_k=profile.top_k_beside_top_p)] * 2,
-        *[Fields(temperature=0.5, min_p=0.5)] * 2,
+        *[Fields(temperature=2.0, min_p=0.55)] * 2,
         Fields(temperature=0.5, top_k=3, top_p=0.65),
         Fields(),
     ]
-    count = min(150 if profile.is_fast else 48, profile.longest // 2)
+    count = min(100, profile.longest // 2)
     requests = [Request(list(DICE), count, fields) for fields in random.sample(settings, len(settings))]
     return Schedule([[request] for request in requests if suits(request, profile)], clients=profile.at_once)
 
