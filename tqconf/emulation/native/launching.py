@@ -14,6 +14,7 @@ import triton
 from triton._C.libtriton import ir
 from triton.compiler import make_backend
 
+from tqconf.emulation.native.elements import cannot_emulate
 from tqconf.emulation.native.to_c import translate
 from tqconf.outcomes.errors import HarnessError
 from tqconf.paths import CACHE
@@ -73,6 +74,8 @@ class NativeKernel:
 
     def _load(self) -> Callable[..., None]:
         source = self._source
+        if self._options.get("launch_cooperative_grid"):
+            raise cannot_emulate("programs that wait for each other")
         described = repr([source.fn.cache_key, source.signature, source.constants, self._target, triton.__version__])
         digest = hashlib.sha256(described.encode() + os.uname().machine.encode() + _own_code()).hexdigest()
         library = CACHE / "kernels" / f"{source.name}-{digest[:32]}.so"

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -27,23 +26,6 @@ class _Symbolic(ShapesOnly):
         return model
 
 
-class _OnCuda(torch.Tensor):
-    """A tensor that says that it is on the GPU."""
-
-    device = torch.device("cuda", 0)
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-
-def _cut_logits_as_on_a_gpu() -> None:
-    """vLLM chooses its kernels for top-p by where the logits are."""
-    if cut := getattr(topk_topp_sampler, "apply_top_k_top_p_triton", None):
-
-        def on_cuda(logits: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            return cut(logits.as_subclass(_OnCuda), *args, **kwargs).as_subclass(torch.Tensor)
-
-        topk_topp_sampler.apply_top_k_top_p_triton = on_cuda
-
-
 @contextmanager
 def _step() -> Iterator[None]:
     """End the server with a HarnessError if the emulation is at fault, so that its log does not blame the build."""
@@ -60,7 +42,7 @@ class SymbolicWorker(DryWorker):
     def init_device(self) -> None:
         UntouchedMemory().__enter__()  # type: ignore[no-untyped-call]  # for as long as this process lives
         CUDAGraphWrapper.__call__ = lambda wrapper, *args, **kwargs: wrapper.runnable(*args, **kwargs)
-        _cut_logits_as_on_a_gpu()
+        topk_topp_sampler.HAS_TRITON = False  # that kernel's programs wait for each other, so PyTorch code stands in
         super().init_device()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
