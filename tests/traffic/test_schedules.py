@@ -20,9 +20,9 @@ TWENTY = Schedule([[Request([20 + number], 1)] for number in range(20)], clients
 def schedules(profile, seed):
     mixed = [generate.mixed(profile, seed, chosen) for chosen in (styles.MIXED, styles.HANGING_UP)]
     kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
-    kinds += [generate.edges, generate.seeded, generate.sampling, generate.taking_over]
+    kinds += [generate.edges, generate.seeded, generate.sampling, generate.taking_over, generate.bursts]
     kinds += [pressure.brimming, lambda profile, seed: pressure.queueing(profile)] * profile.can_run_short
-    crowds = [pressure.crowded(profile, seed, late=late) for late in (False, True) if profile.can_run_short]
+    crowds = [pressure.crowded(profile, seed, style) for style in styles.PREEMPTED if profile.can_run_short]
     return [*mixed, *crowds, *(kind(profile, seed) for kind in kinds)]
 
 

@@ -78,6 +78,7 @@ class Counters:
     generated: int = 0
     preemptions: int = 0
     prompted: int = 0
+    looked_up: int = 0  # tokens of prompts, in the prefix cache
     finished: int = 0  # answers
 
     def __add__(self, other: "Counters") -> "Counters":

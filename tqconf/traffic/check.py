@@ -35,7 +35,9 @@ def _metrics(history: History, profile: Profile) -> Iterator[TrafficFinding]:
     if not profile.counts_traffic or counted is None or any(one.request.hangs_up for one in served):
         return
     answers = sum(len(one.choices) for one in served)
-    unbilled = profile.drafts * sum(bool(one.request.fields.stop) for one in served)  # after a stop string
+    unbilled = profile.drafts * sum(
+        len(one.choices) for one in served if one.request.fields.stop
+    )  # after a stop string
     for what, by_server, by_clients, spare in [
         ("generated tokens", counted.generated, sum(one.used("completion") for one in served), unbilled),
         ("prompt tokens", counted.prompted, sum(one.used("prompt") * one.request.fields.n for one in served), 0),
@@ -43,6 +45,11 @@ def _metrics(history: History, profile: Profile) -> Iterator[TrafficFinding]:
     ]:
         if not by_clients <= by_server <= by_clients + spare:
             yield TrafficFinding(Aspect.METRICS, f"it counts {by_server} {what}, and its clients {by_clients}")
+    if counted.looked_up > counted.prompted:
+        what = (
+            f"it counts {counted.looked_up} tokens as looked up in the prefix cache, of {counted.prompted} in prompts"
+        )
+        yield TrafficFinding(Aspect.METRICS, what)
     # Each verify step gives one token more than it accepts. Only an answer's last steps may be cut short.
     most = counted.generated + answers * WASTED_STEPS * (profile.drafts + 1)
     if counted.accepted > counted.drafted or counted.accepted + counted.drafted / max(profile.drafts, 1) > most:

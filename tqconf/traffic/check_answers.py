@@ -127,7 +127,7 @@ def _check_ending(choice: Choice, said: list[int], expected: _RightAnswers) -> i
 
 def _check_usage(exchange: Exchange, read: int, made: int, profile: Profile) -> None:
     """A stop string is found in the text, so the rest of that step's tokens may have been counted by then."""
-    spare = profile.drafts if exchange.request.fields.stop else 0
+    spare = profile.drafts * len(exchange.choices) if exchange.request.fields.stop else 0
     prompt, completion, total = (exchange.used(part) for part in ("prompt", "completion", "total"))
     if prompt != read or completion not in range(made, made + spare + 1):
         raise Wrong(Aspect.USAGE, f"its usage is {prompt} and {completion} tokens, and not {read} and {made}")

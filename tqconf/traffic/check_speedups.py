@@ -1,6 +1,7 @@
 """Check the two things that make a server fast and change no token: prefix hits and drafts. Its counters show both."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 
 from tqconf.canaries.hybrid import WRONG_DRAFT_EVERY
@@ -55,6 +56,7 @@ def check_cached_tokens(exchanges: list[Exchange], profile: Profile) -> Iterator
         request = exchange.request
         if exchange.billed_hit and not (request.chat or request.fields.n > 1 or request.fields.more_prompts):
             others = [one.request for one in exchanges if one is not exchange and one.started < exchange.ended]
+            others += [replace(one, prompt=prompt) for one in others for prompt in one.fields.more_prompts or ()]
             most = min(max([CHANCE_TOKENS, *(_shared(request, one) for one in others)]), len(request.context) - 1)
             if exchange.billed_hit > most:
                 what = f"its usage has {exchange.billed_hit} cached tokens, and at most {most} can have been cached"

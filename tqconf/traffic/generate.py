@@ -124,11 +124,25 @@ def edges(profile: Profile, seed: int) -> Schedule:
     return Schedule([[replace(request) for request in requests for _ in range(2) if suits(request, profile)]])
 
 
+def bursts(profile: Profile, seed: int) -> Schedule:
+    """Return long and short prompts that join in one step, in either order. The long ones are mostly cached by then."""
+    first, second = (Turn(seed + own, min(2100 + 500 * own, profile.longest // 3), 4) for own in range(2))
+    short = prompt_of([Turn(seed + 2, 0, 4)])[0]
+    session = [request_of(first), request_of(second)]
+    for own, past in enumerate([first, second, first]):
+        long = prompt_of([past, Turn(seed + own, past.end + 40, 4)])[0]
+        leading, following = (short, long) if own == 2 else (long, short)
+        session.append(Request(leading, 4, Fields(more_prompts=[following])))
+    busy = Request(list(DICE), min(100 * (profile.drafts + 1), profile.longest // 3))  # so that both wait for a step
+    return Schedule([[busy], [request for request in session if suits(request, profile)]], clients=2)
+
+
 def taking_over(profile: Profile, seed: int) -> Schedule:
     """Return many short requests that change their logits. Each gets a row that another has just left."""
     random = Random(seed)
     chosen = random.sample(styles.CHANGING_LOGITS * 2, 2 * len(styles.CHANGING_LOGITS))
-    requests = [style(Request(list(FILLERS[:8]), 10), random, profile) for style in chosen]
+    plain = (Request(list(FILLERS[:8]), 10, Fields(stream=random.random() < 0.5)) for _ in chosen)
+    requests = [style(request, random, profile) for style, request in zip(chosen, plain, strict=True)]
     return Schedule([[request] for request in requests if suits(request, profile)], clients=profile.at_once - 2)
 
 

@@ -12,15 +12,17 @@ from tqconf.traffic.prompts import Turn
 from tqconf.traffic.schedule import Fields, Request, Schedule, Session
 
 
-def crowded(profile: Profile, seed: int, *, late: bool) -> Schedule:
+def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
     """Return long requests that nearly fill the cache, and short ones for the rest. Then all of them need more.
 
-    The short ones come last, so they are preempted. If that happens `late`, their answers have filled a block by then.
+    The short ones come last, so they are preempted. Plain ones soon are, and any others once they have filled a block.
     """
     random = Random(seed)
+    late = style is not styles.plain
+    by_priority = profile.policy == "priority" and not late
     count = 320 if profile.is_fast else 60
     long = -(-profile.cache_tokens // (profile.context - count))
-    short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8 if profile.is_fast else 3)
+    short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8)
     free = profile.cache_tokens // profile.block - sum(short) - (len(short) if late else 0) - random.randint(0, 1)
     sessions: list[Session] = []
     for index, blocks in enumerate([(free + each) // long for each in range(long)] + short):
@@ -29,16 +31,16 @@ def crowded(profile: Profile, seed: int, *, late: bool) -> Schedule:
             before_the_edge = 2 * count // 3 if index < long else random.randint(2, 4)
         end = min(blocks * profile.block - before_the_edge, profile.context - count)
         request = request_of(Turn(seed + index, end, count, profile.has_links and random.random() < 0.5), stream=True)
-        if index >= long:
-            styled = (styles.with_a_past if late else styles.plain)(request, random, profile)
+        if (place := index - long) >= 0:
+            styled = style(request, random, profile)
             request = styled if suits(styled, profile) else request
-            place = index - long
-            priority = (
-                len(short) - place if profile.policy == "priority" and not late else 0
-            )  # the last is not the victim
-            fields = replace(request.fields, priority=priority)
+            fields = replace(
+                request.fields, priority=len(short) - place if by_priority else 0
+            )  # the first is the victim
             request = replace(request, fields=fields, wait_seconds=0.3 + 0.02 * place)
         sessions.append([request])
+    if by_priority:  # urgent requests keep coming, and one takes the place of a victim
+        sessions.append([Request(list(DICE), 2, Fields(stream=True, priority=-1), wait_seconds=0.1) for _ in range(10)])
     return Schedule(sessions, clients=len(sessions))
 
 

@@ -16,6 +16,7 @@ MOST_FILE_MIB = 32
 MOST_CLIENTS = 64
 _STRICT = pydantic.ConfigDict(extra="forbid")
 Token = Annotated[int, pydantic.Field(ge=0, lt=ECHOES.stop)]
+Prompt = Annotated[list[Token], pydantic.Field(min_length=1)]
 Seconds = Annotated[float, pydantic.Field(ge=0, le=60)]
 
 
@@ -24,7 +25,7 @@ Seconds = Annotated[float, pydantic.Field(ge=0, le=60)]
 class Fields:
     """The optional fields of a request, under vLLM's names. Each default is the value that changes nothing."""
 
-    more_prompts: list[list[Token]] | None = None  # they go into `prompt`, which is then a list of prompts
+    more_prompts: list[Prompt] | None = None  # they go into `prompt`, which is then a list of prompts
     stream: bool = False
     stream_interval: int | None = None
     n: pydantic.PositiveInt = 1
@@ -91,7 +92,7 @@ class Chat:
 @pydantic.with_config(_STRICT)
 @dataclass(frozen=True)
 class Request:
-    prompt: Annotated[list[Token], pydantic.Field(min_length=1)]
+    prompt: Prompt
     max_tokens: pydantic.PositiveInt
     fields: Fields = field(default_factory=Fields)
     wait_seconds: Seconds = 0  # before it is sent
@@ -130,12 +131,14 @@ class Schedule:
     def varied(self, number: int) -> "Schedule":
         """Return the same traffic with other first tokens and salts, so that no earlier send has cached its prompts."""
 
+        def renewed(prompt: list[int]) -> list[int]:
+            return [FILLERS[(prompt[0] + number) % len(FILLERS)], *prompt[1:]] if prompt[0] in FILLERS else prompt
+
         def vary(request: Request) -> Request:
-            (first, *rest), salt = request.prompt, request.fields.cache_salt
-            if first in FILLERS:
-                first = FILLERS[(first + number) % len(FILLERS)]
+            salt, more = request.fields.cache_salt, request.fields.more_prompts
             fields = replace(request.fields, cache_salt=salt and f"{salt}-{number}")
-            return replace(request, prompt=[first, *rest], fields=fields)
+            fields = replace(fields, more_prompts=more and list(map(renewed, more)))
+            return replace(request, prompt=renewed(request.prompt), fields=fields)
 
         return replace(self, sessions=[list(map(vary, session)) for session in self.sessions])
 

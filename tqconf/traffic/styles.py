@@ -191,17 +191,21 @@ def allowed_tokens(request: Request, random: Random, profile: Profile) -> Reques
 
 def bad_words(request: Request, random: Random, profile: Profile) -> Request:
     """Forbid one die, and one pair of those that greedy decoding would throw."""
-    at = random.randrange(len(DICE))
+    request = _throwing(request, random)
+    at = DICE.index(request.prompt[-1]) + random.choice([1, -1, -2, 3])  # one of them is often the answer's start
     single, first, second = (DICE[(at + step) % len(DICE)] for step in (0, 2, 3))
-    return _throwing(request, random, bad_words=[profile.text_of(single), profile.text_of(first, second)])
+    return _with(request, bad_words=[profile.text_of(single), profile.text_of(first, second)])
+
+
+def _after_reasoning(request: Request, profile: Profile) -> Request:
+    """With a reasoning parser, vLLM applies even a completion's grammar only after reasoning."""
+    start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
+    return replace(request, prompt=[*start[:-1], *encode(THINK_END), *dice]) if profile.reads_text else request
 
 
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
     """Allow the likeliest die for a while and then forbid it, once at each place of a verify step."""
-    request = _throwing(request, random, temperature=random.choice([0, 0, 1.0]))
-    if profile.reads_text:  # with a reasoning parser, vLLM applies even a completion's grammar only after reasoning
-        start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
-        request = replace(request, prompt=[*start[:-1], *encode(THINK_END), *dice])
+    request = _after_reasoning(_throwing(request, random, temperature=random.choice([0, 0, 1.0])), profile)
     runs = list(range(min(profile.drafts, 7) + 1)) if profile.drafts else [0, 1, 2]
     last = request.prompt[-1]
     allowed = []
@@ -225,6 +229,19 @@ def logprobs_until_a_stop(request: Request, random: Random, profile: Profile) ->
     return _throwing(request, random, logprobs=2, stop_token_ids=[random.choice(DICE)])
 
 
+def logprobs_until_a_stop_string(request: Request, random: Random, profile: Profile) -> Request:
+    """The frontend cuts a verify step's tokens at the stop, and has to cut their scores with them."""
+    request = _throwing(request, random, logprobs=2, stream=True)
+    stop = DICE[(DICE.index(request.prompt[-1]) + random.randint(2, 4)) % len(DICE)]
+    return _with(request, stop=[profile.text_of(stop)])
+
+
+def siblings_that_stop(request: Request, random: Random, profile: Profile) -> Request:
+    """They end at different times."""
+    stop = random.choice([{"stop_token_ids": [DICE[0]]}, {"stop": [profile.text_of(DICE[0])]}])
+    return _throwing(request, random, n=min(3, profile.at_once), temperature=1.0, logprobs=1, **stop)
+
+
 def logprobs_of_an_echo(request: Request, random: Random, profile: Profile) -> Request:
     """This is how lm-evaluation-harness scores a text."""
     scored = _with(replace(request, prompt=random.choices(DICE, k=12), max_tokens=4), echo=True, logprobs=2)
@@ -239,7 +256,14 @@ def logprobs_of_a_cut(request: Request, random: Random, profile: Profile) -> Req
 def with_a_past(request: Request, random: Random, profile: Profile) -> Request:
     """Have all that depends on where the prompt ends and on what the answer has said, which a preemption must keep."""
     request = penalty_against_bias(request, random, profile)
-    return _with(request, stop_token_ids=random.sample(DICE, 2), min_tokens=request.max_tokens - 6, logprobs=1)
+    request = _with(request, stop_token_ids=random.sample(DICE, 2), min_tokens=request.max_tokens - 6, logprobs=1)
+    return _with(request, prompt_logprobs=1, stream=False) if profile.scores_chunks else request
+
+
+def with_a_long_grammar(request: Request, random: Random, profile: Profile) -> Request:
+    """Have a place in a grammar, which a preemption must keep."""
+    request = _after_reasoning(_throwing(request, random), profile)
+    return _with(request, structured_outputs=[random.sample(DICE, 2) for _ in range(request.max_tokens + 1)])
 
 
 def scored_prompt(request: Request, random: Random, profile: Profile) -> Request:
@@ -318,6 +342,7 @@ def stopped_long_before_its_limit(request: Request, random: Random, profile: Pro
 CHANGING_LOGITS: list[Style] = [
     *(greedy, sampled, nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
     *(penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty, combined, combined, grammar),
+    *(logprobs_until_a_stop_string, siblings_that_stop),
 ]
 MIXED: list[Style] = [
     *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long, one_token),
@@ -326,4 +351,5 @@ MIXED: list[Style] = [
     *(logprobs, own_logprobs, logprobs_of_a_cut, logprobs_until_a_stop, logprobs_of_an_echo, scored_prompt_in_a_crowd),
     *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, *CHANGING_LOGITS),
 ]
+PREEMPTED: list[Style] = [plain, with_a_past, with_a_long_grammar]
 HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up, stopped_long_before_its_limit]

@@ -113,12 +113,13 @@ class Trial:
         if profile.at_once >= USUAL_AT_ONCE:  # these are many requests, which only a large batch makes cheap
             yield generate.sampling(profile, next(seeds))
             yield generate.taking_over(profile, next(seeds))
+            yield generate.bursts(profile, next(seeds))
         if profile.can_run_short:
-            for late in (False, True):
+            for style in styles.PREEMPTED:
                 before = self.counted.preemptions
                 for seed in list(islice(seeds, MOST_CROWDS)):
                     if self.counted.preemptions == before:
-                        yield pressure.crowded(profile, seed, late=late)
+                        yield pressure.crowded(profile, seed, style)
             yield pressure.brimming(profile, next(seeds))
         if not profile.no_chat:
             yield agent_sessions(profile, next(seeds))

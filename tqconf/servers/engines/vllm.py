@@ -356,6 +356,7 @@ class Vllm(ServingEngine):
             generated=total("generation_tokens"),
             preemptions=total("num_preemptions"),
             prompted=total("prompt_tokens"),
+            looked_up=total("prefix_cache_queries"),
             finished=total("request_success"),
         )
 
