@@ -21,6 +21,7 @@ def schedules(profile, seed):
     mixed = [generate.mixed(profile, seed, chosen) for chosen in (styles.MIXED, styles.HANGING_UP)]
     kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
     kinds += [generate.edges, generate.seeded, generate.sampling, generate.taking_over, generate.bursts]
+    kinds += [generate.near_misses, *[pressure.flooding] * profile.can_run_short]
     kinds += [pressure.brimming, lambda profile, seed: pressure.queueing(profile)] * profile.can_run_short
     crowds = [pressure.crowded(profile, seed, style) for style in styles.PREEMPTED if profile.can_run_short]
     return [*mixed, *crowds, *(kind(profile, seed) for kind in kinds)]
@@ -32,6 +33,7 @@ def schedules(profile, seed):
 def test_every_request_fits_and_has_a_known_answer(profile):
     for schedule in schedules(profile, seed=3):
         for request in schedule.varied(7).requests:
+            assert request.fields.min_tokens <= request.max_tokens
             if len(request.context) < profile.context:
                 assert len(request.context) + request.max_tokens <= profile.longest
                 answer = continuation(request.context, request.max_tokens)

@@ -91,6 +91,14 @@ def drafting(profile: Profile, seed: int) -> Schedule:
     return Schedule([[request_of(Turn(seed + index, end, count))] for index, end in enumerate(ends)], clients=4)
 
 
+def near_misses(profile: Profile, seed: int) -> Schedule:
+    """Return a prompt, and others that differ from it in one token at a block's edge. None may reuse that block."""
+    block = max(profile.block, 32)
+    text = [*Random(seed).choices(FILLERS[:-1], k=4 * block), DICE[0]]
+    others = [[*text[:place], FILLERS[-1], *text[place + 1 :]] for place in (2 * block - 1, block)]
+    return Schedule([[request for prompt in (text, *others) if suits(request := Request(prompt, 1), profile)]])
+
+
 def seeded(profile: Profile, seed: int) -> Schedule:
     """Return requests with a seed, one by one. They come again when others have been in each of the server's rows."""
     first = [Request(list(DICE), 16, Fields(temperature=1.0, seed=own)) for own in (seed, 0)]

@@ -130,6 +130,8 @@ class Traffic:
             raise Inconclusive(f"the server's counters show no {' and no '.join(missing)}, so that is untested")
         if not profile.preempts:
             raise NotApplicable("the server preempts no request, so its requests were made to fit its cache")
+        if profile.has_windows:
+            raise NotApplicable("sliding windows free their blocks, so traffic cannot run this cache short")
         if not profile.can_run_short:
             sizes = f"it reports {profile.cache_tokens} tokens, for {counted(profile.at_once, 'request')} at once"
             raise NotApplicable(f"traffic cannot run this cache short, so preemption is untested: {sizes}")

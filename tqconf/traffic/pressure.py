@@ -11,6 +11,8 @@ from tqconf.traffic.profile import Profile
 from tqconf.traffic.prompts import Turn
 from tqconf.traffic.schedule import Fields, Request, Schedule, Session
 
+MOST_FLOODING = 3000  # tokens of an answer, for which a turn has enough words
+
 
 def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
     """Return long requests that nearly fill the cache, and short ones for the rest. Then all of them need more.
@@ -21,6 +23,9 @@ def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
     late = style is not styles.plain
     by_priority = profile.policy == "priority" and not late
     count = 320 if profile.is_fast else 60
+    head_start, step = (
+        (0.1, 0.005) if profile.is_fast else (0.3, 0.02)
+    )  # seconds, within which the long ones must not end
     long = -(-profile.cache_tokens // (profile.context - count))
     short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8)
     free = profile.cache_tokens // profile.block - sum(short) - (len(short) if late else 0) - random.randint(0, 1)
@@ -29,6 +34,8 @@ def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
         before_the_edge = random.randint(count // 4, count // 2)
         if late:
             before_the_edge = 2 * count // 3 if index < long else random.randint(2, 4)
+        elif by_priority and index <= long:  # so that the victim has had its turn in the step that preempts it
+            before_the_edge = 2 * count // 3
         end = min(blocks * profile.block - before_the_edge, profile.context - count)
         request = request_of(Turn(seed + index, end, count, profile.has_links and random.random() < 0.5), stream=True)
         if (place := index - long) >= 0:
@@ -37,11 +44,19 @@ def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
             fields = replace(
                 request.fields, priority=len(short) - place if by_priority else 0
             )  # the first is the victim
-            request = replace(request, fields=fields, wait_seconds=0.3 + 0.02 * place)
+            request = replace(request, fields=fields, wait_seconds=head_start + step * place)
         sessions.append([request])
     if by_priority:  # urgent requests keep coming, and one takes the place of a victim
         sessions.append([Request(list(DICE), 2, Fields(stream=True, priority=-1), wait_seconds=0.1) for _ in range(10)])
     return Schedule(sessions, clients=len(sessions))
+
+
+def flooding(profile: Profile, seed: int) -> Schedule:
+    """Return requests that share the cache between them, and then grow by half. This is slow, and needs no timing."""
+    end = min(profile.cache_tokens // (profile.at_once + 1), 2 * profile.context // 3)
+    count = min(end // 2, MOST_FLOODING)
+    requests = [request_of(Turn(seed + index, end, count)) for index in range(profile.at_once)]
+    return Schedule([[request] for request in requests], clients=len(requests))
 
 
 def brimming(profile: Profile, seed: int) -> Schedule:

@@ -126,6 +126,7 @@ def profile_of(served: ServerUnderTest, *, is_fast: bool) -> Profile:
         at_once=min(info.slots or settings.most_requests or USUAL_AT_ONCE, MOST_AT_ONCE),
         drafts=settings.drafts if settings.speculation else 0,
         has_links=served.canary.has_links,
+        has_windows=served.canary.kind == "gemma4",
         reads_text=served.canary.reads_text,
         separator=separator,
         is_fast=is_fast,

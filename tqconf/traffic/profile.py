@@ -19,6 +19,7 @@ class Profile:
     at_once: int = USUAL_AT_ONCE  # requests that it runs side by side
     drafts: int = 0
     has_links: bool = False
+    has_windows: bool = False  # sliding ones, behind which blocks are freed, so `cache_tokens` is far too low
     reads_text: bool = True  # whether its canary does
     separator: str = " "  # that the tokenizer of an earlier canary puts between two tokens
     no_chat: str | None = None  # why it gets no chats
@@ -62,4 +63,5 @@ class Profile:
     @property
     def can_run_short(self) -> bool:
         """Whether the requests that it runs side by side can clearly outgrow its cache."""
-        return self.preempts and self.context <= self.cache_tokens < (self.at_once - 1) * self.context
+        is_small = self.context <= self.cache_tokens < (self.at_once - 1) * self.context
+        return self.preempts and is_small and not self.has_windows

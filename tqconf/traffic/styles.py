@@ -120,7 +120,7 @@ def min_tokens_exactly(request: Request, random: Random, profile: Profile) -> Re
     """Only two dice are no stop, and the likeliest after each is one. So the answer ends as soon as it may."""
     at = random.randrange(len(DICE))
     stops = [die for die in DICE if die not in (DICE[at], DICE[at - 3])]
-    return _throwing(request, random, stop_token_ids=stops, min_tokens=random.randint(1, request.max_tokens // 2))
+    return _throwing(request, random, stop_token_ids=stops, min_tokens=random.randint(1, 7))
 
 
 def sampled(request: Request, random: Random, profile: Profile) -> Request:

@@ -106,6 +106,8 @@ class Trial:
         profile = self.profile
         for kind in (generate.short_prompts, generate.reusing, generate.edges, generate.seeded, generate.long_prompts):
             yield kind(profile, next(seeds))
+        if profile.hit_block:
+            yield generate.near_misses(profile, next(seeds))
         if profile.known_drafts:
             yield generate.drafting(profile, next(seeds))
         yield generate.sharing(profile, next(seeds))
@@ -121,6 +123,9 @@ class Trial:
                     if self.counted.preemptions == before:
                         yield pressure.crowded(profile, seed, style)
             yield pressure.brimming(profile, next(seeds))
+            flood = next(seeds)
+            if not self.counted.preemptions:
+                yield pressure.flooding(profile, flood)
         if not profile.no_chat:
             yield agent_sessions(profile, next(seeds))
         last = next(seeds)
