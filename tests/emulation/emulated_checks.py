@@ -59,6 +59,20 @@ def test_only_an_argument_declared_int64_is_that_wide():
 
 
 @triton.jit
+def products(x, y, out):
+    a, b = tl.load(x + tl.program_id(0)), tl.load(y + tl.program_id(0))
+    tl.store(out + tl.program_id(0), a * a + a * b * 2 + a * b * 2.5)
+
+
+def test_a_recorded_operation_is_replayed_with_its_own_arguments():
+    x, y, out = torch.tensor([2, 3]), torch.tensor([5, 7]), torch.zeros(2)
+
+    products[(2,)](x, y, out)
+
+    assert out.tolist() == [49, 103.5]
+
+
+@triton.jit
 def least_along_no_axis(x):
     tl.store(x, tl.min(tl.load(x + tl.arange(0, 4)), axis=1))
 

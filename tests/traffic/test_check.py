@@ -10,7 +10,7 @@ from tests.traffic.histories import DENSE, HYBRID, answered, aspects
 from tqconf.canaries import dice
 from tqconf.canaries.link_tasks import chain_task
 from tqconf.canaries.tasks import copy_task
-from tqconf.canaries.vocabulary import DICE, POISON, name_of
+from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, POISON, name_of
 from tqconf.servers.api import Counters, Load
 from tqconf.traffic.history import Exchange
 from tqconf.traffic.schedule import Fields, Request
@@ -165,3 +165,75 @@ def test_eviction_takes_the_end_of_a_prompt_first(hit, found):
     sent = [answered(request, counted=each) for request, each in zip([long, other, long], counted, strict=True)]
 
     assert aspects(*sent, profile=DENSE) == found
+
+
+def thrown(count, generator, **fields):
+    """Return an answer that is sampled at the right odds, with these random numbers."""
+    tokens = [A]
+    for _ in range(count):
+        tokens += generator().choices(DICE, [math.exp(logit) for logit in dice.logits_after(tokens[-1])])
+    return answered(throwing(count, temperature=1, **fields), tokens[1:])
+
+
+def test_random_numbers_are_not_used_twice():
+    def drawing(number, **fields):
+        generator = random.Random(number)
+        return thrown(80, lambda: generator, **fields)
+
+    assert aspects(drawing(0), drawing(1), drawing(2, seed=5), drawing(2, seed=5)) == []
+    assert aspects(drawing(0), drawing(0)) == ["sampling"]
+    assert aspects(drawing(0, seed=1), drawing(0, seed=2)) == ["sampling"]
+    assert aspects(thrown(80, lambda: random.Random(0))) == ["sampling"]
+
+
+@pytest.mark.parametrize(("fields", "finish"), [({}, "stop"), ({"ignore_eos": True}, "length")])
+def test_end_of_text(fields, finish):
+    request = Request([20, 5000, 5001, END_OF_TEXT, 21, 5000], 2, Fields(**fields))
+
+    found = {reason: aspects(answered(request, [5001], reason, made=2)) for reason in ("stop", "length")}
+
+    assert found == {"stop": ["ending"], "length": ["ending"], finish: []}
+
+
+@pytest.mark.parametrize(("reason", "found"), [(5003, []), (None, ["ending"]), (5002, ["ending"])])
+def test_stop_reason(reason, found):
+    exchange = answered(copying(stop_token_ids=[5003, 5005]), WORDS[:2], "stop", 3)
+    exchange.choices[0].stop_reasons = [reason]
+
+    assert aspects(exchange) == found
+
+
+@pytest.mark.parametrize(("billed", "found"), [(64, []), (128, ["usage"])])
+def test_a_hit_ends_where_two_prompts_part(billed, found):
+    first, second = (answered(Request([*[20] * 127, filler, A], 1), [B], ended=1) for filler in (21, 22))
+    second.usage["prompt_tokens_details"] = {"cached_tokens": billed}
+
+    assert aspects(first, second, profile=DENSE) == found
+
+
+@pytest.mark.parametrize("wrong", [{}, {"generated": 7}, {"prompted": 11}, {"finished": 0}, {"looked_up": 20}])
+def test_metrics(wrong):
+    counted = replace(Counters(generated=6, prompted=10, looked_up=10, finished=1), **wrong)
+
+    found = aspects(answered(copying()), profile=replace(DENSE, counts_traffic=True), counted=counted)
+
+    assert found == ["metrics"] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("policy", "priority", "first_arrivals", "found"),
+    [
+        ("fcfs", 0, range(2, 10), []),
+        ("fcfs", 0, range(30, 38), ["order"]),  # the second is started first
+        ("fcfs", 0, [2, 3, *range(30, 36)], ["order"]),  # the first is preempted
+        ("priority", -1, [2, 3, *range(30, 36)], []),
+        ("priority", -1, range(2, 10), ["order"]),
+        (None, 0, range(30, 38), []),
+    ],
+)
+def test_who_is_served_first(policy, priority, first_arrivals, found):
+    tokens = [B, C, D, E, F, A, B, C]
+    first = answered(throwing(8, stream=True), tokens, started=0, arrivals=list(first_arrivals))
+    second = answered(throwing(8, stream=True, priority=priority), tokens, started=1, arrivals=list(range(11, 19)))
+
+    assert aspects(first, second, profile=replace(DENSE, policy=policy)) == found
