@@ -154,7 +154,7 @@ def _check(exchange: Exchange, profile: Profile) -> None:
             made += (own := _check_ending(choice, said, expected))
             if fields.return_token_ids and choice.token_ids != said:
                 raise Wrong(Aspect.STREAM, f"its {len(choice.token_ids)} token ids are not the {len(said)} of its text")
-            check_logprobs(choice, said, own, part)
+            check_logprobs(choice, said, own + (profile.drafts if fields.stop else 0), part)
     if fields.return_token_ids and exchange.prompt_token_ids not in [part.context for part in parts]:
         raise Wrong(Aspect.STREAM, f"its {len(exchange.prompt_token_ids)} prompt_token_ids are not those of its prompt")
     if not request.hangs_up:

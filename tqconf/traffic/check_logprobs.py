@@ -35,7 +35,7 @@ def _check_ranks(ranks: dict[int, int | None], last: int, where: str) -> None:
 def _check_answer(choice: Choice, said: list[int], made: int, request: Request, top: int) -> None:
     echoed = len(request.prompt) if request.fields.echo else 0
     scored = [token for text, _ in choice.logprobs[echoed:] for token in tokens_in(text)]
-    if scored[: len(said)] != said or len(scored) > made:  # a stop that is not shown may be scored
+    if scored[: len(said)] != said or len(scored) > made:  # a stop may be scored, with the rest of its step
         raise Wrong(Aspect.LOGPROBS, f"its {len(scored)} scored tokens are not the {len(said)} of its text")
     if choice.text_offsets not in ([], [0, *accumulate(len(text) for text, _ in choice.logprobs[:-1])]):
         raise Wrong(Aspect.LOGPROBS, "its text_offset does not say where each token begins")

@@ -19,6 +19,7 @@ from tqconf.traffic.history import Choice, Exchange, History
 from tqconf.traffic.schedule import Request, Schedule, Session
 
 SETTLING_SECONDS = 10  # for a server to notice that its clients have left; and three more of its answers
+LONGEST_PAUSE = 1.6  # seconds
 
 
 def _add_logprobs(choice: Choice, logprobs: dict[str, Any]) -> None:
@@ -121,11 +122,14 @@ class Sender:
             raise
 
     def _load_at_rest(self, before: Load) -> Load | None:
-        """Wait for the server to be no busier than before. Its gauges move only with a step, so give it tiny ones."""
+        """Wait for the server to be no busier than before. Its gauges move only with a step, so give it tiny ones.
+
+        The pauses grow, since llama-server looks for clients that have left only after a second without any request.
+        """
         end = time.monotonic() + SETTLING_SECONDS
-        late_answers = 0
+        late_answers, pause = 0, 0.1
         while (load := self._engine.read_load(self._client.transport)) and load.exceeds(before) and late_answers < 3:
-            time.sleep(0.2)
+            time.sleep(pause := min(2 * pause, LONGEST_PAUSE))
             self._exchange(Request(list(FILLERS[:8]), 1))
             late_answers += time.monotonic() > end
         return load
