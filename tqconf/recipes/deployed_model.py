@@ -169,7 +169,12 @@ def find_model(launch: Launch, config_file: Path | None) -> DeployedModel | None
     flag = recipe.flags.value("--quantization") or ""
     if canary := canary_meant_by(recipe.model):
         config = model_config(canary.family.stands_for)
-        text_config(config).update(num_attention_heads=canary.heads, num_key_value_heads=canary.kv_heads)
+        text = text_config(config)
+        text.update(num_attention_heads=canary.heads, num_key_value_heads=canary.kv_heads)
+        if "num_global_key_value_heads" in text:  # the other count is then that of the sliding layers
+            text.update(
+                num_global_key_value_heads=canary.kv_heads, num_key_value_heads=canary.kv_heads_of(text["head_dim"])
+            )
         return DeployedModel(config, f"{canary.name}, which the suite writes", weight_bits=16)
     if config_file and config_file.is_dir():
         config_file /= "config.json"
