@@ -1,5 +1,5 @@
 # Faults in vLLM 0.35.0's scheduler, cache managers, runner, sampler, drafter and frontend. A language model chose them
-# without seeing the cases, and showed that each changes what a client sees.
+# without seeing the cases. Each was seen to change what a client gets.
 
 - subject: vllm
   layer: e2e and not throughput
@@ -141,3 +141,333 @@
       old: "            num_sampled,\n            num_rejected,\n            last_sampled,\n"
       new: "            num_sampled,\n            torch.zeros_like(num_rejected),\n            last_sampled,\n"
       shows: "After a draft is rejected, the drafter continues from the rejected tokens, so draft acceptance falls sharply on text where it sometimes misses, though the text stays right."
+    mamba-same-step-guard-first-block:
+      file: v1/core/single_type_kv_cache_manager.py
+      old: "new_computed_blocks[-1].block_hash in self.cached_blocks_this_step"
+      new: "new_computed_blocks[0].block_hash in self.cached_blocks_this_step"
+      shows: "On the hybrid, when two requests sharing an uncached prefix of two or more blocks are admitted in one step, the second resumes from a recurrent state not yet written and returns wrong tokens and log-probabilities."
+      suspect: traffic and mtp
+    priority-victim-key-order:
+      file: v1/core/sched/scheduler.py
+      old: "key=lambda r: (r.priority, r.arrival_time),"
+      new: "key=lambda r: (r.arrival_time, r.priority),"
+      shows: "On the priority server, when the cache fills, the latest arrival is preempted even if it is the most urgent, so its stream stalls until the less urgent request ends."
+      suspect: traffic and dense
+    seed-zero-children-share-params:
+      file: v1/engine/parallel_sampling.py
+      old: "if seed is None:"
+      new: "if not seed:"
+      shows: "With n>1 and seed 0, all choices get the same seed and come back identical."
+      suspect: traffic and dense
+    resample-excludes-wrong-draft:
+      file: v1/worker/gpu/spec_decode/rejection_sampler_utils.py
+      old: "draft_sampled_ptr + resample_token_idx + 1,"
+      new: "draft_sampled_ptr + resample_token_idx,"
+      shows: "With speculation and temperature above 0, a rejection excludes the previous token instead of the rejected draft, so sampled tokens no longer follow the model distribution."
+      suspect: traffic and mtp
+    last-but-one-chunk-samples:
+      file: v1/worker/gpu/input_batch.py
+      old: "is_chunked_prefilling = seq_len < prefill_len"
+      new: "is_chunked_prefilling = seq_len < prefill_len - 1"
+      shows: "When a prefill chunk ends exactly one token before the end of the prompt, a token is sampled too early and the client gets a spurious first token or an error."
+      suspect: traffic and dense
+    stale-prompt-mask-in-slot:
+      file: v1/worker/gpu/sample/penalties.py
+      old: "    prompt_bin_mask.index_fill_(0, idx_long, 0)\n"
+      new: ""
+      shows: "A request with repetition_penalty is also penalised for the prompt tokens of earlier penalised requests that used its slot, so its greedy output depends on history."
+      suspect: traffic and dense
+    evictable-hits-not-counted:
+      file: v1/core/single_type_kv_cache_manager.py
+      old: "return num_new_blocks + num_evictable_blocks"
+      new: "return num_new_blocks"
+      shows: "When a request with a large hit on free cached blocks is admitted into a nearly full cache, allocation raises and the engine dies, failing all requests."
+      suspect: traffic and dense
+    drafter-last-token-by-batch-row:
+      file: v1/worker/gpu/spec_decode/target_dependent_ar/speculator.py
+      old: "tl.load(last_sampled_ptr + req_state_idx)"
+      new: "tl.load(last_sampled_ptr + req_idx)"
+      shows: "Whenever a request's batch row differs from its slot, the drafter continues from another slot's last token, so the accepted-draft counters at /metrics collapse while the text stays right."
+      suspect: traffic and mtp
+    stop-string-does-not-abort-core:
+      file: v1/engine/output_processor.py
+      old: "if req_state.streaming_input or not engine_core_output.finished:"
+      new: "if req_state.streaming_input and not engine_core_output.finished:"
+      shows: "After a stop string ends a response the engine keeps generating for it up to max_tokens, so /metrics shows it still running and holding cache, and other requests wait."
+      suspect: traffic and dense
+    mamba-resume-column-off-by-one:
+      file: v1/worker/gpu/model_states/mamba_hybrid.py
+      old: "(new_req_data.num_computed_tokens - 1) // mamba_block_size"
+      new: "new_req_data.num_computed_tokens // mamba_block_size"
+      shows: "On the hybrid, a request with a block-aligned prefix-cache hit starts from the wrong recurrent-state block and returns different tokens and log-probabilities from the uncached run."
+      suspect: traffic and mtp
+    draft-penalty-window-shifted:
+      file: v1/worker/gpu/sample/penalties.py
+      old: "token_ids_ptr + start_idx + prev_pos + 1)"
+      new: "token_ids_ptr + start_idx + prev_pos)"
+      shows: "With speculation and penalties, draft positions count the last committed token twice and miss the newest draft, so the tokens chosen break the penalty rule."
+      suspect: traffic and mtp
+    decode-block-hash-wrong-parent:
+      file: v1/core/kv_cache_utils.py
+      old: "request.block_hashes[-1] if request.block_hashes else None"
+      new: "request.block_hashes[0] if request.block_hashes else None"
+      shows: "Blocks filled during decoding are hashed from the wrong parent, so a follow-up prompt that includes the previous answer gets no cache hit past the first prompt, as seen in cached tokens and the prefix-cache counters."
+      suspect: traffic and dense
+    usage-prompt-counted-per-choice:
+      file: entrypoints/openai/completion/serving.py
+      old: "\n            num_prompt_tokens += len(prompt_token_ids)"
+      new: "\n                num_prompt_tokens += len(prompt_token_ids)"
+      shows: "A non-streamed completion with n>1 reports prompt_tokens and total_tokens with the prompt counted n times."
+      suspect: traffic and dense
+    preempted-then-finished-stays-queued:
+      file: v1/core/sched/scheduler.py
+      old: "self.waiting.remove_requests(stopped_preempted_reqs)"
+      new: "self.waiting.remove_requests(stopped_running_reqs)"
+      shows: "When a request is preempted while its final token is in flight, it stays in the waiting queue after finishing and the engine dies on rescheduling it."
+      suspect: traffic and dense
+    acceptance-seed-by-batch-row:
+      file: v1/worker/gpu/spec_decode/rejection_sampler_utils.py
+      old: "seed = tl.load(seed_ptr + req_state_idx)"
+      new: "seed = tl.load(seed_ptr + req_idx)"
+      shows: "With speculation, draft acceptance uses another slot's seed, so a seeded request gives different text depending on its neighbours and on history."
+      suspect: traffic and mtp
+    min-tokens-one-too-many:
+      file: v1/worker/gpu/sample/logit_bias.py
+      old: "pos + 1 < min_len"
+      new: "pos < min_len"
+      shows: "With min_tokens, stop tokens are suppressed one position too long, so the answer is one token longer than it should be."
+      suspect: traffic and dense
+    mamba-allocated-flag-survives-preemption:
+      file: v1/core/single_type_kv_cache_manager.py
+      old: "            self._allocated_block_reqs.discard(request_id)\n"
+      new: ""
+      shows: "On the hybrid, resuming a preempted request trips over its stale allocation flag and the engine dies."
+      suspect: traffic and mtp
+    priority-heap-not-rebuilt-after-abort:
+      file: v1/core/sched/request_queue.py
+      old: "if r not in requests_to_remove]\n        heapq.heapify(self._heap)"
+      new: "if r not in requests_to_remove]"
+      shows: "On the priority server, after a waiting request is aborted the remaining ones can be served out of priority order."
+      suspect: traffic and dense
+    staged-write-grid-sized-by-last:
+      file: v1/worker/gpu/buffer_utils.py
+      old: "max(self._staged_write_max_len, n)"
+      new: "n"
+      shows: "When a prompt of over 1,024 tokens and a shorter one after it are admitted in the same step, the long prompt's tail is never copied to the runner, so it is answered from stale tokens."
+      suspect: traffic and dense
+    self-preemption-rewinds-loop:
+      file: v1/core/sched/scheduler.py
+      old: "if victim_index < req_index:"
+      new: "if victim_index <= req_index:"
+      shows: "When the cache runs out and the lowest-priority request preempts itself, its neighbour is scheduled twice in the step, and the engine dies on an assertion (500s) or loses a block."
+      suspect: traffic and dense
+    resumed-penalty-counts-skip-boundary-block:
+      file: v1/worker/gpu/sample/penalties.py
+      old: "if (block_idx + 1) * BLOCK_SIZE >= prompt_len:"
+      new: "if block_idx * BLOCK_SIZE >= prompt_len:"
+      shows: "After a preemption, a request with frequency or presence penalties forgets the output tokens that share a 1,024-token block with its prompt's end, and repeats tokens it should avoid."
+      suspect: traffic and dense
+    mamba-skips-last-state:
+      file: v1/core/single_type_kv_cache_manager.py
+      old: "return num_computed_tokens - 1\n"
+      new: "return num_computed_tokens\n"
+      shows: "On a prefix-cache hit (or a step ending exactly on a block boundary) the recurrent state block is dropped as unneeded, so tokens and log-probabilities differ from a cold run."
+      suspect: traffic and mtp
+    insert-resampled-wrong-request:
+      file: v1/worker/gpu/spec_decode/rejection_sampler_utils.py
+      old: "req_state_idx = tl.load(expanded_idx_mapping_ptr + resample_token_idx)\n"
+      new: "req_state_idx = tl.load(expanded_idx_mapping_ptr + req_idx)\n"
+      shows: "When greedy and sampled requests decode together, a rejected draft is handled with another request's temperature, so sampled requests keep rejected drafts and greedy ones get garbage tokens."
+      suspect: traffic and mtp
+    stop-search-window-one-short:
+      file: v1/engine/detokenizer.py
+      old: "1 - new_char_count - stop_string_len"
+      new: "2 - new_char_count - stop_string_len"
+      shows: "A stop string whose last character is the first character of a new token is missed, so generation runs past it."
+      suspect: traffic and dense
+    preempted-slot-not-released:
+      file: v1/worker/gpu/model_runner.py
+      old: "finished_req_ids = finished_req_ids.union(preempted_req_ids)"
+      new: "finished_req_ids.union(preempted_req_ids)"
+      shows: "A preempted request keeps its runner slot, so when other requests are admitted ahead of it and all eight slots are held the engine dies with 'No free indices' and clients get 500s."
+      suspect: traffic and dense
+    lookahead-reserved-from-context:
+      file: v1/core/sched/scheduler.py
+      old: "                - self.num_sampled_tokens_per_step,\n"
+      new: "                - self.num_sampled_tokens_per_step\n                - self.num_lookahead_tokens,\n"
+      shows: "With speculation, a request that runs up to the context limit stops being scheduled a few tokens short of it and hangs."
+      suspect: traffic and mtp
+    prompt-logprobs-redone-on-resume:
+      file: v1/worker/gpu/sample/prompt_logprob.py
+      old: "includes_prompt & ~resumed_after_prompt"
+      new: "includes_prompt"
+      shows: "A request with prompt log-probabilities that is preempted while decoding emits them again on resume, so the client gets a list that is too long, or the engine dies on an assertion."
+      suspect: traffic and dense
+    resumed-lookups-counted-as-new:
+      file: v1/core/kv_cache_manager.py
+      old: "preempted=request.num_preemptions > 0"
+      new: "preempted=request.num_preemptions > 1"
+      shows: "The lookup of a request resuming from its first preemption is counted as a new one, so vllm:prefix_cache_queries_total exceeds the prompt tokens sent and hits appear for unique prompts."
+      suspect: traffic and dense
+    acceptance-draw-shared-across-drafts:
+      file: v1/worker/gpu/spec_decode/rejection_sampler_utils.py
+      old: "pos = tl.load(pos_ptr + logit_idx)"
+      new: "pos = tl.load(pos_ptr + start_idx)"
+      shows: "At temperature above 0 all three drafts of a step are tested with one random number, so later drafts are accepted too often and the sampled distribution is skewed toward the drafts."
+      suspect: traffic and mtp
+    stream-usage-counts-echo:
+      file: entrypoints/openai/completion/serving.py
+      old: "previous_num_tokens[i] += len(output.token_ids)"
+      new: "previous_num_tokens[i] += len(delta_token_ids)"
+      shows: "In a stream with echo, usage.completion_tokens also counts the prompt's tokens."
+      suspect: traffic and dense
+    sampler-state-staged-before-tokens:
+      file: v1/worker/gpu/model_runner.py
+      old: "            self.req_states.apply_staged_writes()\n            self.model_state.apply_staged_writes()\n            if self.sampler is not None:\n                self.sampler.apply_staged_writes()\n"
+      new: "            if self.sampler is not None:\n                self.sampler.apply_staged_writes()\n            self.req_states.apply_staged_writes()\n            self.model_state.apply_staged_writes()\n"
+      shows: "A request with a repetition penalty is penalised for the prompt of the previous user of its slot instead of its own, so its tokens are wrong and depend on earlier traffic."
+      suspect: traffic and dense
+    only-one-skipped-request-requeued:
+      file: v1/core/sched/scheduler.py
+      old: "self.waiting.prepend_requests(step_skipped_waiting)"
+      new: "self.waiting.prepend_request(step_skipped_waiting[0])"
+      shows: "When two or more waiting requests are passed over in one step (grammars still compiling), only one goes back to the queue and the others hang for ever."
+      suspect: traffic and dense
+    min-p-before-temperature:
+      file: v1/worker/gpu/sample/sampler.py
+      old: "        # Apply temperature in place.\n        self.sampling_states.apply_temperature(\n            logits, expanded_idx_mapping, idx_mapping_np\n        )\n\n        # Apply min_p in place.\n        self.sampling_states.apply_min_p(logits, expanded_idx_mapping, idx_mapping_np)\n"
+      new: "        # Apply min_p in place.\n        self.sampling_states.apply_min_p(logits, expanded_idx_mapping, idx_mapping_np)\n\n        # Apply temperature in place.\n        self.sampling_states.apply_temperature(\n            logits, expanded_idx_mapping, idx_mapping_np\n        )\n"
+      shows: "With min_p and a temperature other than 1, the cut is made on unscaled probabilities, so tokens below the cut are sampled (temperature below 1) or allowed ones never are (above 1)."
+      suspect: traffic and dense
+    shared-block-not-refcounted:
+      file: v1/core/block_pool.py
+      old: "                self.free_block_queue.remove(block)\n            block.ref_cnt += 1\n"
+      new: "                self.free_block_queue.remove(block)\n                block.ref_cnt += 1\n"
+      shows: "A prefix hit on blocks that a running request still holds takes no reference, so they are freed while in use, and later traffic gives wrong tokens or kills the engine."
+      suspect: traffic and dense
+    last-draft-inputs-not-updated:
+      file: v1/worker/gpu/spec_decode/target_dependent_ar/speculator.py
+      old: "if step >= num_speculative_steps - 1:"
+      new: "if step >= num_speculative_steps - 2:"
+      shows: "The third draft is computed from the second draft's inputs and repeats it, so accepted tokens at position 2 in /metrics fall to almost nothing while the text stays right."
+      suspect: traffic and mtp
+    stop-trim-keeps-extra-logprob:
+      file: v1/engine/output_processor.py
+      old: "output.new_logprobs.slice_request(0, num_kept)"
+      new: "output.new_logprobs.slice_request(0, num_kept + 1)"
+      shows: "When a stop string ends inside a run of accepted drafts in a stream with logprobs, the last chunk's log-probabilities are shifted by one token, giving an error event or wrong values."
+      suspect: traffic and mtp
+    padded-prompt-tail-overwritten:
+      file: v1/worker/gpu/input_batch.py
+      old: "first_logit_seq_pos >= prefill_len:"
+      new: "first_logit_seq_pos >= prefill_len - 1:"
+      shows: "When a cache hit leaves exactly one prompt token to compute, that token is replaced by the slot's stale last sampled token, so the answer differs from the cold one."
+      suspect: traffic and mtp
+    preempt-keeps-output-placeholders:
+      file: v1/core/sched/scheduler.py
+      old: "        request.num_output_placeholders = 0\n        request.num_output_placeholder_steps = 0\n        request.num_preemptions += 1"
+      new: "        request.num_output_placeholder_steps = 0\n        request.num_preemptions += 1"
+      shows: "When a decoding request is preempted with a step in flight, junk tokens enter its context just after it resumes, so its later tokens and log-probabilities are wrong."
+      suspect: traffic and mtp
+    block-hash-omits-last-token:
+      file: v1/core/kv_cache_utils.py
+      old: "request._all_token_ids, start_token_idx, end_token_idx"
+      new: "request._all_token_ids, start_token_idx, end_token_idx - 1"
+      shows: "A prompt that differs from a cached one only in the last token of a block reuses the other prompt's cache and gets its log-probabilities and continuation."
+      suspect: traffic and dense
+    batch-prefill-length-is-prompt-length:
+      file: v1/worker/gpu/model_runner.py
+      old: "prefill_len_np = self.req_states.prefill_len.np[idx_mapping_np]"
+      new: "prefill_len_np = self.req_states.prompt_len.np[idx_mapping_np]"
+      shows: "A preempted request that resumes with its whole prompt cached replays stale input ids in place of its own output when no other prefill shares the step, and continues wrongly."
+      suspect: traffic and dense
+    logits-processors-short-circuited:
+      file: v1/worker/gpu/sample/sampler.py
+      old: "may_mask |= processor.add_request(req_idx, sampling_params)"
+      new: "may_mask = may_mask or processor.add_request(req_idx, sampling_params)"
+      shows: "A request that combines two logit controls (top_p or top_k with logit_bias, or logit_bias with penalties or bad_words) has the later ones ignored or taken from the slot's previous request."
+      suspect: traffic and dense
+    stop-string-trims-its-own-tokens:
+      file: v1/engine/detokenizer.py
+      old: "stop_end += len(stop_string)"
+      new: "stop_end += 1"
+      shows: "When an excluded stop string spans several tokens accepted in one step, the tokens that complete it go missing from token_ids, logprobs and usage.completion_tokens."
+      suspect: traffic and mtp
+    clipped-drafts-keep-one-too-many:
+      file: v1/core/sched/scheduler.py
+      old: "spec_token_ids[:num_scheduled_spec_tokens]"
+      new: "spec_token_ids[: num_scheduled_spec_tokens + 1]"
+      shows: "When a speculative step is clipped to one or two drafts, as at the end of the context, the engine fails an assertion and all requests get errors."
+      suspect: traffic and mtp
+    new-blocks-dropped-if-any-group-empty:
+      file: v1/core/kv_cache_manager.py
+      old: "all(len(group) == 0 for group in groups)"
+      new: "any(len(group) == 0 for group in groups)"
+      shows: "When decoding crosses a block boundary and the attention and state groups allocate in different steps, the worker never learns of the new blocks and the output goes wrong."
+      suspect: traffic and mtp
+    padded-prompt-tail-runs-as-prefill:
+      file: v1/worker/gpu/model_runner.py
+      old: "(num_new_tokens == 1) &"
+      new: "(num_scheduled_tokens == 1) &"
+      shows: "When a cache hit leaves exactly one prompt token, its three padding drafts are absorbed into the recurrent state, so tokens and log-probabilities after the first differ from the cold run."
+      suspect: traffic and mtp
+    prompt-logprobs-ignore-chunk-offset:
+      file: v1/worker/gpu/sample/prompt_logprob.py
+      old: "target_pos = num_computed_tokens + 1 + block"
+      new: "target_pos = 1 + block"
+      shows: "When a prompt is prefilled in more than one chunk, prompt log-probabilities after the first chunk score the wrong tokens, and echo with logprobs fails."
+      suspect: traffic and dense
+    second-draft-input-ignores-stride:
+      file: v1/worker/gpu/spec_decode/target_dependent_ar/speculator.py
+      old: "draft_tokens_ptr + req_idx * draft_tokens_stride"
+      new: "draft_tokens_ptr + req_idx"
+      shows: "With several requests decoding together, all but the first feed the wrong token to the second draft step, so accepted tokens at draft positions 1 and 2 fall at /metrics."
+      suspect: traffic and mtp
+    stream-offsets-shared-between-choices:
+      file: entrypoints/openai/completion/serving.py
+      old: "initial_text_offset=next_text_offsets[i]"
+      new: "initial_text_offset=next_text_offsets[prompt_idx]"
+      shows: "In a stream with n above 1 and logprobs, later choices get text_offset values that follow another choice's text."
+      suspect: traffic and dense
+    priority-victim-stays-in-batch:
+      file: v1/core/sched/scheduler.py
+      old: "restored = num_scheduled_tokens.pop(preempted_req_id)"
+      new: "restored = num_scheduled_tokens[preempted_req_id]"
+      shows: "When a full cache makes a request preempt an earlier, less urgent one already scheduled in that step, the engine crashes and all requests get errors."
+      suspect: traffic and dense
+    state-admission-forgets-draft-blocks:
+      file: v1/core/single_type_kv_cache_manager.py
+      old: "physical_block_cap += self.num_speculative_blocks"
+      new: "physical_block_cap += 1"
+      shows: "When a request is admitted to a nearly full cache, too few state blocks are counted, allocation raises, and the engine dies instead of queueing it."
+      suspect: traffic and mtp
+    history-length-advances-by-one:
+      file: v1/worker/gpu/input_batch.py
+      old: "total_len + num_sampled)"
+      new: "total_len + 1)"
+      shows: "After a step that accepts drafts, the worker's token history loses tokens, so bad_words of several tokens can still be generated."
+      suspect: traffic and mtp
+    min-tokens-restarts-after-preemption:
+      file: v1/worker/gpu/sample/logit_bias.py
+      old: "req_states.prompt_len.np"
+      new: "req_states.prefill_len.np"
+      shows: "A request with min_tokens that is preempted counts its minimum again from the point of resumption, so it runs past the stop token at which it should end."
+      suspect: traffic and dense
+    verification-skips-top-k-top-p:
+      file: v1/worker/gpu/spec_decode/rejection_sampler.py
+      old: "            seq_lens_upper_bound_np,\n        )"
+      new: "            seq_lens_upper_bound_np,\n            skip_top_k_top_p=True,\n        )"
+      shows: "In speculative steps top_k and top_p are not applied, so tokens after the first can fall outside the allowed set."
+      suspect: traffic and mtp
+    logprob-rows-not-cut-to-request:
+      file: v1/engine/logprobs.py
+      old: "        token_ids, logprobs = token_ids[:, :width], logprobs[:, :width]\n"
+      new: ""
+      shows: "When a neighbour in the batch asks for more logprobs, a request gets the wrong token strings in logprobs for the later tokens of each multi-token step."
+      suspect: traffic and mtp
+    cached-blocks-freed-to-queue-front:
+      file: v1/core/block_pool.py
+      old: "append_n(blocks_to_evict_last)"
+      new: "prepend_n(blocks_to_evict_last)"
+      shows: "Freshly cached blocks are reused first, so a prompt repeated after one unrelated request misses the prefix cache though it had room, as the hit counters show."
+      suspect: traffic and dense
