@@ -238,8 +238,8 @@ def logprobs_until_a_stop_string(request: Request, random: Random, profile: Prof
 
 def siblings_that_stop(request: Request, random: Random, profile: Profile) -> Request:
     """They end at different times."""
-    stop = random.choice([{"stop_token_ids": [DICE[0]]}, {"stop": [profile.text_of(DICE[0])]}])
-    return _throwing(request, random, n=min(3, profile.at_once), temperature=1.0, logprobs=1, **stop)
+    stops: list[dict[str, Any]] = [{"stop_token_ids": [DICE[0]]}, {"stop": [profile.text_of(DICE[0])]}]
+    return _throwing(request, random, n=min(3, profile.at_once), temperature=1.0, logprobs=1, **random.choice(stops))
 
 
 def logprobs_of_an_echo(request: Request, random: Random, profile: Profile) -> Request:

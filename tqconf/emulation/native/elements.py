@@ -2,7 +2,7 @@
 
 import re
 
-from tqconf.emulation.native.ir import Operation, Type
+from tqconf.emulation.native.ir import IrType, Operation
 from tqconf.outcomes.errors import HarnessError
 
 PRELUDE = """
@@ -133,7 +133,7 @@ def _comparison(predicate: str, *, of_floats: bool) -> str:
     return f"({{0}} {sign} {{1}}) " + (f"| {unordered}" if predicate[0] == "u" else f"& !{unordered}")
 
 
-def formula(operation: Operation, operands: list[str], given: Type, result: Type) -> str:
+def formula(operation: Operation, operands: list[str], given: IrType, result: IrType) -> str:
     """Return the expression for an operation that works element by element. `given` is its first operand's type."""
     name = operation.name.partition(".")[2]
     if library := re.search(r'symbol = "__nv_(?:fast_)?(\w+?)f?"', operation.text):

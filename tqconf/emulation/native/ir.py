@@ -11,7 +11,7 @@ _TYPE = re.compile(rf"tensor<((?:\d+x)*)([^<>]+|!tt\.ptr<[^>]*>)>|({_ELEMENT})")
 
 
 @dataclass(frozen=True)
-class Type:
+class IrType:
     element: str  # such as i32, bf16 or !tt.ptr<f32>
     shape: tuple[int, ...] = ()
 
@@ -24,9 +24,9 @@ class Type:
         return re.split("[<,>]", self.element)[1]
 
 
-def types_in(text: str) -> list[Type]:
+def types_in(text: str) -> list[IrType]:
     found = _TYPE.findall(text)
-    return [Type(element or scalar, tuple(map(int, shape.split("x")[:-1]))) for shape, element, scalar in found]
+    return [IrType(element or scalar, tuple(map(int, shape.split("x")[:-1]))) for shape, element, scalar in found]
 
 
 def values_in(text: str) -> list[str]:
@@ -45,7 +45,7 @@ class Operation:
         return values_in(self.text)
 
     @property
-    def types(self) -> list[Type]:
+    def types(self) -> list[IrType]:
         """The types after the last colon."""
         return types_in(self.text.rpartition(" : ")[2])
 

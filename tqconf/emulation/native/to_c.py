@@ -9,7 +9,7 @@ from itertools import count
 
 from tqconf.emulation.native import elements
 from tqconf.emulation.native.elements import c_type, cannot_emulate, from_bits, stored_type, to_bits
-from tqconf.emulation.native.ir import Operation, Type, functions_in, types_in, values_in
+from tqconf.emulation.native.ir import IrType, Operation, functions_in, types_in, values_in
 
 _NO_EFFECT = re.compile(r"\w+\.barrier|tt\.assert|tt\.print|llvm\.intr\.assume|.*griddepcontrol.*")
 _ATOMICS = {"add": "{0} + {1}", "fadd": "{0} + {1}", "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}"}
@@ -20,7 +20,7 @@ _ATOMICS |= {"umax": "MAX((uint64_t){0}, (uint64_t){1})", "umin": "MIN((uint64_t
 @dataclass(frozen=True)
 class _Variable:
     name: str
-    type: Type
+    type: IrType
     is_array: bool  # a tensor whose elements are all the same needs none
 
     def at(self, index: str = "i") -> str:
@@ -40,7 +40,7 @@ class _Translator:
         self._blocks: dict[str, tuple[str, list[_Variable]]] = {}  # the C label and the arguments of each
         self._exits: list[tuple[list[_Variable], str]] = []  # where each open region's results go, and what follows
 
-    def _declare(self, type: Type, *, is_array: bool = True) -> _Variable:
+    def _declare(self, type: IrType, *, is_array: bool = True) -> _Variable:
         variable = _Variable(f"v{next(self._numbers)}", type, is_array and bool(type.shape))
         storage, size = ("static ", f"[{type.size}]") if variable.is_array else ("", "")
         self.lines.append(f"{storage}{c_type(type.element)} {variable.name}{size};")
@@ -116,7 +116,7 @@ class _Translator:
 
     def _while(self, operation: Operation) -> list[_Variable]:
         self._bind(operation.operands[::2], carried := self._copies(self._read(operation.operands[1::2])))
-        goes_on, *results = map(self._declare, [Type("i1"), *types_in(operation.text.partition("->")[2])])
+        goes_on, *results = map(self._declare, [IrType("i1"), *types_in(operation.text.partition("->")[2])])
         with self._braces("while (1)"):
             self._region(operation.regions[0], [goes_on, *results])
             self.lines.append(f"if (!{goes_on.name}) break;")
@@ -139,7 +139,7 @@ class _Translator:
         results = list(map(self._declare, types_in(operation.text.rpartition("->")[2])))
         place = f"{length - 1} - k" if "reverse = true" in operation.text else "k"
         at = f"(row / {stride} * {length} + {place}) * {stride} + row % {stride}"
-        totals = [self._declare(Type(source.type.element)) for source in sources]
+        totals = [self._declare(IrType(source.type.element)) for source in sources]
         with self._braces(
             f"for (int row = 0; row < {math.prod(shape) // length}; row++) for (int k = 0; k < {length}; k++)"
         ):
@@ -158,7 +158,7 @@ class _Translator:
         pointer, *others = self._read(operation.operands)
         element = pointer.type.pointee
         cell = f"*({stored_type(element)} *){pointer.at()}"
-        result, old = self._declare(Type(element, pointer.type.shape)), from_bits(element, cell)
+        result, old = self._declare(IrType(element, pointer.type.shape)), from_bits(element, cell)
         given = [one.at() for one in others]
         if operation.name == "tt.load":
             mask, other = [*given, *["1", "0"][len(given) :]]
@@ -185,17 +185,17 @@ class _Translator:
         return self._fill(self._declare(result), source.at(" + ".join(f"i / {a} % {b} * {c}" for a, b, c in axes)))
 
     def _elementwise(self, operation: Operation) -> _Variable:
-        operands, result = self._read(operation.operands), (operation.types or [Type("i1")])[-1]
+        operands, result = self._read(operation.operands), (operation.types or [IrType("i1")])[-1]
         if operation.name == "arith.constant":
             return self._fill(self._declare(result, is_array=False), elements.constant(operation, result.element))
         if not operands:
             raise cannot_emulate(operation.name)
         if operation.name.startswith("arith.cmp"):
-            result = Type("i1", result.shape)
+            result = IrType("i1", result.shape)
         elif operation.name == "tt.addptr":
             result = operands[0].type
         elif operation.name == "tt.unsplat":
-            result = Type(result.element)
+            result = IrType(result.element)
         formula = elements.formula(operation, [one.at() for one in operands], operands[0].type, result)
         return self._fill(self._declare(result, is_array=any(one.is_array for one in operands)), formula)
 
@@ -219,9 +219,9 @@ class _Translator:
             case "tt.make_range":
                 return [self._fill(self._declare(operation.types[0]), f"{operation.number('start')} + i")]
             case "tt.get_program_id":
-                return [_Variable(f"program_{operation.keyword}", Type("i32"), is_array=False)]
+                return [_Variable(f"program_{operation.keyword}", IrType("i32"), is_array=False)]
             case "tt.get_num_programs":
-                return [_Variable(f"programs_{operation.keyword}", Type("i32"), is_array=False)]
+                return [_Variable(f"programs_{operation.keyword}", IrType("i32"), is_array=False)]
             case "ub.poison":
                 return [_Variable("0", operation.types[0], is_array=False)]
         return [self._elementwise(operation)]
