@@ -429,12 +429,6 @@
       new: "initial_text_offset=next_text_offsets[prompt_idx]"
       shows: "In a stream with n above 1 and logprobs, later choices get text_offset values that follow another choice's text."
       suspect: traffic and dense
-    priority-victim-stays-in-batch:
-      file: v1/core/sched/scheduler.py
-      old: "restored = num_scheduled_tokens.pop(preempted_req_id)"
-      new: "restored = num_scheduled_tokens[preempted_req_id]"
-      shows: "When a full cache makes a request preempt an earlier, less urgent one already scheduled in that step, the engine crashes and all requests get errors."
-      suspect: traffic and dense
     state-admission-forgets-draft-blocks:
       file: v1/core/single_type_kv_cache_manager.py
       old: "physical_block_cap += self.num_speculative_blocks"

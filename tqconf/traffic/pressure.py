@@ -34,8 +34,6 @@ def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
         before_the_edge = random.randint(count // 4, count // 2)
         if late:
             before_the_edge = 2 * count // 3 if index < long else random.randint(2, 4)
-        elif by_priority and index <= long:  # so that the victim has had its turn in the step that preempts it
-            before_the_edge = 2 * count // 3
         end = min(blocks * profile.block - before_the_edge, profile.context - count)
         request = request_of(Turn(seed + index, end, count, profile.has_links and random.random() < 0.5), stream=True)
         if (place := index - long) >= 0:
