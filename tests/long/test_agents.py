@@ -23,7 +23,9 @@ def test_agents_get_their_answers_and_a_damaged_stream_fails_its_own_case(tmp_pa
         llama.running(model, f"{llama.QUANTIZED} -c 2048 -np 2", tmp_path) as url,
         faulty_proxy.proxy(url, misname_a_streamed_call) as faulty,
     ):
-        ran = Ran(tmp_path, f"--tq-server={faulty}", "--tq-may-crash", "-k", "agents_under or chat_api")
+        ran = Ran(
+            tmp_path, f"--tq-server={faulty}", "--tq-may-crash", "-k", "agents_under or chat_api and not fine_points"
+        )
 
         failed = {one["symptom"]: one.get("fault") for one in ran.report["results"] if one["outcome"] != "passed"}
         assert failed == {

@@ -53,7 +53,7 @@ def test_both_forms_give_one_recipe(tmp_path, text, save):
     recipe = load(tmp_path, save(text))
 
     assert (recipe.model, recipe.geometry) == ("Lorbus/Qwen3.6-27B-int4", "qwen3.6-27b")
-    assert recipe.settings == Settings("k8v4", "mtp", drafts=2, context=32768, chunk=2048)
+    assert recipe.settings == Settings("k8v4", "mtp", drafts=2, context=32768, chunk=2048, policy="fcfs")
     assert (graph_mode(recipe), recipe.flags.value("--port")) == ("FULL_AND_PIECEWISE", None)
     assert dict(recipe.environment)["OMP_NUM_THREADS"] == "1"
 
