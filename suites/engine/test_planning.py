@@ -1,6 +1,7 @@
 """Start-up as far as an allocated cache, from configs with no weights: the build's own planner, model and runner."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import methodcaller
 
@@ -92,6 +93,14 @@ def test_block_larger_than_the_batch_budget(subject_process: SubjectProcess, pre
     assert_at_least("tokens of a long prompt in the first step", plan.first_step_tokens, 1, "hang")
 
 
+@contextmanager
+def unknown_model_as_a_refusal() -> Iterator[None]:
+    try:
+        yield
+    except UnknownModel as unknown:
+        raise Refused(str(unknown)) from unknown
+
+
 def gemma_4(preset: str) -> PlanRequest:
     """The sliding layers stay unquantized, since TurboQuant need not have a window."""
     sliding = tuple(index for index, kind in layer_types("gemma-4").items() if kind == "sliding")
@@ -102,10 +111,8 @@ def gemma_4(preset: str) -> PlanRequest:
 @pytest.mark.parametrize("preset", PRESETS)
 def test_model_with_sliding_and_global_layers(subject_process: SubjectProcess, preset: str) -> None:
     request = gemma_4(preset)
-    try:
+    with unknown_model_as_a_refusal():
         plan = supported_plan(subject_process, request)
-    except UnknownModel as unknown:
-        raise Refused(str(unknown)) from unknown
 
     assert_layers(plan, request)
     assert_pages_hold_slots(plan, request)
@@ -116,10 +123,8 @@ def test_global_layers_with_as_many_kv_heads_as_sliding_ones(subject_process: Su
     """The unquantized last layer then has the largest page, and the padded pages of the sliding layers must grow."""
     overrides = JsonFlag(num_key_value_heads=attention_heads("gemma-4").kv)
     request = replace(gemma_4("4bit_nc"), settings=(("hf_overrides", overrides),))
-    try:
+    with unknown_model_as_a_refusal():
         plan = plan_cache(subject_process, request)
-    except UnknownModel as unknown:
-        raise Refused(str(unknown)) from unknown
 
     assert_layers(plan, request)
     assert_pages_hold_slots(plan, request)
