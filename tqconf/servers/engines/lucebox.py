@@ -4,11 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from tqconf.canaries import CANARIES, Canary, dflash, family_named_in, lucebox
-from tqconf.canaries.files import cached_for_lucebox, canary_meant_by
+from tqconf.canaries import dflash, lucebox
+from tqconf.canaries.files import cached_for_lucebox
 from tqconf.machine.gpus import Gpu
 from tqconf.servers.api import Counters, ServerInfo, Settings
 from tqconf.servers.engines.base import Recipe, ServingEngine, gpus_for_numbers
+from tqconf.servers.engines.canary_choice import canary_for
 from tqconf.servers.engines.llama import KEYS, UNQUANTIZED, VALUES, LlamaServerApi
 from tqconf.servers.process import Command
 from tqconf.servers.transport import Transport
@@ -49,7 +50,7 @@ class Lucebox(LlamaServerApi, ServingEngine):
         return recipe.without_flags(r"--(draft|ddtree).*")
 
     def on_canary(self, recipe: Recipe) -> Recipe:
-        canary = canary_meant_by(recipe.model) or _canary_for(recipe)
+        canary = canary_for(recipe)
         if canary.kind != "hybrid":
             raise BadInput(f"Lucebox cannot serve a {canary.kind} canary, only the hybrid: give it its real model")
         recipe = recipe.with_limit("--max-ctx", 4096, "tokens of context")
@@ -95,9 +96,3 @@ class Lucebox(LlamaServerApi, ServingEngine):
             if recipe.flags.value("--draft"):
                 recipe = recipe.with_flags("--draft", str(folder / lucebox.DRAFTER))
         return Command([*recipe.launch, path, *recipe.flags.words, "--host", host, "--port", str(port)], reads=folder)
-
-
-def _canary_for(recipe: Recipe) -> Canary:
-    if recipe.geometry:
-        return Canary.like(recipe.geometry)
-    return CANARIES[family_named_in(str(recipe.model)) or "hybrid"]

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from reference_kernels.formats import PRESETS
-from tqconf.canaries import CANARIES, Canary, ballast, dflash, dflash2, family_named_in
-from tqconf.canaries.files import DFLASH2_FOLDER, DRAFTER_FOLDER, canary_meant_by
+from tqconf.canaries import Canary, ballast, dflash, dflash2
+from tqconf.canaries.files import DFLASH2_FOLDER, DRAFTER_FOLDER
 from tqconf.canaries.vocabulary import CONTEXT
 from tqconf.servers.engines.base import Recipe
+from tqconf.servers.engines.canary_choice import canary_for
 from tqconf.servers.engines.vllm_flags import SKIP_LAYERS, SPECULATION, drafter_fields, with_drafter, without_drafter
 from tqconf.spec.cache_types import UNQUANTIZED_BITS, vllm_cache_type
 
@@ -28,7 +29,7 @@ _BOUND_TO_DRAFT_MODEL = ("model", "quantization", "revision", "code_revision")  
 
 
 def served_on_canary(recipe: Recipe) -> Recipe:
-    canary = canary_meant_by(recipe.model) or _canary_for(recipe)
+    canary = canary_for(recipe)
     drafter = drafter_fields(recipe)
     untested = []
     if not _can_draft(canary, recipe):
@@ -51,13 +52,6 @@ def served_on_canary(recipe: Recipe) -> Recipe:
     recipe = recipe.with_limit("--max-model-len", CANARY_CONTEXT, "tokens of context")
     recipe = recipe.with_limit("--max-num-seqs", CANARY_REQUESTS, "requests at once")
     return with_canary_memory(recipe, canary)
-
-
-def _canary_for(recipe: Recipe) -> Canary:
-    """Return the canary of a real model's family, with its heads. A model that is not known gets the hybrid."""
-    if recipe.geometry:
-        return Canary.like(recipe.geometry)
-    return CANARIES[family_named_in(str(recipe.model)) or "hybrid"]
 
 
 def _without_layer_numbers(recipe: Recipe) -> Recipe:
