@@ -237,3 +237,34 @@ def test_who_is_served_first(policy, priority, first_arrivals, found):
     second = answered(throwing(8, stream=True, priority=priority), tokens, started=1, arrivals=list(range(11, 19)))
 
     assert aspects(first, second, profile=replace(DENSE, policy=policy)) == found
+
+
+@pytest.mark.parametrize(
+    ("most", "count", "finish", "found"),
+    [
+        (6, 12, "repetition", []),
+        (6, 14, "length", ["ending"]),
+        (5, 14, "length", []),
+        (5, 12, "repetition", ["ending"]),
+    ],
+)
+def test_a_loop_ends_an_answer(most, count, finish, found):
+    request = throwing(14, repetition_detection={"min_pattern_size": 1, "max_pattern_size": most, "min_count": 2})
+
+    assert aspects(answered(request, ([B, C, D, E, F, A] * 3)[:count], finish)) == found
+
+
+@pytest.mark.parametrize(("others", "found"), [(7, []), (60, ["sampling"])])
+def test_odds_of_a_biased_token(others, found):
+    tokens = [B] * others + [D] * (200 - others)
+
+    assert aspects(answered(throwing(200, temperature=2, logit_bias={D: 10}), tokens)) == found
+
+
+@pytest.mark.parametrize(("scored", "found"), [(D, []), (C, ["logprobs"])])
+def test_scores_of_chosen_tokens(scored, found):
+    exchange = answered(throwing(1, logprobs=1, logprob_token_ids=[D]), [B])
+    exchange.choices[0].logprobs = [(name_of(B), -1.18)]
+    exchange.choices[0].top_logprobs = [{name_of(scored): {C: -1.44, D: -1.66}[scored]}]
+
+    assert aspects(exchange) == found

@@ -22,7 +22,11 @@ def schedules(profile, seed):
     kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
     kinds += [generate.edges, generate.seeded, generate.sampling, generate.taking_over, generate.bursts]
     kinds += [generate.near_misses, *[pressure.flooding] * profile.can_run_short]
-    kinds += [pressure.brimming, lambda profile, seed: pressure.queueing(profile)] * profile.can_run_short
+    kinds += [
+        pressure.brimming,
+        pressure.outranked,
+        lambda profile, seed: pressure.queueing(profile),
+    ] * profile.can_run_short
     crowds = [pressure.crowded(profile, seed, style) for style in styles.PREEMPTED if profile.can_run_short]
     return [*mixed, *crowds, *(kind(profile, seed) for kind in kinds)]
 
@@ -45,7 +49,8 @@ def test_a_seed_brings_its_traffic_back_and_every_field_is_sent():
     drawn = schedules(profile, seed=1)
 
     assert drawn == schedules(profile, seed=1) != schedules(profile, seed=2)
-    assert {name for one in drawn for request in one.requests for name in request.fields.given()} == set(vars(Fields()))
+    sent = {name for one in drawn for request in one.requests for name in request.fields.given()}
+    assert set(vars(Fields())) - sent == {"thinking_token_budget"}  # which only chats have
 
 
 def test_a_server_gets_only_the_fields_that_it_takes():

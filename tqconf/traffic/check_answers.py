@@ -62,6 +62,13 @@ class _RightAnswers:
         is_late_enough = len(said) > self.request.fields.min_tokens
         return next((stop for stop in self.stops() if is_late_enough and said[-len(stop) :] == stop), None)
 
+    def ends_in_a_loop(self, said: list[int]) -> bool:
+        fields = self.request.fields
+        if not (loop := fields.repetition_detection) or not fields.min_tokens <= len(said) < self.request.max_tokens:
+            return False
+        sizes, count = range(loop["min_pattern_size"], loop["max_pattern_size"] + 1), loop["min_count"]
+        return any(len(said) >= size * count and said[-size * count :] == said[-size:] * count for size in sizes)
+
 
 def said_in(choice: Choice, request: Request) -> list[int]:
     """Return the tokens of an answer's text, without the prompt that it was asked to echo."""
@@ -82,6 +89,8 @@ def _check_tokens(said: list[int], expected: _RightAnswers) -> None:
             raise Wrong(
                 Aspect.ENDING, f"it goes on for {len(said) - place} tokens after its stop, {names_of(stop[-1:])}"
             )
+        if expected.ends_in_a_loop(said[:place]):
+            raise Wrong(Aspect.ENDING, f"it goes on for {len(said) - place} tokens after it has repeated itself")
         if token not in (possible := expected.after(said[:place])):
             what = f"token {place} of the answer is {name_of(token)}, and should be {names_of(list(possible))}"
             raise Wrong(expected.aspect_of(token, place), what)
@@ -106,18 +115,25 @@ def _unshown_end(said: list[int], expected: _RightAnswers) -> list[int] | None:
     return None
 
 
+def _check_finish_reason(choice: Choice, reasons: set[str]) -> None:
+    if len(choice.finish_reasons) != 1 or choice.finish_reasons[0] not in reasons or choice.text_after_finish:
+        given = " and ".join(choice.finish_reasons) or "missing"
+        more = ", with text after it" if choice.text_after_finish else ""
+        raise Wrong(Aspect.ENDING, f"its finish_reason is {given}{more}, and should be {min(reasons)}")
+
+
 def _check_ending(choice: Choice, said: list[int], expected: _RightAnswers) -> int:
     """Check why an answer has ended, and return how many tokens the server had to make for it."""
+    if expected.ends_in_a_loop(said):
+        _check_finish_reason(choice, {"repetition"})
+        return len(said)
     end = _unshown_end(said, expected)
     if end is None and len(said) < expected.request.max_tokens:
         raise Wrong(Aspect.ENDING, f"it ends after {len(said)} of {expected.request.max_tokens} tokens, with no stop")
     reasons = {"length" if end is None or expected.request.fields.ignore_eos else "stop"}
     if len(said) == len(expected.request.fields.structured_outputs or ()) == expected.request.max_tokens:
         reasons.add("stop")  # the grammar is complete too
-    if len(choice.finish_reasons) != 1 or choice.finish_reasons[0] not in reasons or choice.text_after_finish:
-        given = " and ".join(choice.finish_reasons) or "missing"
-        more = ", with text after it" if choice.text_after_finish else ""
-        raise Wrong(Aspect.ENDING, f"its finish_reason is {given}{more}, and should be {min(reasons)}")
+    _check_finish_reason(choice, reasons)
     stop = expected.stop_that_ends(said + (end or []))
     for reason in choice.stop_reasons:
         if (tokens_in(reason) if isinstance(reason, str) else reason and [reason]) != stop:

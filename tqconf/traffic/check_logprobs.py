@@ -9,11 +9,15 @@ from tqconf.traffic.odds import LOGIT_ERROR, raw_logprobs
 from tqconf.traffic.schedule import Request
 
 
-def _check_scores(scores: dict[int, float], last: int, token: int, top: int, where: str) -> None:
-    """Check one place's log-probabilities. They have to include its own token and the `top` likeliest."""
+def _likeliest(last: int, count: int) -> list[int]:
     right = raw_logprobs(last)
-    wanted = {token, *sorted(right, key=right.__getitem__)[::-1][:top]}
-    if not wanted <= scores.keys() or len(scores) > top + 1:
+    return sorted(right, key=right.__getitem__, reverse=True)[:count]
+
+
+def _check_scores(scores: dict[int, float], last: int, token: int, others: list[int], where: str) -> None:
+    """Check one place's log-probabilities. They have to be those of its own token and of these others."""
+    right, wanted = raw_logprobs(last), {token, *others}
+    if not wanted <= scores.keys() or len(scores) > len(others) + 1:
         raise Wrong(
             Aspect.LOGPROBS,
             f"{where} has scores for {len(scores)} tokens, which should be for {names_of(list(wanted))}",
@@ -45,7 +49,8 @@ def _check_answer(choice: Choice, said: list[int], made: int, request: Request, 
         if first + place and (last := text[first + place - 1]) in DICE and (token := text[first + place]) in DICE:
             others = choice.top_logprobs[place] if place < len(choice.top_logprobs) else {}
             scores = {die: score for name, score in others.items() for die in tokens_in(name)} | {token: own}
-            _check_scores(scores, last, token, top, f"token {place} of the answer")
+            asked = request.fields.logprob_token_ids or _likeliest(last, top)
+            _check_scores(scores, last, token, asked, f"token {place} of the answer")
 
 
 def _check_prompt(choice: Choice, prompt: list[int], top: int) -> None:
@@ -55,9 +60,9 @@ def _check_prompt(choice: Choice, prompt: list[int], top: int) -> None:
         where = f"token {place} of the prompt"
         if prompt[place] not in choice.prompt_logprobs[place]:
             raise Wrong(Aspect.LOGPROBS, f"{where} has no score of its own")
-        if prompt[place - 1] in DICE and prompt[place] in DICE:
-            _check_scores(choice.prompt_logprobs[place], prompt[place - 1], prompt[place], top, where)
-            _check_ranks(choice.prompt_ranks[place], prompt[place - 1], where)
+        if (last := prompt[place - 1]) in DICE and prompt[place] in DICE:
+            _check_scores(choice.prompt_logprobs[place], last, prompt[place], _likeliest(last, top), where)
+            _check_ranks(choice.prompt_ranks[place], last, where)
 
 
 def check_logprobs(choice: Choice, said: list[int], made: int, request: Request) -> None:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, combinations, pairwise
+from statistics import fmean
 
 from tqconf.canaries.dice import throws_in
 from tqconf.canaries.vocabulary import DICE
@@ -66,6 +67,20 @@ def _favoured_drafts(groups: list[tuple[Counter[int], dict[int, Odds]]]) -> Iter
             )
 
 
+def _biased_odds(exchanges: list[Exchange]) -> Iterator[TrafficFinding]:
+    """Count how often a bias's favourite comes. A large one shows a wrong temperature far sooner than plain dice do."""
+    hits, odds = 0, []
+    biased = [one for one in exchanges if one.request.fields.logit_bias]
+    for exchange in biased:
+        request, bias = exchange.request, exchange.request.fields.logit_bias or {}
+        favourite, said = max(bias, key=bias.__getitem__), said_in(exchange.choices[0], request)
+        hits += said.count(favourite)
+        odds += [next_throw(request, said[:place]).get(favourite, Odds(0, 0)) for place in range(len(said))]
+    if odds and _is_implausible(hits, len(odds), mean := Odds(*map(fmean, zip(*odds, strict=True)))):
+        right = f"{mean.least * len(odds):.0f} to {mean.most * len(odds):.0f}"
+        yield TrafficFinding(Aspect.SAMPLING, f"a biased token is {hits} of {len(odds)}, and not {right}", biased[0])
+
+
 def _repeated_noise(answers: list[_Answer], at_most: Odds) -> Iterator[str]:
     """No guess at a throw is right more often than the likeliest comes, unless random numbers are used twice."""
     for answer in answers:
@@ -94,6 +109,7 @@ def _unrepeated_seeds(sampled: list[Exchange], profile: Profile) -> Iterator[Tra
 
 def check_sampling(exchanges: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
     sampled = [one for one in exchanges if one.request.prompt[-1] in DICE and one.request.fields.temperature]
+    yield from _biased_odds([one for one in sampled if one.request.fields.has_only("temperature", "logit_bias")])
     sampled = [one for one in sampled if one.request.fields.has_only(*_ODDS_FIELDS, "n", "seed", "logprobs")]
     yield from _unrepeated_seeds(sampled, profile)
     alike = defaultdict(list)

@@ -116,6 +116,7 @@ def sampling(profile: Profile, seed: int) -> Schedule:
         *[Fields(temperature=1.0, top_k=2)] * 2,
         *[Fields(temperature=2.0, top_p=0.3, top_k=profile.top_k_beside_top_p)] * 2,
         *[Fields(temperature=2.0, min_p=0.55)] * 2,
+        *[Fields(temperature=2.0, logit_bias={DICE[3]: 9})] * 2,  # drafts are rejected, so these are drawn again
         Fields(temperature=0.5, top_k=3, top_p=0.65),
         Fields(),
     ]

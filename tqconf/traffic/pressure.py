@@ -49,6 +49,14 @@ def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
     return Schedule(sessions, clients=len(sessions))
 
 
+def outranked(profile: Profile, seed: int) -> Schedule:
+    """Return a crowd whose first request is the least urgent. It has its place in a step when it is preempted."""
+    (first,), *others = crowded(profile, seed, styles.plain).sessions
+    first = replace(first, fields=replace(first.fields, priority=len(others)))
+    later = [[replace(one, wait_seconds=one.wait_seconds + LAG_SECONDS / 2), *more] for one, *more in others]
+    return Schedule([[first], *later], clients=len(later) + 1)
+
+
 def flooding(profile: Profile, seed: int) -> Schedule:
     """Return requests that share the cache between them, and then grow by half. This is slow, and needs no timing."""
     end = min(profile.cache_tokens // (profile.at_once + 1), 2 * profile.context // 3)

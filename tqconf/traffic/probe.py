@@ -30,6 +30,7 @@ _OPTIONAL = [
     Fields(logit_bias={DICE[0]: 1}),
     Fields(allowed_token_ids=[DICE[0]]),
     Fields(bad_words=[text_of(DICE[0])]),
+    Fields(logprobs=1, logprob_token_ids=[DICE[0]]),
     Fields(structured_outputs=[[DICE[0]]]),
 ]
 
@@ -54,7 +55,7 @@ def _declined(served: ServerUnderTest, offered: set[str]) -> set[str]:
     """Return the optional fields that the server knows, and refuses with its present settings."""
     requests = [Request(list(DICE), 1, fields) for fields in _OPTIONAL if fields.given().keys() <= offered]
     refused = [one.request for one in _sent(served, requests) if one.refusal]
-    return {name for request in refused for name in request.fields.given()} - {"temperature"}
+    return {name for request in refused for name in request.fields.given()} - {"temperature", "logprobs"}
 
 
 def _first_turns(

@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
+from typing_extensions import TypedDict
 
 from tqconf.canaries.vocabulary import DICE, ECHOES, FILLERS
 from tqconf.text.bad_input import BadInput
@@ -18,6 +19,14 @@ _STRICT = pydantic.ConfigDict(extra="forbid")
 Token = Annotated[int, pydantic.Field(ge=0, lt=ECHOES.stop)]
 Prompt = Annotated[list[Token], pydantic.Field(min_length=1)]
 Seconds = Annotated[float, pydantic.Field(ge=0, le=60)]
+
+
+class Repetition(TypedDict):
+    """An answer ends once a pattern of such a size has come so many times in a row."""
+
+    min_pattern_size: pydantic.PositiveInt
+    max_pattern_size: pydantic.PositiveInt
+    min_count: Annotated[int, pydantic.Field(ge=2)]
 
 
 @pydantic.with_config(_STRICT)
@@ -46,11 +55,15 @@ class Fields:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0
+    thinking_token_budget: int | None = None  # only in a chat
+    repetition_detection: Repetition | None = None
     logprobs: int | None = None
+    logprob_token_ids: list[Token] | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
     echo: bool = False
     truncate_prompt_tokens: pydantic.PositiveInt | None = None
+    truncation_side: Literal["left", "right"] | None = None
     cache_salt: str | None = None
     priority: int = 0
 
@@ -103,7 +116,8 @@ class Request:
     @property
     def context(self) -> list[int]:
         """The part of the prompt that the model is to see."""
-        return self.prompt[-(self.fields.truncate_prompt_tokens or 0) :]
+        kept = self.fields.truncate_prompt_tokens or len(self.prompt)
+        return self.prompt[:kept] if self.fields.truncation_side == "right" else self.prompt[-kept:]
 
     @property
     def hangs_up(self) -> bool:

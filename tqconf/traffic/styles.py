@@ -17,7 +17,7 @@ from tqconf.canaries.tokenizer import encode
 from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, FILLERS
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.prompts import Turn, prompt_of
-from tqconf.traffic.schedule import Request
+from tqconf.traffic.schedule import Repetition, Request
 
 Style = Callable[[Request, Random, Profile], Request]
 DICE_IN_A_PROMPT = 4
@@ -123,6 +123,14 @@ def min_tokens_exactly(request: Request, random: Random, profile: Profile) -> Re
     return _throwing(request, random, stop_token_ids=stops, min_tokens=random.randint(1, 7))
 
 
+def looping(request: Request, random: Random, profile: Profile) -> Request:
+    """Greedy dice go round in order. That pattern is just of a size that is looked for, or just too large."""
+    size = len(DICE)
+    least, most = random.choice([(size, size), (size, size), (1, size), (1, size - 1)])
+    loop = Repetition(min_pattern_size=least, max_pattern_size=most, min_count=random.randint(2, 3))
+    return _throwing(replace(request, max_tokens=24), random, repetition_detection=loop)
+
+
 def sampled(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, temperature=random.choice([0.3, 0.6, 1.0, 1.5]))
 
@@ -132,7 +140,9 @@ def nearly_greedy(request: Request, random: Random, profile: Profile) -> Request
 
 
 def sampled_siblings(request: Request, random: Random, profile: Profile) -> Request:
-    return _throwing(request, random, temperature=1.0, n=min(2, profile.at_once), seed=random.choice([None, 7]))
+    """They are long enough that two equal answers are no chance."""
+    long = replace(request, max_tokens=max(request.max_tokens, 32))
+    return _throwing(long, random, temperature=1.0, n=min(2, profile.at_once), seed=random.choice([None, 7]))
 
 
 def seeded(request: Request, random: Random, profile: Profile) -> Request:
@@ -225,6 +235,11 @@ def own_logprobs(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, logprobs=0, temperature=1.0, return_token_ids=True)
 
 
+def chosen_logprobs(request: Request, random: Random, profile: Profile) -> Request:
+    chosen = random.sample(DICE, random.randint(1, 4))
+    return _throwing(request, random, logprobs=len(chosen), logprob_token_ids=chosen, temperature=1.0)
+
+
 def logprobs_until_a_stop(request: Request, random: Random, profile: Profile) -> Request:
     return _throwing(request, random, logprobs=2, stop_token_ids=[random.choice(DICE)])
 
@@ -293,6 +308,11 @@ def truncated(request: Request, random: Random, profile: Profile) -> Request:
     return _with(replace(request, prompt=prompt), truncate_prompt_tokens=len(request.prompt))
 
 
+def truncated_on_the_right(request: Request, random: Random, profile: Profile) -> Request:
+    longer = replace(request, prompt=[*request.prompt, *random.choices(FILLERS, k=3)])
+    return _with(longer, truncate_prompt_tokens=len(request.prompt), truncation_side="right")
+
+
 def salted(request: Request, random: Random, profile: Profile) -> Request:
     return _with(request, cache_salt=random.choice("ab"))
 
@@ -342,14 +362,14 @@ def stopped_long_before_its_limit(request: Request, random: Random, profile: Pro
 CHANGING_LOGITS: list[Style] = [
     *(greedy, sampled, nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
     *(penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty, combined, combined, grammar),
-    *(logprobs_until_a_stop_string, siblings_that_stop),
+    *(logprobs_until_a_stop_string, siblings_that_stop, chosen_logprobs, looping),
 ]
 MIXED: list[Style] = [
     *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long, one_token),
     *(stop_string, stop_string_across_steps, stop_string_too_early, stop_string_at_min_tokens, two_stop_strings),
     *(stop_token, stop_included, min_tokens, end_of_text, end_of_text_ignored),
     *(logprobs, own_logprobs, logprobs_of_a_cut, logprobs_until_a_stop, logprobs_of_an_echo, scored_prompt_in_a_crowd),
-    *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, *CHANGING_LOGITS),
+    *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, truncated_on_the_right, *CHANGING_LOGITS),
 ]
 PREEMPTED: list[Style] = [plain, with_a_past, with_a_long_grammar]
 HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up, stopped_long_before_its_limit]

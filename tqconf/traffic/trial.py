@@ -122,6 +122,8 @@ class Trial:
                 for seed in list(islice(seeds, MOST_CROWDS)):
                     if self.counted.preemptions == before:
                         yield pressure.crowded(profile, seed, style)
+            if profile.policy == "priority":
+                yield pressure.outranked(profile, next(seeds))
             yield pressure.brimming(profile, next(seeds))
             flood = next(seeds)
             if not self.counted.preemptions:
