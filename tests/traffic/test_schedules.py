@@ -25,6 +25,7 @@ def schedules(profile, seed):
     kinds += [
         pressure.brimming,
         pressure.outranked,
+        pressure.churning,
         lambda profile, seed: pressure.queueing(profile),
     ] * profile.can_run_short
     crowds = [pressure.crowded(profile, seed, style) for style in styles.PREEMPTED if profile.can_run_short]

@@ -47,7 +47,9 @@ def _kept_for(request: Request, earlier: list[Request], profile: Profile) -> int
 def _shared_by_two(request: Request, earlier: list[Request]) -> int:
     """Return the length of a prefix that the two requests before this one had too, and at which they parted."""
     lengths = [_shared(request, one) for one in earlier[-2:]]
-    return min(lengths) if len(lengths) == 2 and max(lengths) < min(len(one.context) for one in earlier[-2:]) else 0
+    if len(lengths) < 2 or max(lengths) >= min(len(one.context) for one in earlier[-2:]):
+        return 0
+    return min(lengths)
 
 
 def check_cached_tokens(exchanges: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
@@ -65,6 +67,7 @@ def check_cached_tokens(exchanges: list[Exchange], profile: Profile) -> Iterator
 
 def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[TrafficFinding]:
     """Check the requests that ran alone. In a crowd, any prompt may have been evicted."""
+    of_shared_prefixes = Aspect.SHARED_PREFIX  # a hybrid may lack that feature, until it has shown it
     for place, exchange in enumerate(exchanges):
         request = exchange.request
         if exchange.counted is None or not request.fields.has_only("cache_salt"):
@@ -78,13 +81,14 @@ def check_prefix_hits(exchanges: list[Exchange], profile: Profile) -> Iterator[T
         own = [one for one in earlier if one.fields.cache_salt == request.fields.cache_salt]
         if not own and hit > CHANCE_TOKENS and any(_shared(request, one) >= hit for one in earlier):
             yield TrafficFinding(Aspect.SALT, f"it finds {hit} tokens that were cached without its salt", exchange)
-        kept = {
-            Aspect.PREFIX_HITS: _kept_for(request, own, profile),
-            Aspect.SHARED_PREFIX: _shared_by_two(request, own),
-        }
-        for aspect, tokens in kept.items() if profile.hit_block else ():
+        shared = _shared_by_two(request, own)
+        kept = [(Aspect.PREFIX_HITS, _kept_for(request, own, profile)), (of_shared_prefixes, shared)]
+        for aspect, tokens in kept if profile.hit_block else ():
             if hit < (least := least_hit(tokens, profile.hit_block, speculates=profile.drafts > 0)):
                 yield TrafficFinding(aspect, f"it reuses {hit} tokens, and should reuse at least {least}", exchange)
+                break
+        else:
+            of_shared_prefixes = Aspect.PREFIX_HITS if shared and hit > CHANCE_TOKENS else of_shared_prefixes
 
 
 def _is_plain(request: Request) -> bool:

@@ -120,7 +120,7 @@ def fine_points(profile: Profile) -> Iterator[tuple[Style, bool]]:
             yield from ((style, False) for style in (argument_of_two_types, calls_cut_short))
         if profile.chat_format.calls == "xml":  # JSON has quotes around it
             yield argument_with_white_space, False
-    if reasoning and "thinking_token_budget" in profile.fields:
+    if profile.takes_budgets:
         yield thinking_budget, True
     if profile.chat_format.calls:
         yield scored_call, bool(reasoning)

@@ -18,6 +18,7 @@ from tqconf.traffic.schedule import Fields, Request, Schedule
 from tqconf.traffic.styles import Style
 
 LONGEST_ALONE, LONGEST_ANSWER = 32768, 300
+SCORED_AT_ONCE = 1024  # tokens of a prompt, by vLLM
 FAST_REPEATS = 2  # times as many requests go to a fast server
 
 
@@ -61,6 +62,9 @@ def reusing(profile: Profile, seed: int) -> Schedule:
     session += [request_of(first, cache_salt=salt) for salt in "ab"]
     system = replace(first, seed=seed + 1, asks=False)
     session += [request_of(system, replace(second, seed=seed + own, end=end + 3 * profile.block)) for own in range(3)]
+    more = replace(system, seed=seed + 2, end=2 * end)  # such as a document, after that system prompt
+    question = replace(second, end=2 * end + 2 * profile.block)
+    session += [request_of(system, more, replace(question, seed=seed + own)) for own in range(3)]
     if not profile.has_links and profile.hit_block:  # an answer that fills blocks of its own, and the turn after it
         long_answer = Turn(seed + 2, 0, min(2 * profile.block + 32, LONGEST_ANSWER))
         session += [request_of(long_answer), request_of(long_answer, Turn(seed, 0, 8))]
@@ -79,8 +83,8 @@ def long_prompts(profile: Profile, seed: int) -> Schedule:
         others = -(-rest // longest)
         session += [request_of(Turn(seed + 2 + index, rest // others - 8, 8)) for index in range(others)]
         session += [replace(long, max_tokens=8), replace(short, max_tokens=8)]
-    if profile.scores_chunks:
-        session.append(styles.scored_prompt(request_of(Turn(seed, profile.chunk + 100, 8)), Random(seed), profile))
+    scored = (profile.chunk if profile.scores_chunks else SCORED_AT_ONCE) + 100
+    session.append(styles.scored_prompt(request_of(Turn(seed, scored, 8)), Random(seed), profile))
     return Schedule([[request for request in session if suits(request, profile)]])
 
 

@@ -57,6 +57,25 @@ def outranked(profile: Profile, seed: int) -> Schedule:
     return Schedule([[first], *later], clients=len(later) + 1)
 
 
+def churning(profile: Profile, seed: int) -> Schedule:
+    """Return long requests that leave little room, and many of every style that soon need one more block of it.
+
+    So they preempt each other, and a victim's blocks are often gone by the time that it resumes.
+    """
+    random = Random(seed)
+    count = 1200 if profile.is_fast else 60 * (profile.drafts + 2)
+    block = max(profile.block, 32)
+    room = (8 + 2 * profile.drafts + 2 * profile.has_links) * block
+    long = -(-profile.cache_tokens // (profile.context - count))
+    end = min((profile.cache_tokens - room) // long, profile.context) - count
+    sessions = [[Request([*random.choices(FILLERS, k=end), DICE[0]], count)] for _ in range(long)]
+    for index, style in enumerate(random.sample(styles.CHURNING, len(styles.CHURNING))):
+        end = random.randint(2, 3) * block - random.randint(2, 8)
+        request = style(request_of(Turn(seed + index, end, 16, profile.has_links), stream=True), random, profile)
+        sessions += [[request]] if suits(request, profile) else []
+    return Schedule(sessions, clients=profile.at_once)
+
+
 def flooding(profile: Profile, seed: int) -> Schedule:
     """Return requests that share the cache between them, and then grow by half. This is slow, and needs no timing."""
     end = min(profile.cache_tokens // (profile.at_once + 1), 2 * profile.context // 3)

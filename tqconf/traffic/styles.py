@@ -292,6 +292,11 @@ def scored_prompt_in_a_crowd(request: Request, random: Random, profile: Profile)
     return scored_prompt(request, random, profile) if profile.scores_chunks else request
 
 
+def uncached(request: Request, random: Random, profile: Profile) -> Request:
+    """A prompt that is scored finds nothing in the prefix cache, so it resumes from its first token."""
+    return _with(request, prompt_logprobs=0, stream=False)
+
+
 def token_ids(request: Request, random: Random, profile: Profile) -> Request:
     return _with(
         request, return_token_ids=True, stream_interval=3 if "stream_interval" in profile.fields else None, stream=True
@@ -372,4 +377,5 @@ MIXED: list[Style] = [
     *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, truncated_on_the_right, *CHANGING_LOGITS),
 ]
 PREEMPTED: list[Style] = [plain, with_a_past, with_a_long_grammar]
+CHURNING: list[Style] = [*[plain, uncached] * 3, siblings, stop_string, token_ids, *CHANGING_LOGITS]
 HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up, stopped_long_before_its_limit]
