@@ -19,9 +19,9 @@ pytestmark = for_deployments
 
 @requirement("KER-15")
 def test_kernels_compile_and_fit(
-    compiler_process: SubjectProcess, drivers: Drivers, run: Run, deployment: Deployment
+    subject_process: SubjectProcess, drivers: Drivers, run: Run, deployment: Deployment
 ) -> None:
-    assert_compiles_and_fits(compiler_process, real_layer(deployment, drivers.settings_of(deployment)), run.target.arch)
+    assert_compiles_and_fits(subject_process, real_layer(deployment, drivers.settings_of(deployment)), run.target.arch)
 
 
 @requirement("KER-5")

@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("check").add_argument
     add("file", metavar="FILE", help="a command, script, compose file, manifest, config file or server's log")
     add("--compare", action="store_true", help="also set the types of cache side by side, and recommend one")
+    add("--all-changes", action="store_true", help="after UNSAFE, verify each change that may help, not only the best")
     add("--service", metavar="NAME", help="which server of the file, if it has several")
 
     add = command("doctor").add_argument

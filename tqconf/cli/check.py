@@ -51,7 +51,7 @@ def main(options: Namespace) -> int:
     print(check_screen.verdict(report), flush=True)
     commands = Commands.of(options.file, options.service, options.pytest, is_check=True, on_canary=False)
     if report.verdict == "fail":
-        add_remedies(report, inputs, commands, arguments)
+        add_remedies(report, inputs, commands, arguments, all_changes=options.all_changes)
         if folder:
             write_report(report, folder)
         print(check_screen.remedies(report), flush=True)

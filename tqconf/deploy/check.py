@@ -1,13 +1,12 @@
 """Judge one deployment on the installed build, and add to its report what makes it safe."""
 
-import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from tqconf.deploy.comparing import compare_cache_types
-from tqconf.deploy.judging import JUDGING_CASES, VariantResults, run_with_progress
-from tqconf.deploy.remedies import find_remedies
+from tqconf.deploy.judging import JUDGING_CASES, VariantResults, processes_for, run_with_progress
+from tqconf.deploy.remedies import RemedySearch, features_lost
 from tqconf.recipes.deployment_inputs import DeploymentInputs
 from tqconf.recipes.launch_files.changes import describe_change
 from tqconf.recipes.open_questions import Commands, faults_not_looked_for, why_it_cannot_be_checked
@@ -15,15 +14,6 @@ from tqconf.recipes.variants import Variant, applied
 from tqconf.report.files import remove_report
 from tqconf.report.model import CheckedDeployment, Remedy, Report
 from tqconf.servers.server_spec import GIVEN
-
-# What a deployer would miss, by the setting that turns it down. The other settings only cost some speed.
-_FEATURES = {
-    "speculation": "speculation",
-    "context": "the context",
-    "batching": "batching",
-    "prefix cache": "the prefix cache",
-    "images": "images",
-}
 
 
 def _of_the_deployment(whole: Report, inputs: DeploymentInputs) -> Report:
@@ -44,40 +34,43 @@ def _of_the_deployment(whole: Report, inputs: DeploymentInputs) -> Report:
     return report
 
 
-def _features_lost(variant: Variant) -> set[str]:
-    return {_FEATURES[workaround.setting] for workaround in variant if workaround.setting in _FEATURES}
+def _flags_of(variant: Variant) -> str:
+    return ", ".join(workaround.name for workaround in variant)
 
 
-def add_remedies(report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str]) -> None:
+def add_remedies(
+    report: Report, inputs: DeploymentInputs, commands: Commands, arguments: list[str], *, all_changes: bool
+) -> None:
     """Look for changes that mend the failures. One that makes the deployment safe comes before one that does not."""
     assert report.deployment
     assert inputs.model
-    model, recipe = inputs.model, inputs.recipe
+    model, given = inputs.model, VariantResults.of(report, GIVEN)
 
     def questions(variant: Variant, results: VariantResults) -> list[str]:
-        changed = applied(recipe, variant)
+        changed = applied(inputs.recipe, variant)
         return [one.found for one in faults_not_looked_for(changed, model, results.results, True, commands)]
 
-    given = VariantResults.of(report, GIVEN)
     lasting = [one.found for one in report.open_questions if one.found not in questions((), given)]
-    remedies = {
-        variant: Remedy(
-            change=", ".join(workaround.name for workaround in variant),
+
+    def remedy(variant: Variant, results: VariantResults) -> Remedy:
+        return Remedy(
+            change=_flags_of(variant),
             gives_up="; and ".join(workaround.gives_up for workaround in variant),
             cases_passed=results.passed,
             still_open=[*results.why_inconclusive, *questions(variant, results), *lasting],
         )
-        for variant, results in find_remedies(inputs, given, arguments, emulated=report.scope.emulated).items()
-    }
 
-    def rank(variant: Variant) -> tuple[int, int, bool, int]:
-        brings_our_backend = applied(recipe, variant).environment != recipe.environment
-        return len(remedies[variant].still_open), len(_features_lost(variant)), brings_our_backend, len(variant)
+    def is_enough(variant: Variant, results: VariantResults) -> bool:
+        return not all_changes and set(remedy(variant, results).still_open) <= {*lasting, *given.why_inconclusive}
 
-    ranked = sorted(remedies, key=rank)
+    search = RemedySearch(inputs, arguments, is_enough, report.scope.emulated)
+    search.run(given)
+    remedies = {variant: remedy(variant, results) for variant, results in search.found.items()}
+    ranked = sorted(remedies, key=lambda variant: (len(remedies[variant].still_open), search.harshness(variant)))
     report.deployment.remedies = [remedies[variant] for variant in ranked]
+    report.deployment.untried_changes = list(map(_flags_of, search.untried))
     if ranked:
-        kept = {feature for variant in ranked for feature in _features_lost(variant)} - _features_lost(ranked[0])
+        kept = set().union(*map(features_lost, [*ranked, *search.untried])) - features_lost(ranked[0])
         report.deployment.remedies[0] = replace(remedies[ranked[0]], keeps=" and ".join(sorted(kept)))
         report.deployment.diff = describe_change(inputs.launch, applied(inputs.launch.recipe, ranked[0]))
 
@@ -95,10 +88,9 @@ def add_comparison(
 
 def judge_deployment(inputs: DeploymentInputs, arguments: list[str], folder: Path | None) -> Report:
     """Run the deployment's cases, and return the report that has the verdict. `folder` gets the servers' logs."""
-    processes = ["-n", "2"] if len(os.sched_getaffinity(0)) > 1 and not inputs.recipe.launch else []
     cases = [*JUDGING_CASES, "--tq-marked=shows_a_known_fault"]
     try:
-        whole = run_with_progress("checking", [*processes, *arguments, *cases], folder)
+        whole = run_with_progress("checking", [*processes_for(inputs.recipe), *arguments, *cases], folder)
     finally:
         if folder:  # that report's verdict is on the whole build's cases too
             remove_report(folder)

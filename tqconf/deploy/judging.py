@@ -1,5 +1,6 @@
 """Judge variants of a recipe by running the cases on them. `check` and `isolate` share this one idea of right."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from tqconf.recipes.variants import Variant, name_of
 from tqconf.report.model import NOT_JUDGED, Report, Result, shows_quantization
 from tqconf.runner.progress import progress
 from tqconf.runner.runs import run_cases
+from tqconf.servers.engines.base import Recipe
 
 JUDGING_CASES = ["--tq-marked=judges_deployments", "--tq-marked=for_deployments"]
 FITTING_CASES = ["--tq-marked=fits_a_deployment"]
@@ -55,6 +57,11 @@ class VariantResults:
         """Tell whether every case ran, none failed, and those that failed before were judged. Others may stay open."""
         stays_open = [one for one in self.unjudged if one.symptom == NOT_JUDGED and one.function not in failing]
         return bool(self.passed) and not (self.failures or self.problems) and stays_open == self.unjudged
+
+
+def processes_for(recipe: Recipe) -> list[str]:
+    """Return the option for a second process. A program that is only served would leave that idle."""
+    return ["-n", "2"] if len(os.sched_getaffinity(0)) > 1 and not recipe.launch else []
 
 
 def run_with_progress(title: str, arguments: Sequence[str], folder: Path | None = None) -> Report:

@@ -1,21 +1,33 @@
-"""Find the smallest changes that make a deployment safe, each verified by running its cases again."""
+"""Find the mildest change that makes a deployment safe. A change counts only once the cases have run with it."""
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from reference_kernels.formats import PRESETS
-from tqconf.deploy.judging import VariantResults, judge
+from tqconf.deploy.judging import VariantResults, judge, processes_for
 from tqconf.deploy.room import lacks_memory, ways_to_fit
 from tqconf.recipes.deployment_inputs import DeploymentInputs
-from tqconf.recipes.variants import FEATURES, Variant, cache_changes, search, workarounds_of
+from tqconf.recipes.variants import FEATURES, Variant, applied, cache_changes, workarounds_of, worth_trying
 from tqconf.recipes.which_build import has_our_plugin
-from tqconf.report.model import layer_of
-from tqconf.runner.runs import stop_runs
-from tqconf.servers.engines.base import Recipe, Workaround
+from tqconf.report.model import Result, layer_of
+from tqconf.servers.engines.base import Workaround
+from tqconf.spec.catalog import faults
 
 MOST_ROUNDS = 3
 _NOT_FAILED = {"passed", "unsupported"}
-Remedies = dict[Variant, VariantResults]
+# What a deployer would miss, by the setting that turns it down. The other settings only cost some speed.
+_FEATURES = {
+    "speculation": "speculation",
+    "context": "the context",
+    "batching": "batching",
+    "prefix cache": "the prefix cache",
+    "images": "images",
+}
+
+
+def features_lost(variant: Variant) -> set[str]:
+    return {_FEATURES[workaround.setting] for workaround in variant if workaround.setting in _FEATURES}
 
 
 def _mended_cases(judgement: VariantResults) -> set[str]:
@@ -24,90 +36,99 @@ def _mended_cases(judgement: VariantResults) -> set[str]:
     return {result.function for result in judgement.results} - unmended
 
 
-def _left_failing(
-    base: Variant, workarounds: list[Workaround], failing: set[str], arguments: list[str]
-) -> dict[Workaround, set[str]]:
-    """Run only the cases that failed, with each workaround alone, and return those that it does not mend."""
-    if not failing:
-        return {workaround: set() for workaround in workarounds}
-    singles = judge("trying each setting", [*arguments, *sorted(failing)], [(*base, one) for one in workarounds])
-    return {variant[-1]: failing - _mended_cases(judgement) for variant, judgement in singles.items()}
+@dataclass
+class RemedySearch:
+    """Each verification takes a run, so the mildest changes go first, and the search ends with one that is enough."""
 
+    inputs: DeploymentInputs
+    arguments: list[str]
+    is_enough: Callable[[Variant, VariantResults], bool]
+    emulated: bool
+    found: dict[Variant, VariantResults] = field(default_factory=dict)
+    untried: list[Variant] = field(default_factory=list)  # which might have mended it too
 
-def _mending(judgements: Remedies, verdict: VariantResults) -> Remedies:
-    failing = {result.function for result in verdict.failures}
-    return {variant: judgement for variant, judgement in judgements.items() if judgement.mends(failing)}
+    def harshness(self, variant: Variant) -> tuple[int, bool, int]:
+        recipe = self.inputs.recipe
+        brings_our_backend = applied(recipe, variant).environment != recipe.environment
+        return len(features_lost(variant)), brings_our_backend, len(variant)
 
+    def _conditions(self, variant: Variant) -> dict[str, bool]:
+        assert self.inputs.model
+        changed = replace(applied(self.inputs.recipe, variant), model=self.inputs.model.canary, geometry=None)
+        return changed.engine.conditions(changed)
 
-def _verify(variants: list[Variant], verdict: VariantResults, arguments: list[str], *, other_kernels: bool) -> Remedies:
-    """Run all cases. The kernels' own are left out if they have passed, and no variant brings other kernels."""
-    layers = [] if other_kernels else ["suites/e2e", "suites/engine"]
-    return _mending(judge("verifying", [*arguments, *layers], variants), verdict)
+    def _is_known_to_stay(self, failure: Result, variant: Variant) -> bool:
+        """Tell whether the failure is a known fault, whose conditions all hold with this change too."""
+        needs = faults()[failure.fault].only_with if failure.fault in faults() else ()
+        return bool(needs) and all(map(self._conditions(variant).get, needs))
 
+    def _may_help(
+        self, base: Variant, workarounds: list[Workaround], failures: list[Result]
+    ) -> Callable[[Variant], bool]:
+        """Return a quick test of a change. Unless a fault is known, its cases run with each workaround alone."""
+        known = [failure for failure in failures if self._is_known_to_stay(failure, base)]
+        failing = {failure.function for failure in failures if failure not in known and not failure.is_served}
+        left: dict[Workaround, set[str]] = {}
+        if failing:
+            singles = [(*base, workaround) for workaround in workarounds]
+            tried = judge("trying each setting", [*self.arguments, *sorted(failing)], singles)
+            left = {variant[-1]: failing - _mended_cases(judgement) for variant, judgement in tried.items()}
 
-def _search_flags(
-    recipe: Recipe, base: Variant, workarounds: list[Workaround], verdict: VariantResults, arguments: list[str]
-) -> Remedies:
-    failing = {result.function for result in verdict.failures if not result.is_served}
-    left = _left_failing(base, workarounds, failing, arguments)
-    replacements = recipe.engine.replacements(recipe)
-    kernels_have_passed = {one.outcome for one in verdict.results if layer_of(one.id) == "kernels"} <= _NOT_FAILED
-    found: Remedies = {}
+        def may_help(variant: Variant) -> bool:
+            stays = any(self._is_known_to_stay(failure, base + variant) for failure in known)
+            return not stays and not (failing and failing.intersection(*(left[one] for one in variant)))
 
-    def may_help(variant: Variant) -> bool:
-        return not failing.intersection(*(left[workaround] for workaround in variant))
+        return may_help
 
-    def verify(variants: list[Variant]) -> dict[Variant, bool]:
-        other_kernels = not kernels_have_passed or any(one in replacements for variant in variants for one in variant)
-        found.update(_verify([base + variant for variant in variants], verdict, arguments, other_kernels=other_kernels))
-        return {variant: base + variant in found for variant in variants}
+    def _verify(
+        self, variants: list[Variant], verdict: VariantResults, *, with_kernels: bool = True
+    ) -> dict[Variant, VariantResults]:
+        """Run the cases with each variant, and keep those that mend the verdict's failures."""
+        layers = [] if with_kernels else ["suites/e2e", "suites/engine"]
+        judged = judge("verifying", [*processes_for(self.inputs.recipe), *self.arguments, *layers], variants)
+        failing = {result.function for result in verdict.failures}
+        self.found |= {variant: judgement for variant, judgement in judged.items() if judgement.mends(failing)}
+        return judged
 
-    for _ in islice(search(workarounds, verify, may_help), MOST_ROUNDS):
-        if found:
-            break
-    return found
+    def _other_kernels(self, verdict: VariantResults) -> list[Workaround]:
+        """Return the changes that bring other kernels. Only a GPU can judge those of fp8."""
+        recipe = self.inputs.recipe
+        changes = [change for change in recipe.engine.replacements(recipe) if change.apply(recipe) != recipe]
+        if not has_our_plugin(self.inputs.launch):
+            changes = [change for change in changes if change.apply(recipe).environment == recipe.environment]
+        if not self.emulated and any(one.is_served for one in verdict.results) and recipe.settings.cache in PRESETS:
+            changes += [change for kind, change in cache_changes(recipe).items() if kind.name == "fp8"]
+        return changes
 
+    def _mend_faults(self, base: Variant, verdict: VariantResults) -> None:
+        """Search on top of the changes in `base`, with which the cases gave this verdict."""
+        recipe, other_kernels = self.inputs.recipe, self._other_kernels(verdict)
+        presets = [change for change in other_kernels if change.apply(recipe).settings.cache in PRESETS]
+        presets = [change for change in presets if change.apply(recipe).environment == recipe.environment]
+        workarounds = [one for one in workarounds_of(recipe) if one.setting != FEATURES[0]] + presets
+        may_help = self._may_help(base, workarounds, verdict.failures)
+        kernels_passed = {one.outcome for one in verdict.results if layer_of(one.id) == "kernels"} <= _NOT_FAILED
+        standing_alone: list[Variant] = [(change,) for change in other_kernels if change not in presets]
+        right: dict[Variant, bool] = {}
+        for _ in range(MOST_ROUNDS):
+            waiting = [*worth_trying(workarounds, right, may_help), *standing_alone]
+            for _, group in groupby(sorted(waiting, key=self.harshness), key=self.harshness):
+                alike = list(group)
+                if any(self.is_enough(*remedy) for remedy in self.found.items()):
+                    self.untried += [base + variant for variant in alike]
+                    continue
+                with_kernels = not kernels_passed or any(set(other_kernels).intersection(one) for one in alike)
+                self._verify([base + variant for variant in alike], verdict, with_kernels=with_kernels)
+                right |= {variant: base + variant in self.found for variant in alike}
+            if self.found:
+                return
+            standing_alone = []
 
-def _mend_faults(
-    inputs: DeploymentInputs, base: Variant, verdict: VariantResults, arguments: list[str], *, emulated: bool
-) -> Remedies:
-    """Search on top of the changes in `base`, with which the cases gave this verdict.
-
-    Another backend takes a process of its own, which runs beside the search unless both need the GPU. So does fp8,
-    whose kernels only a GPU can judge.
-    """
-    recipe = inputs.recipe
-    offered = [workaround for workaround in workarounds_of(recipe) if workaround.setting != FEATURES[0]]
-    offered += [workaround for workaround in recipe.engine.replacements(recipe) if workaround.apply(recipe) != recipe]
-    of_flags = [workaround for workaround in offered if workaround.apply(recipe).environment == recipe.environment]
-    apart = [workaround for workaround in offered if workaround not in of_flags and has_our_plugin(inputs.launch)]
-    serves = not emulated and any(result.is_served for result in verdict.results)
-    if serves and recipe.settings.cache in PRESETS:
-        apart += [change for kind, change in cache_changes(recipe).items() if kind.name == "fp8"]
-
-    def verify_apart() -> Remedies:
-        verified = [_verify([(*base, workaround)], verdict, arguments, other_kernels=True) for workaround in apart]
-        return {variant: judgement for one in verified for variant, judgement in one.items()}
-
-    with ThreadPoolExecutor(1) as pool:  # the search stays in the main thread, which is the one that sees an interrupt
-        beside = None if serves else pool.submit(verify_apart)
-        try:
-            found = _search_flags(recipe, base, of_flags, verdict, arguments)
-            return found | (beside.result() if beside else verify_apart())
-        except BaseException:
-            stop_runs()  # or the pool would wait for the other thread's run to end
-            raise
-
-
-def find_remedies(
-    inputs: DeploymentInputs, verdict: VariantResults, arguments: list[str], *, emulated: bool
-) -> Remedies:
-    """Return the verified changes that keep a quantized cache. A deployment has to fit before its faults can show."""
-    if not lacks_memory(verdict):
-        return _mend_faults(inputs, (), verdict, arguments, emulated=emulated)
-    if not (ways := ways_to_fit(inputs, verdict, arguments)):
-        return {}
-    judged = judge("verifying", arguments, ways)
-    if (found := _mending(judged, verdict)) or not judged[ways[0]].failures:
-        return found
-    return _mend_faults(inputs, ways[0], judged[ways[0]], arguments, emulated=emulated)
+    def run(self, verdict: VariantResults) -> None:
+        """Look for changes that keep a quantized cache. A deployment has to fit before its faults can show."""
+        if not lacks_memory(verdict):
+            self._mend_faults((), verdict)
+        elif ways := ways_to_fit(self.inputs, verdict, self.arguments):
+            mildest = self._verify(ways, verdict)[ways[0]]
+            if not self.found and mildest.failures:
+                self._mend_faults(ways[0], mildest)

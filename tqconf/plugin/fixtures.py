@@ -62,7 +62,7 @@ def subject_process(run: Run) -> Iterator[SubjectProcess]:
 
 @pytest.fixture(scope="session")
 def compiler_process(run: Run) -> Iterator[SubjectProcess]:
-    """Start another such process for compiling kernels, since planning leaves a process unfit for that."""
+    """Start another such process for the cases that compile kernels, so that they can run beside those."""
     yield from _child_process(run)
 
 
@@ -131,6 +131,8 @@ def served(request: pytest.FixtureRequest, run: Run, servers: ServerSource) -> I
         if not foreign_plugins():  # which may rewrite the build's files while the subject is loaded
             servers.begin_with(request.param)
         request.getfixturevalue("_subject_described")
+    if run.settled:
+        run.settled.wait_for_the_plan(request.node, request.config.option.tq_timeout)
     if serving := request.config.pluginmanager.get_plugin(Serving.NAME):
         serving.record_control(request.node)
     yield ServerUnderTest(servers, request.param)

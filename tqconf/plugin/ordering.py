@@ -45,7 +45,7 @@ def runs_alone(server: ServerSpec, gpus: Sequence[Gpu], processes: int) -> bool:
 
 
 def _plans(item: pytest.Item) -> bool:
-    """Tell whether a case plans a deployment's cache. No server is worth its boot before that has worked."""
+    """Tell whether a case plans a deployment's cache. These go first, since they may refuse it outright."""
     return "deployment" in parameters_of(item) and child_process_of(item) == "subject_process"
 
 
@@ -56,7 +56,7 @@ def shows_a_known_fault(item: pytest.Item) -> bool:
 
 
 def _group_of(item: pytest.Item) -> str | None:
-    return _SERVED if server_of(item) or item.get_closest_marker("large") or _plans(item) else child_process_of(item)
+    return _SERVED if server_of(item) or item.get_closest_marker("large") else child_process_of(item)
 
 
 def groups_of(items: Sequence[pytest.Item], run: Run) -> dict[str, str]:

@@ -1,10 +1,11 @@
 """Skip the remaining cases of a deployment or of a variant once its answer is known, in every process of `-n`."""
 
+import time
 from pathlib import Path
 
 import pytest
 
-from tqconf.plugin.markers import server_of, variant_of
+from tqconf.plugin.markers import requirement_of, server_of, variant_of
 from tqconf.report.model import DOES_NOT_START, Result
 from tqconf.servers.server_spec import GIVEN
 
@@ -21,6 +22,16 @@ class Settled:
             (self._folder / f"{result.variant}.does-not-start").touch()
         elif result.is_served and result.outcome == "failed" and self._by_any_served_failure:
             (self._folder / f"{result.variant}.is-wrong").touch()
+        (self._folder / f"{result.variant}.{result.requirement}").touch()
+
+    def wait_for_the_plan(self, item: pytest.Item, seconds: float) -> None:
+        """Skip a served case if its deployment does not start. Another process may be finding that out."""
+        name, end = variant_of(item), time.monotonic() + seconds
+        for other in item.session.items:
+            if other.get_closest_marker("starts_a_deployment") and variant_of(other) == name:
+                while not (self._folder / f"{name}.{requirement_of(other)}").exists() and time.monotonic() < end:
+                    time.sleep(0.1)
+        self.skip_if_settled(item)
 
     def skip_if_settled(self, item: pytest.Item) -> None:
         name = variant_of(item) or GIVEN

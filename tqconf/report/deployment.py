@@ -81,6 +81,11 @@ def remedies_of(report: Report) -> str | None:
     ]
     for remedy in others:
         lines += [f"  {remedy.change}", *(f"    {line}" for line in _cost(remedy))]
+    if untried := report.deployment.untried_changes:
+        lines += [
+            "\nThese may work too, and `tqconf check --all-changes` verifies them:",
+            *(f"  {one}" for one in untried),
+        ]
     return "\n".join(lines)
 
 

@@ -181,6 +181,7 @@ class CheckedDeployment:
     faults_not_reached: list[str] = field(default_factory=list)  # that the build has
     remedies: list[Remedy] | None = None  # the best first; None if none was looked for
     diff: str | None = None  # of the file, for the first remedy
+    untried_changes: list[str] = field(default_factory=list)  # which were not needed, and may mend it too
     comparison: CacheComparison | None = None  # with --compare
 
 

@@ -17,8 +17,6 @@ from tqconf.report.files import read_report
 from tqconf.report.model import BAD_USAGE, EXIT_CODES, Report
 from tqconf.text.bad_input import BadInput
 
-_runs: list["subprocess.Popen[bytes]"] = []
-
 
 def run(arguments: list[str]) -> int:
     remove_earlier_report(arguments)  # pytest may refuse an argument before it has loaded the plugin
@@ -32,12 +30,6 @@ def run(arguments: list[str]) -> int:
         print(f"ERROR: {error}", file=sys.stderr)
         return EXIT_CODES["incomplete"]
     return BAD_USAGE if status == pytest.ExitCode.USAGE_ERROR else int(status)
-
-
-def stop_runs() -> None:
-    """End each run that this process has started, in whichever thread."""
-    for process in _runs:
-        process.terminate()
 
 
 def run_cases(
@@ -59,11 +51,10 @@ def run_cases(
         report.unlink(missing_ok=True)
         command = [python, "-c", program, "run", *arguments, f"--tq-report={report.parent}"]
         with subprocess.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT) as process:
-            _runs.append(process)
             try:
                 process.wait()
             except KeyboardInterrupt:
-                stop_runs()
+                process.terminate()
                 raise
         if process.returncode == BAD_USAGE:
             raise BadInput("`tqconf run` did not accept its arguments")

@@ -1,5 +1,6 @@
 """One adapter for each kind of implementation under test, and the loading of it."""
 
+import gc
 import os
 import sys
 from functools import cache
@@ -14,6 +15,8 @@ from tqconf.spec.target import Target
 if TYPE_CHECKING:
     from tqconf.spec.attention import Subject
 
+GARBAGE_THRESHOLD = 30_000  # objects. With Python's 700, a third of the time to import vLLM goes into collections.
+
 
 def prepare_process(target: Target, compile_only: bool) -> None:
     """Fix the device and Triton's mode. Neither can change once Triton is imported."""
@@ -22,6 +25,8 @@ def prepare_process(target: Target, compile_only: bool) -> None:
         raise HarnessError("Triton was imported before the suite could choose its mode: disable what imports it")
     os.environ["TRITON_INTERPRET"] = interpret
     os.environ.update(target.gpu.environment() if target.gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    if not target.gpu:  # on a GPU, garbage could hold memory that a case needs
+        gc.set_threshold(GARBAGE_THRESHOLD)
     import torch
 
     torch.set_grad_enabled(False)
