@@ -34,8 +34,8 @@ def test_canary_gives_each_answer_but_where_a_grammar_has_to_step_in(form):
             has_grammar = "response_format" in body or isinstance(body.get("tool_choice"), dict)
             has_grammar |= any("strict" in tool["function"] for tool in body.get("tools", []))
             decoys = 0
-            for place, token in enumerate(request.chat.answer):
-                if rule.answer() != token and place != request.fields.thinking_token_budget:
+            for token in request.chat.answer:
+                if rule.answer() != token:
                     assert rule.answer() == decoy_for(token)
                     decoys += 1
                 rule.read(token)

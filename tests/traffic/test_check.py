@@ -9,8 +9,10 @@ import pytest
 from tests.traffic.histories import DENSE, HYBRID, answered, aspects
 from tqconf.canaries import dice
 from tqconf.canaries.link_tasks import chain_task
+from tqconf.canaries.pieces import THINK, THINK_END
 from tqconf.canaries.tasks import copy_task
-from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, POISON, name_of
+from tqconf.canaries.tokenizer import encode
+from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, POISON, name_of, text_of
 from tqconf.servers.api import Counters, Load
 from tqconf.traffic.history import Exchange
 from tqconf.traffic.schedule import Fields, Request
@@ -266,5 +268,14 @@ def test_scores_of_chosen_tokens(scored, found):
     exchange = answered(throwing(1, logprobs=1, logprob_token_ids=[D]), [B])
     exchange.choices[0].logprobs = [(name_of(B), -1.18)]
     exchange.choices[0].top_logprobs = [{name_of(scored): {C: -1.44, D: -1.66}[scored]}]
+
+    assert aspects(exchange) == found
+
+
+@pytest.mark.parametrize(("budget", "found"), [(2, []), (1, ["sampling"]), (3, ["sampling"])])
+def test_a_thinking_budget_ends_the_reasoning(budget, found):
+    request = Request([20, *encode(THINK), A], 2, Fields(thinking_token_budget=budget))
+    exchange = answered(request, [B, *encode(THINK_END)])
+    exchange.choices[0].text = text_of(B) + THINK_END
 
     assert aspects(exchange) == found

@@ -51,7 +51,7 @@ def test_a_seed_brings_its_traffic_back_and_every_field_is_sent():
 
     assert drawn == schedules(profile, seed=1) != schedules(profile, seed=2)
     sent = {name for one in drawn for request in one.requests for name in request.fields.given()}
-    assert set(vars(Fields())) - sent == {"thinking_token_budget"}  # which only chats have
+    assert sent == set(vars(Fields()))
 
 
 def test_a_server_gets_only_the_fields_that_it_takes():

@@ -76,6 +76,7 @@ def text_of(*tokens: int) -> str:
 @cache
 def _ids() -> dict[str, int]:
     words = {text.decode(): token for token, text in enumerate(_spellings()) if text[:1] == b" " and text[1:]}
+    words[pieces.THINK_END] = _spellings().index(pieces.THINK_END.encode())  # which a thinking budget forces
     return words | {name: token for token, name in _SPECIAL.items()} | {"<mute>": MUTE}  # as version 1 may call it
 
 
@@ -87,7 +88,7 @@ def canary_named_in(text: str) -> Canary | None:
 
 
 def tokens_in(text: str) -> list[int]:
-    """Return the token ids that the text of a canary of any version stands for. Markup and unknown words are -1."""
+    """Return the token ids in the text of a canary of any version. Most markup, and unknown words, are -1."""
     words = re.findall(rf"t\d+| [{_LETTERS}]+|<[^\s<>]+>|_|\S+", text)  # some tokenizers put no spaces between
     return [int(word[1:]) if re.fullmatch(r"t\d+", word) else _ids().get(word, -1) for word in words]
 

@@ -14,7 +14,7 @@ from tqconf.canaries.tokenizer import encode
 from tqconf.canaries.vocabulary import END_OF_TEXT, FILLERS, MUTE, text_of
 from tqconf.traffic import chat_styles
 from tqconf.traffic.chat_styles import ChatTurn, Style, Unused
-from tqconf.traffic.fine_points import fine_points, thinking_budget
+from tqconf.traffic.fine_points import fine_points
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.schedule import Chat, Fields, Request, Schedule, Session
 
@@ -119,13 +119,6 @@ def agent_sessions(profile: Profile, seed: int) -> Schedule:
             requests = session(profile, random, turns)
             sessions.append([one for one in requests if len(one.prompt) + one.max_tokens <= profile.longest])
     return Schedule(sessions, clients=profile.at_once)
-
-
-def budgets_in_turn(profile: Profile, seed: int) -> Schedule:
-    """Return chats with a thinking budget, one by one. Each gets the row that a longer one has just left."""
-    thinking = replace(profile, chat_format=replace(profile.chat_format, reasoning="always"))
-    chats = session(thinking, Random(seed), [(thinking_budget, False)] * 2)
-    return Schedule([[chat_styles.changed(chat, is_fine_point=True) for chat in reversed(chats)]])
 
 
 def fine_point_sessions(profile: Profile, seed: int) -> Schedule:

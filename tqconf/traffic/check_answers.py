@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tqconf.canaries.pieces import THINK, THINK_END
 from tqconf.canaries.rule import continuation
+from tqconf.canaries.tokenizer import encode
 from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, name_of, tokens_in
 from tqconf.e2e.lost_state import without_spelling
 from tqconf.traffic.check_chats import check_chat
@@ -37,7 +39,13 @@ class _RightAnswers:
         self.throws_dice = self.request.context[-1] in DICE
         self.answer = continuation(self.request.context, self.request.max_tokens + NEARBY)
 
+    def _has_spent_its_budget(self, said: Sequence[int]) -> bool:
+        budget = self.request.fields.thinking_token_budget
+        return budget is not None and [*self.request.context, *said][-budget - 1 :][:1] == encode(THINK)
+
     def after(self, said: Sequence[int]) -> set[int]:
+        if self._has_spent_its_budget(said):
+            return set(encode(THINK_END))
         if self.throws_dice:
             return set(next_throw(self.request, said, penalizes_prompt=self.profile.penalizes_prompt))
         return set(self.answer[len(said) : len(said) + 1])
@@ -45,7 +53,7 @@ class _RightAnswers:
     def aspect_of(self, token: int, place: int) -> Aspect:
         """Tell what kind of mistake a wrong token is."""
         if self.throws_dice:
-            return _aspect_of_fields(self.request) if token in DICE else Aspect.TOKENS
+            return _aspect_of_fields(self.request) if token in (*DICE, *encode(THINK_END)) else Aspect.TOKENS
         if len(self.request.prompt) == 1 and place > 0 and self.profile.has_links and self.profile.drafts:
             return Aspect.ONE_TOKEN_PROMPT  # a known fault, which would otherwise hide new ones
         if without_spelling([token]) == without_spelling(self.answer[place : place + 1]):

@@ -6,9 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tqconf.canaries.chat import render
-from tqconf.canaries.pieces import THINK_END
 from tqconf.canaries.tokenizer import encode
-from tqconf.canaries.vocabulary import text_of
 from tqconf.traffic import chat_styles
 from tqconf.traffic.chat_styles import PLACE, TOOLS, ChatTurn, Style, changed
 from tqconf.traffic.profile import Profile
@@ -98,19 +96,6 @@ def required_call_within_reasoning(turn: ChatTurn) -> None:
     turn.options = {"tool_choice": "required"}
 
 
-def thinking_budget(turn: ChatTurn) -> None:
-    """The sampler ends the reasoning, within a verify step if there is one."""
-    chat_styles.prose(turn)
-    kept = encode(turn.thought)[: turn.random.randint(1, 2)]
-    turn.fields = {"thinking_token_budget": len(kept)}
-
-    def ended_early(request: Request) -> Request:
-        answer = chat_styles.answer_of(request)
-        return changed(request, answer=[*kept, *answer[answer.index(*encode(THINK_END)) :]], reasoning=text_of(*kept))
-
-    turn.then = ended_early
-
-
 def fine_points(profile: Profile) -> Iterator[tuple[Style, bool]]:
     """Yield each style that suits the server's parsers, and whether its answer has reasoning."""
     reasoning = profile.chat_format.reasoning
@@ -120,8 +105,6 @@ def fine_points(profile: Profile) -> Iterator[tuple[Style, bool]]:
             yield from ((style, False) for style in (argument_of_two_types, calls_cut_short))
         if profile.chat_format.calls == "xml":  # JSON has quotes around it
             yield argument_with_white_space, False
-    if profile.takes_budgets:
-        yield thinking_budget, True
     if profile.chat_format.calls:
         yield scored_call, bool(reasoning)
     if profile.forces_calls:

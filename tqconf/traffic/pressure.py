@@ -27,7 +27,8 @@ def crowded(profile: Profile, seed: int, style: styles.Style) -> Schedule:
         (0.1, 0.005) if profile.is_fast else (0.3, 0.02)
     )  # seconds, within which the long ones must not end
     long = -(-profile.cache_tokens // (profile.context - count))
-    short = [-(-3 * count // profile.block)] * min(profile.at_once - long, 8)
+    least = 2 if style is styles.uncached else 1  # blocks. A hybrid then computes such a prompt again in two chunks.
+    short = [max(-(-3 * count // profile.block), least)] * min(profile.at_once - long, 8)
     free = profile.cache_tokens // profile.block - sum(short) - (len(short) if late else 0) - random.randint(0, 1)
     sessions: list[Session] = []
     for index, blocks in enumerate([(free + each) // long for each in range(long)] + short):

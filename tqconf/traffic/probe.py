@@ -31,6 +31,7 @@ _OPTIONAL = [
     Fields(allowed_token_ids=[DICE[0]]),
     Fields(bad_words=[text_of(DICE[0])]),
     Fields(logprobs=1, logprob_token_ids=[DICE[0]]),
+    Fields(thinking_token_budget=1),
     Fields(structured_outputs=[[DICE[0]]]),
 ]
 

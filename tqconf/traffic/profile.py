@@ -48,10 +48,6 @@ class Profile:
         return not self.no_chat and "return_token_ids" in self.fields
 
     @property
-    def takes_budgets(self) -> bool:
-        return bool(self.chat_format.reasoning) and "thinking_token_budget" in self.fields
-
-    @property
     def top_k_beside_top_p(self) -> int:
         """A top_k that cuts no die. In a step of over 64 rows, vLLM's kernel for top_p alone overflows on the dice.
 

@@ -55,7 +55,7 @@ class Fields:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0
-    thinking_token_budget: int | None = None  # only in a chat
+    thinking_token_budget: int | None = None
     repetition_detection: Repetition | None = None
     logprobs: int | None = None
     logprob_token_ids: list[Token] | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tqconf.canaries.dice import logits_after
-from tqconf.canaries.pieces import THINK_END
+from tqconf.canaries.pieces import THINK, THINK_END
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.tokenizer import encode
 from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, FILLERS
@@ -213,6 +213,14 @@ def _after_reasoning(request: Request, profile: Profile) -> Request:
     return replace(request, prompt=[*start[:-1], *encode(THINK_END), *dice]) if profile.reads_text else request
 
 
+def thinking_budget(request: Request, random: Random, profile: Profile) -> Request:
+    """Throw dice in a reasoning that the prompt has begun, until the sampler has to end it."""
+    request, left = _throwing(request, random), random.randint(0, 6)
+    start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
+    thinking = replace(request, prompt=[*start[:-1], *encode(THINK), *dice], max_tokens=left + 1)
+    return _with(thinking, thinking_token_budget=len(dice) + left) if profile.reads_text else request
+
+
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
     """Allow the likeliest die for a while and then forbid it, once at each place of a verify step."""
     request = _after_reasoning(_throwing(request, random, temperature=random.choice([0, 0, 1.0])), profile)
@@ -367,7 +375,7 @@ def stopped_long_before_its_limit(request: Request, random: Random, profile: Pro
 CHANGING_LOGITS: list[Style] = [
     *(greedy, sampled, nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
     *(penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty, combined, combined, grammar),
-    *(logprobs_until_a_stop_string, siblings_that_stop, chosen_logprobs, looping),
+    *(logprobs_until_a_stop_string, siblings_that_stop, chosen_logprobs, looping, thinking_budget, thinking_budget),
 ]
 MIXED: list[Style] = [
     *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long, one_token),
@@ -376,6 +384,6 @@ MIXED: list[Style] = [
     *(logprobs, own_logprobs, logprobs_of_a_cut, logprobs_until_a_stop, logprobs_of_an_echo, scored_prompt_in_a_crowd),
     *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, truncated_on_the_right, *CHANGING_LOGITS),
 ]
-PREEMPTED: list[Style] = [plain, with_a_past, with_a_long_grammar]
+PREEMPTED: list[Style] = [plain, uncached, with_a_past, with_a_long_grammar]
 CHURNING: list[Style] = [*[plain, uncached] * 3, siblings, stop_string, token_ids, *CHANGING_LOGITS]
 HANGING_UP: list[Style] = [*[hang_up, hang_up_unanswered, plain] * 2, siblings_hang_up, stopped_long_before_its_limit]

@@ -10,7 +10,7 @@ from tqconf.e2e.server_under_test import ServerUnderTest
 from tqconf.outcomes.errors import HarnessError, Violation
 from tqconf.servers.api import Counters
 from tqconf.traffic import generate, pressure, styles
-from tqconf.traffic.agents import agent_sessions, budgets_in_turn, fine_point_sessions
+from tqconf.traffic.agents import agent_sessions, fine_point_sessions
 from tqconf.traffic.check import check
 from tqconf.traffic.findings import OF_OPERATIONS, OF_THE_CHAT_API, Aspect, TrafficFinding
 from tqconf.traffic.history import History
@@ -134,8 +134,6 @@ class Trial:
         last = next(seeds)
         if profile.has_fine_points and Aspect.FINE_POINTS in self.judged:
             yield fine_point_sessions(profile, last)
-            if profile.takes_budgets:
-                yield budgets_in_turn(profile, last)
         self.is_whole = True
         if profile.policy and Aspect.ORDER in self.judged:
             yield pressure.queueing(profile)
