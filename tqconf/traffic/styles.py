@@ -221,6 +221,13 @@ def thinking_budget(request: Request, random: Random, profile: Profile) -> Reque
     return _with(thinking, thinking_token_budget=len(dice) + left) if profile.reads_text else request
 
 
+def budget_after_reasoning(request: Request, random: Random, profile: Profile) -> Request:
+    """A budget changes nothing once the reasoning has ended."""
+    request = _throwing(request, random, thinking_token_budget=2)
+    start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
+    return replace(request, prompt=[*start, *encode(THINK + THINK_END), *dice]) if profile.reads_text else request
+
+
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
     """Allow the likeliest die for a while and then forbid it, once at each place of a verify step."""
     request = _after_reasoning(_throwing(request, random, temperature=random.choice([0, 0, 1.0])), profile)
@@ -375,7 +382,15 @@ def stopped_long_before_its_limit(request: Request, random: Random, profile: Pro
 CHANGING_LOGITS: list[Style] = [
     *(greedy, sampled, nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
     *(penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty, combined, combined, grammar),
-    *(logprobs_until_a_stop_string, siblings_that_stop, chosen_logprobs, looping, thinking_budget, thinking_budget),
+    *(
+        logprobs_until_a_stop_string,
+        siblings_that_stop,
+        chosen_logprobs,
+        looping,
+        thinking_budget,
+        thinking_budget,
+        budget_after_reasoning,
+    ),
 ]
 MIXED: list[Style] = [
     *(plain, siblings, several_prompts, token_ids, echo, truncated, salted, urgent, too_long, one_token),
