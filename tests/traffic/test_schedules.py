@@ -21,7 +21,7 @@ def schedules(profile, seed):
     mixed = [generate.mixed(profile, seed, chosen) for chosen in (styles.MIXED, styles.HANGING_UP)]
     kinds = [generate.reusing, generate.long_prompts, generate.drafting, generate.short_prompts, generate.sharing]
     kinds += [generate.edges, generate.seeded, generate.sampling, generate.taking_over, generate.bursts]
-    kinds += [generate.near_misses, *[pressure.flooding] * profile.can_run_short]
+    kinds += [generate.near_misses, generate.alone, *[pressure.flooding] * profile.can_run_short]
     kinds += [
         pressure.brimming,
         pressure.outranked,

@@ -48,7 +48,10 @@ class _RightAnswers:
             return set(encode(THINK_END))
         if self.throws_dice:
             return set(next_throw(self.request, said, penalizes_prompt=self.profile.penalizes_prompt))
-        return set(self.answer[len(said) : len(said) + 1])
+        following = set(self.answer[len(said) : len(said) + 1])
+        if following == {END_OF_TEXT} and len(said) < self.request.fields.min_tokens:
+            return set(self.request.fields.allowed_token_ids or ()) - following
+        return following
 
     def aspect_of(self, token: int, place: int) -> Aspect:
         """Tell what kind of mistake a wrong token is."""

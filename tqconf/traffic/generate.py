@@ -83,8 +83,8 @@ def long_prompts(profile: Profile, seed: int) -> Schedule:
         others = -(-rest // longest)
         session += [request_of(Turn(seed + 2 + index, rest // others - 8, 8)) for index in range(others)]
         session += [replace(long, max_tokens=8), replace(short, max_tokens=8)]
-    scored = (profile.chunk if profile.scores_chunks else SCORED_AT_ONCE) + 100
-    session.append(styles.scored_prompt(request_of(Turn(seed, scored, 8)), Random(seed), profile))
+    for scored in (profile.chunk + 1, profile.chunk + 100) if profile.scores_chunks else (SCORED_AT_ONCE + 100,):
+        session.append(styles.scored_prompt(request_of(Turn(seed, scored, 8)), Random(seed), profile))
     return Schedule([[request for request in session if suits(request, profile)]])
 
 
@@ -157,6 +157,13 @@ def taking_over(profile: Profile, seed: int) -> Schedule:
     plain = (Request(list(FILLERS[:8]), 10, Fields(stream=random.random() < 0.5)) for _ in chosen)
     requests = [style(request, random, profile) for style, request in zip(chosen, plain, strict=True)]
     return Schedule([[request] for request in requests if suits(request, profile)], clients=profile.at_once - 2)
+
+
+def alone(profile: Profile, seed: int) -> Schedule:
+    """Return requests with one setting each, one by one. A sampler skips the steps that nobody in a batch asks for."""
+    random = Random(seed)
+    requests = [style(Request(list(FILLERS[:8]), 8), random, profile) for style in styles.ONE_SETTING]
+    return Schedule([[request for request in requests if suits(request, profile)]])
 
 
 def short_prompts(profile: Profile, seed: int) -> Schedule:

@@ -14,7 +14,7 @@ from tqconf.canaries.dice import logits_after
 from tqconf.canaries.pieces import THINK, THINK_END
 from tqconf.canaries.rule import continuation
 from tqconf.canaries.tokenizer import encode
-from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, FILLERS
+from tqconf.canaries.vocabulary import DICE, END_OF_TEXT, FILLERS, WORDS
 from tqconf.traffic.profile import Profile
 from tqconf.traffic.prompts import Turn, prompt_of
 from tqconf.traffic.schedule import Repetition, Request
@@ -95,6 +95,13 @@ def end_of_text(request: Request, random: Random, profile: Profile) -> Request:
 def end_of_text_ignored(request: Request, random: Random, profile: Profile) -> Request:
     ending = end_of_text(request, random, profile)
     return _with(replace(ending, max_tokens=len(continuation(ending.prompt, ending.max_tokens))), ignore_eos=True)
+
+
+def end_of_text_too_early(request: Request, random: Random, profile: Profile) -> Request:
+    """The model would end at once. min_tokens forbids that, which leaves one token that is allowed."""
+    ending = end_of_text(request, random, profile)
+    prompt = [*ending.prompt, *continuation(ending.prompt, ending.max_tokens)[:-1]]
+    return _with(replace(ending, prompt=prompt, max_tokens=1), min_tokens=1, allowed_token_ids=[END_OF_TEXT, WORDS[0]])
 
 
 def one_token(request: Request, random: Random, profile: Profile) -> Request:
@@ -298,7 +305,7 @@ def with_a_long_grammar(request: Request, random: Random, profile: Profile) -> R
 
 def scored_prompt(request: Request, random: Random, profile: Profile) -> Request:
     half = len(request.prompt) // 2
-    prompt = [*request.prompt[:half], *random.choices(DICE, k=half)]
+    prompt = [*request.prompt[:half], *random.choices(DICE, k=len(request.prompt) - half)]
     return _with(replace(request, prompt=prompt, max_tokens=4), prompt_logprobs=random.randint(1, 2), stream=False)
 
 
@@ -320,6 +327,10 @@ def token_ids(request: Request, random: Random, profile: Profile) -> Request:
 
 def echo(request: Request, random: Random, profile: Profile) -> Request:
     return _with(request, echo=True)
+
+
+def echo_of_siblings(request: Request, random: Random, profile: Profile) -> Request:
+    return _with(several_prompts(request, random, profile), echo=True, stream=random.random() < 0.8)
 
 
 def truncated(request: Request, random: Random, profile: Profile) -> Request:
@@ -379,9 +390,12 @@ def stopped_long_before_its_limit(request: Request, random: Random, profile: Pro
     return replace(stopped, max_tokens=min(ENDLESS, profile.longest - len(request.prompt)))
 
 
+ONE_SETTING: list[Style] = [
+    *(nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
+    *(negative_penalty, repetition_penalty),
+]
 CHANGING_LOGITS: list[Style] = [
-    *(greedy, sampled, nearly_greedy, top_k, top_p, min_p, min_tokens_exactly, logit_bias, allowed_tokens, bad_words),
-    *(penalty_against_bias, negative_penalty, presence_penalty, repetition_penalty, combined, combined, grammar),
+    *(*ONE_SETTING, greedy, sampled, penalty_against_bias, presence_penalty, combined, combined, grammar),
     *(
         logprobs_until_a_stop_string,
         siblings_that_stop,
@@ -398,6 +412,7 @@ MIXED: list[Style] = [
     *(stop_token, stop_included, min_tokens, end_of_text, end_of_text_ignored),
     *(logprobs, own_logprobs, logprobs_of_a_cut, logprobs_until_a_stop, logprobs_of_an_echo, scored_prompt_in_a_crowd),
     *(sampled_siblings, seeded, seeded, frequency_penalty, grammar, truncated_on_the_right, *CHANGING_LOGITS),
+    *(end_of_text_too_early, echo_of_siblings, echo_of_siblings),
 ]
 PREEMPTED: list[Style] = [plain, uncached, with_a_past, with_a_long_grammar]
 CHURNING: list[Style] = [*[plain, uncached] * 3, siblings, stop_string, token_ids, *CHANGING_LOGITS]

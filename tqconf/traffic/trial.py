@@ -106,6 +106,7 @@ class Trial:
         profile = self.profile
         for kind in (generate.short_prompts, generate.reusing, generate.edges, generate.seeded, generate.long_prompts):
             yield kind(profile, next(seeds))
+        yield generate.alone(profile, next(seeds))
         if profile.hit_block:
             yield generate.near_misses(profile, next(seeds))
         if profile.known_drafts:
