@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from reference_kernels.formats import PRESETS
-from tqconf.deploy.fit import CUDA_CONTEXT_BYTES, DRIVER_BYTES
+from tqconf.deploy.fit import DRIVER_BYTES
 from tqconf.deploy.judging import FITTING_CASES, VariantResults, judge
 from tqconf.deploy.measuring import Bench
 from tqconf.machine.gpus import GIB, Gpu, choose_gpus
@@ -30,7 +30,7 @@ from tqconf.spec.floors import Floors, read_floors
 from tqconf.spec.models import text_config
 from tqconf.speed.timing import Decoding
 
-LLAMA_WORKING_BYTES = 1.2 * GIB  # an estimate of llama-server's compute buffers and recurrent states
+LLAMA_WORKING_BYTES = 1.55 * GIB  # an estimate of llama-server's CUDA context, compute buffers and recurrent states
 MOST_TRIED = 3  # recommendations, of which each costs a run of all cases
 
 
@@ -71,7 +71,7 @@ def _llama_row(kind: CacheType, recipe: Recipe, model: DeployedModel, gpu_bytes:
     token_bytes = model.attention_layers * model.kv_heads * model.head_dim * row_bytes // GGML_ROW_ELEMENTS
     row = CacheRow(kind.name, kind.flags, "unsure", "it was not started with its own model", token_bytes)
     if model.weights and gpu_bytes and token_bytes:
-        room = recipe.settings.gpus * (gpu_bytes - DRIVER_BYTES - CUDA_CONTEXT_BYTES - LLAMA_WORKING_BYTES)
+        room = recipe.settings.gpus * (gpu_bytes - DRIVER_BYTES - LLAMA_WORKING_BYTES)
         tokens = max(int(room - sum(model.weights)) // token_bytes // 1024 * 1024, 0)
         row.longest_context = min(tokens, text.get("max_position_embeddings", tokens))
     return row

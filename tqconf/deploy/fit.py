@@ -1,7 +1,7 @@
 """How a vLLM deployment divides one GPU's memory, and which contexts fit.
 
 The build's planner says what a request takes of the cache. What is left for the cache is estimated here, with constants
-that follow public logs: see docs/figures.md.
+that follow public logs and our own servers: see docs/figures.md.
 """
 
 import json
@@ -10,20 +10,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tqconf.machine.gpus import GIB
+from tqconf.spec.architectures import architecture
 from tqconf.spec.deployment import Deployment, EffectiveSettings, Limits
 from tqconf.spec.models import text_config
 from tqconf.spec.planning import PlannedSizes
 
 DRIVER_BYTES = 0.45 * GIB  # of a card's nominal size, which CUDA does not show
-CUDA_CONTEXT_BYTES = 0.35 * GIB  # vLLM takes this before it starts to count
-BUFFER_BYTES = 0.27 * GIB  # of the runner and the kernel libraries
-COLLECTIVE_BYTES = 0.2 * GIB  # more of those, with several GPUs
-GRAPH_BYTES, GRAPH_BYTES_PER_TOKEN = 0.07 * GIB, 0.0004 * GIB  # for each token of the largest graph
+BUFFER_BYTES = 0.05 * GIB  # of the runner
+KERNEL_BYTES = 0.25 * GIB  # vLLM's own CUDA library, which a compiled dense model of 16 bits does not load
+COLLECTIVE_BYTES = 0.2 * GIB  # with several GPUs
+GRAPH_BYTES, GRAPH_BYTES_PER_TOKEN = 0.08 * GIB, 0.0006 * GIB  # for each token of the largest graph
+DRAFTER_GRAPH_BYTES = 0.15 * GIB
 ENCODER_STEP_BYTES = 1.4 * GIB  # for the largest image
-STEP_OVER_MLP = 2.2  # all of a step's activations, over those of its MLP
+PENALTY_BYTES = 4  # for each request and word of the vocabulary: how often it has come
 LOGIT_BYTES = 12  # a sampler holds three copies in float32
-SCORED_PROMPT_BYTES = 1024 * 4  # for each word of the vocabulary: a prompt is scored in parts of 1,024 tokens
+SCORED_PROMPT_BYTES = 1024 * 2.5  # for each word of the vocabulary: a prompt is scored in parts of 1,024 tokens
 MARGIN_OVER_STEP = 0.75  # the extensible cache leaves at least this much free
+# By whether the model is a hybrid, and over the activations of its MLP: all of a step's, and what PyTorch's allocator
+# reserves for them beside a prompt's scores.
+STEP_OVER_MLP = {False: 1.5, True: 2.1}
+RESERVED_OVER_MLP = {False: 1.2, True: 2.05}
 SCALE_BITS = 0.2  # that a weight of fewer than 8 bits takes for the scale of its group
 
 LEAST_PERCENT = 70  # of the memory, down to which a smaller cache is tried
@@ -69,21 +75,43 @@ class Fit:
         return self.weights * (ERROR_OF_READ_WEIGHTS if self.deployment.weights else ERROR_OF_COUNTED_WEIGHTS)
 
     @property
+    def _cuda_context(self) -> float:
+        """What is taken before vLLM starts to count."""
+        return architecture(self.deployment.arch).context_gib * GIB
+
+    @cached_property
     def _resident(self) -> float:
-        graphs = GRAPH_BYTES + GRAPH_BYTES_PER_TOKEN * self.settings.largest_graph if self.settings.largest_graph else 0
-        return BUFFER_BYTES + graphs + (COLLECTIVE_BYTES if self.settings.gpus > 1 else 0)
+        settings, deployment = self.settings, self.deployment
+        has_graphs = settings.largest_graph > 0
+        parts = [
+            (BUFFER_BYTES + architecture(deployment.arch).libraries_gib * GIB, True),
+            (PENALTY_BYTES * self._vocabulary * settings.max_requests, True),
+            (KERNEL_BYTES, settings.hybrid or deployment.weight_bits < 16 or not has_graphs),
+            (GRAPH_BYTES + GRAPH_BYTES_PER_TOKEN * settings.largest_graph, has_graphs),
+            (DRAFTER_GRAPH_BYTES, has_graphs and self.planned.drafter_parameters > 0),
+            (COLLECTIVE_BYTES, settings.gpus > 1),
+        ]
+        return sum(size for size, is_taken in parts if is_taken)
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return int(text_config(json.loads(self.deployment.model)).get("vocab_size", 0))
+
+    @cached_property
+    def _activations(self) -> float:
+        settings, memory = self.settings, self.settings.memory
+        return max(
+            STEP_OVER_MLP[settings.hybrid] * memory.mlp_bytes,
+            LOGIT_BYTES * self._vocabulary * min(settings.max_requests * (settings.drafts + 1), settings.max_chunk),
+            ENCODER_STEP_BYTES if memory.has_encoders else 0,
+        )
 
     @cached_property
     def step(self) -> float:
-        """The activations of the largest step by which the build sizes its cache."""
-        settings, memory = self.settings, self.settings.memory
-        vocabulary = text_config(json.loads(self.deployment.model)).get("vocab_size", 0)
-        return max(
-            STEP_OVER_MLP * memory.mlp_bytes,
-            LOGIT_BYTES * vocabulary * min(settings.max_requests * (settings.drafts + 1), settings.max_chunk),
-            ENCODER_STEP_BYTES if memory.has_encoders else 0,
-            SCORED_PROMPT_BYTES * vocabulary if memory.is_extensible else 0,
-        )
+        """What the build keeps free for its largest step. The extensible cache counts the allocator's waste too."""
+        memory = self.settings.memory
+        reserved = SCORED_PROMPT_BYTES * self._vocabulary + RESERVED_OVER_MLP[self.settings.hybrid] * memory.mlp_bytes
+        return max(self._activations, reserved if memory.is_extensible else 0)
 
     def _workspace(self, context: int) -> float:
         """Return what attention reserves. At most, that grows by one layer's keys and values in 16 bits."""
@@ -92,7 +120,7 @@ class Fit:
         return reserved + growth * (context - settings.max_context)
 
     def working(self, context: int) -> float:
-        return CUDA_CONTEXT_BYTES + self._resident + self._workspace(context) + self.step
+        return self._cuda_context + self._resident + self._workspace(context) + self.step
 
     @property
     def pinned(self) -> int:
@@ -106,8 +134,8 @@ class Fit:
         memory = self.settings.memory
         budget = memory.share * self.usable
         if memory.is_extensible:  # it is sized after the warm-up, so the workspace counts too
-            margin = max(memory.margin_bytes, MARGIN_OVER_STEP * self.step)
-            budget = min(budget, self.usable - CUDA_CONTEXT_BYTES - margin) - self._workspace(context)
+            margin = max(memory.margin_bytes, MARGIN_OVER_STEP * self._activations)
+            budget = min(budget, self.usable - self._cuda_context - margin) - self._workspace(context)
         return max(budget - self.weights - self._resident - self.step, 0)
 
     def spare(self, context: int) -> float:

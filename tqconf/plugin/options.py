@@ -228,7 +228,7 @@ class RunOptions:
         run = Run(target, self._slow, gpus, servers, floors, self._baseline, self._option.tq_assume_quantized)
         if self.file and (inputs := self.file.inputs) and self.kind.adapter:
             variants = self._variants.items()
-            run.deployments = [inputs.deployment(name, recipe, target.memory_bytes) for name, recipe in variants]
+            run.deployments = [inputs.deployment(name, recipe, target) for name, recipe in variants]
         run.text = self._text
         if cache := getattr(self._config, "cache", None):
             run.failed_last = set(cache.get("cache/lastfailed", {}))

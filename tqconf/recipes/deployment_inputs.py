@@ -11,6 +11,7 @@ from tqconf.recipes.launch_files.launch import Launch
 from tqconf.recipes.which_build import has_our_plugin, is_inside_its_image
 from tqconf.servers.engines.base import Recipe
 from tqconf.spec.deployment import Deployment
+from tqconf.spec.target import Target
 from tqconf.text.secret_patterns import is_secret
 from tqconf.text.tuning import is_tuning
 
@@ -78,12 +79,14 @@ class DeploymentInputs:
             variables_not_given={name: value for name, value in code.items() if not _is_ours_too(name, value)},
         )
 
-    def deployment(self, name: str, recipe: Recipe, gpu_bytes: int) -> Deployment:
+    def deployment(self, name: str, recipe: Recipe, target: Target) -> Deployment:
         """Return what the kernel and engine cases get of the recipe, or of a change of it."""
         assert self.model
         flags, config = tuple(recipe.flags.words), json.dumps(self.model.config)
         model, cache = self.model, recipe.settings.cache or "auto"
-        return Deployment(name, cache, flags, config, model.is_own, model.weight_bits, gpu_bytes, model.weights)
+        return Deployment(
+            name, cache, flags, config, model.is_own, model.weight_bits, target.memory_bytes, model.weights, target.arch
+        )
 
     def on_canary(self, recipe: Recipe, gpus: int) -> Recipe:
         """Return what is served of the recipe, or of a change of it, on a machine with this many GPUs."""

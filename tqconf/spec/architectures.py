@@ -15,6 +15,8 @@ class Architecture:
     marker: bool = True
     shared_kb: int = 99
     memory_gib: int = 24
+    context_gib: float = 0.35
+    libraries_gib: float = 0
     native_fp8: bool = True
     over_control: float | None = None
     measured: bool = False

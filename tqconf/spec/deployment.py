@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reference_kernels.formats import PRESETS
 from tqconf.outcomes.errors import Inconclusive
+from tqconf.spec.architectures import DEFAULT_ARCH
 
 
 class WeightBytes(NamedTuple):
@@ -25,6 +26,7 @@ class Deployment:
     weight_bits: int  # of the checkpoint's linear layers
     gpu_bytes: int  # the memory of each of its GPUs
     weights: WeightBytes | None = None  # if the checkpoint's files are at hand
+    arch: int = DEFAULT_ARCH  # of its GPUs
 
     @property
     def is_turboquant(self) -> bool:
