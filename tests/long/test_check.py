@@ -41,7 +41,7 @@ INPUTS = {  # the exit code for sm86, and what the answer has to say
 PLAIN = "vllm serve a/Qwen3.8-27B-W4A16 --kv-cache-dtype turboquant_4bit_nc --max-model-len 32768 --max-num-seqs 1"
 
 
-def check(folder, file, *options, release="0.35.0", edits=(), arch="sm120", **variables):
+def check(folder, file, *options, own=(), release="0.35.0", edits=(), arch="sm120", **variables):
     """Return the finished command, and the faults of its report, whose verdict has to be the terminal's."""
     python = vllm_python(release)
     if edits:
@@ -49,7 +49,7 @@ def check(folder, file, *options, release="0.35.0", edits=(), arch="sm120", **va
         variables["PYTHONPATH"] = str(folder)
     options = ["-m", arch, "--tq-device=cpu", f"--tq-report={folder}/report", *options]
     variables = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
-    done = tqconf("check", ROOT / "tests" / "launch" / file, "--", *options, python=python, env=variables)
+    done = tqconf("check", ROOT / "tests" / "launch" / file, *own, "--", *options, python=python, env=variables)
     print(done.stdout, done.stderr)
     report = json.loads((folder / "report" / "report.json").read_text())
     assert done.returncode == {"pass": 0, "fail": 1, "incomplete": 3}[report["verdict"]]
@@ -141,7 +141,7 @@ def test_llama_server_for_a_gpu_is_not_safe_on_a_cpu(tmp_path):
 
 
 def test_change_that_keeps_speculation_leads_and_the_others_are_offered(tmp_path):
-    done, _ = check(tmp_path, "mtp-defaults.sh")
+    done, _ = check(tmp_path, "mtp-defaults.sh", own=["--all-changes"])
 
     assert "+  -cc.cudagraph_mode=PIECEWISE \\\n+  --no-async-scheduling\n" in done.stdout
     assert "  no speculation\n    It gives up" in done.stdout

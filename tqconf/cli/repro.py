@@ -4,10 +4,11 @@ import difflib
 import os
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from pathlib import Path
 
 from tqconf.cli.bug_report import bug_report, where_to_report
+from tqconf.plugin.stale import files_named_in
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.report import summary
 from tqconf.report.model import EXIT_CODES
@@ -61,11 +62,7 @@ def main(options: Namespace) -> int:
         _write_script(options.what, options.script)
         return 0
     recipe = read_launch(options.launch_file, options.service).recipe if options.launch_file else None
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--tq-report", nargs="?", type=lambda text: Path(text).expanduser())
-    report = run_cases(
-        case_arguments(options.what, options.pytest), parser.parse_known_args(options.pytest)[0].tq_report
-    )
+    report = run_cases(case_arguments(options.what, options.pytest), files_named_in(options.pytest).tq_report)
     if report.failures() and not report.tested_another_subject:
         print(bug_report(report, recipe))
         print(f"\n{where_to_report(report)}", file=sys.stderr)

@@ -34,7 +34,7 @@ SCALE_BITS = 0.2  # that a weight of fewer than 8 bits takes for the scale of it
 
 LEAST_PERCENT = 70  # of the memory, down to which a smaller cache is tried
 WORKING_ERROR = 0.3 * GIB
-ERROR_OF_READ_WEIGHTS, ERROR_OF_COUNTED_WEIGHTS = 0.01, 0.03  # as shares of them
+ERROR_OF_KNOWN_WEIGHTS, ERROR_OF_COUNTED_WEIGHTS = 0.01, 0.03  # as shares of them
 
 
 def _encoder_bytes(model: dict[str, dict[str, int]]) -> int:
@@ -72,7 +72,8 @@ class Fit:
 
     @property
     def weights_error(self) -> float:
-        return self.weights * (ERROR_OF_READ_WEIGHTS if self.deployment.weights else ERROR_OF_COUNTED_WEIGHTS)
+        is_known = self.deployment.weights or (self.deployment.model_is_own and self.deployment.weight_bits == 16)
+        return self.weights * (ERROR_OF_KNOWN_WEIGHTS if is_known else ERROR_OF_COUNTED_WEIGHTS)
 
     @property
     def _cuda_context(self) -> float:
