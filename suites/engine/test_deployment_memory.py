@@ -9,7 +9,7 @@ from tqconf.machine.gpus import GIB
 from tqconf.outcomes.errors import Inconclusive, NotApplicable, Refused, Violation
 from tqconf.outcomes.measurements import assert_at_most, note
 from tqconf.plugin.markers import fits_a_deployment, for_deployments, needs_no_start, requirement, starts_a_deployment
-from tqconf.report.model import DOES_NOT_START, FitFact
+from tqconf.report.model import DOES_NOT_START, REFUSES_FLAGS, FitFact
 from tqconf.servers.engines.vllm import VLLM
 from tqconf.spec.catalog import known_fault
 from tqconf.spec.deployment import Deployment, DoesNotStart, Limits
@@ -79,6 +79,7 @@ def test_server_starts_with_its_own_flags_and_sizes(subject_process: SubjectProc
     try:
         fit = fit_of(subject_process, deployment)
     except DoesNotStart as refusal:
+        note(REFUSES_FLAGS, "yes")
         builds_error = str(refusal).partition(": ")[2]
         raise Violation(DOES_NOT_START, str(refusal), signature=builds_error) from None
     except (Refused, Violation) as failure:

@@ -11,7 +11,7 @@ from tqconf.recipes.open_questions import Commands
 from tqconf.recipes.recipe_files import read_launch
 from tqconf.report.files import remove_report, write_report
 from tqconf.report.junit import write_junit
-from tqconf.report.model import EXIT_CODES
+from tqconf.report.model import EXIT_CODES, REFUSES_FLAGS
 from tqconf.text.bad_input import BadInput
 
 _NOT_FOR_A_CHECK = ("--tq-baseline", "--tq-deployment", "--tq-service", "--tq-change", "--tq-marked")
@@ -50,7 +50,7 @@ def main(options: Namespace) -> int:
         write_junit(report, own.junitxml)
     print(check_screen.verdict(report), flush=True)
     commands = Commands.of(options.file, options.service, options.pytest, is_check=True, on_canary=False)
-    if report.verdict == "fail":
+    if report.verdict == "fail" and not any(REFUSES_FLAGS in result.facts for result in report.results):
         add_remedies(report, inputs, commands, arguments, all_changes=options.all_changes)
         if folder:
             write_report(report, folder)

@@ -25,7 +25,6 @@ from tqconf.plugin.state import Run
 from tqconf.report.model import NOT_APPLICABLE, NOT_JUDGED, Result
 from tqconf.report.signatures import signature_of
 from tqconf.spec.catalog import known_fault, requirements
-from tqconf.spec.deployment import DoesNotStart
 
 _QUOTE_AN_ERROR = ("crash", "hang", "compile-error", NOT_TURBOQUANT)  # these symptoms' messages do
 LEAST_FREE_BYTES = 16 * 2**20
@@ -88,7 +87,7 @@ def result_of(run: Run, case: str, error: BaseException | None, notes: Notes, en
         case Inconclusive():
             result.outcome = "error"
             result.symptom = NOT_JUDGED
-        case pytest.skip.Exception() | DoesNotStart():  # the case for the deployment's start fails for that
+        case pytest.skip.Exception():
             result.outcome = "skipped"
         case BaseException():
             result.outcome = "error"

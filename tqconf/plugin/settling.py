@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tqconf.plugin.markers import requirement_of, server_of, variant_of
-from tqconf.report.model import DOES_NOT_START, Result
+from tqconf.report.model import DOES_NOT_START, REFUSES_FLAGS, Result
 from tqconf.servers.server_spec import GIVEN
 
 
@@ -18,24 +18,30 @@ class Settled:
         self._by_any_served_failure = by_any_served_failure  # as in a search, which needs no more than that
 
     def take_note_of(self, result: Result) -> None:
-        if result.symptom == DOES_NOT_START:
+        if REFUSES_FLAGS in result.facts:
+            (self._folder / f"{result.variant}.is-refused").touch()
+        elif result.symptom == DOES_NOT_START:
             (self._folder / f"{result.variant}.does-not-start").touch()
         elif result.is_served and result.outcome == "failed" and self._by_any_served_failure:
             (self._folder / f"{result.variant}.is-wrong").touch()
         (self._folder / f"{result.variant}.{result.requirement}").touch()
+
+    def _is_noted(self, variant: str | None, what: str) -> bool:
+        return (self._folder / f"{variant}.{what}").exists()
 
     def wait_for_the_plan(self, item: pytest.Item, seconds: float) -> None:
         """Skip a served case if its deployment does not start. Another process may be finding that out."""
         name, end = variant_of(item), time.monotonic() + seconds
         for other in item.session.items:
             if other.get_closest_marker("starts_a_deployment") and variant_of(other) == name:
-                while not (self._folder / f"{name}.{requirement_of(other)}").exists() and time.monotonic() < end:
+                while not self._is_noted(name, requirement_of(other)) and time.monotonic() < end:
                     time.sleep(0.1)
         self.skip_if_settled(item)
 
     def skip_if_settled(self, item: pytest.Item) -> None:
         name = variant_of(item) or GIVEN
-        if (self._folder / f"{name}.does-not-start").exists() and not item.get_closest_marker("needs_no_start"):
+        needs_start = not item.get_closest_marker("needs_no_start")
+        if self._is_noted(name, "is-refused") or (needs_start and self._is_noted(name, "does-not-start")):
             pytest.skip("the server does not start")
-        if (self._folder / f"{name}.is-wrong").exists() and server_of(item):
+        if self._is_noted(name, "is-wrong") and server_of(item):
             pytest.skip("an earlier case has shown this server to be wrong")

@@ -21,6 +21,9 @@ NOT_APPLICABLE = "not-applicable"  # and of an `unsupported` whose subject lacks
 DOES_NOT_START = "does-not-start"  # the symptom of a deployment that the build refuses, or that does not fit its GPU
 
 
+REFUSES_FLAGS = "the build refuses the flags"  # the name of a fact. No other case can then be set up.
+
+
 class FitFact:
     """The names of the facts about a deployment's fit. Each is a whole number."""
 
