@@ -107,6 +107,8 @@ def _own_drafter(canary: Canary, weights: Weights) -> _Drafter | None:
 def _write_ggufs(
     canary: Canary, folder: Path, config: dict[str, Any], weights: Weights, drafter: _Drafter | None
 ) -> None:
+    """Write matrices in float32. A llama.cpp that is built for any x86 CPU converts float16 one number at a time."""
+    weights = {name: x if "embed" in name else x.astype(np.float32) for name, x in weights.items()}
     names = tokenizer.entries(canary)
     architecture = canary.family.gguf_architecture
     without_mtp = {name: x for name, x in weights.items() if not name.startswith("mtp.")}
