@@ -118,7 +118,7 @@ def test_prompts_around_the_chunk_size(served: ServerUnderTest, seed: int) -> No
 def test_stale_slots_are_not_read(served: ServerUnderTest, seed: int) -> None:
     """The cache is first filled with a token whose key outbids every other, so whichever block comes next holds it."""
     length = min(served.context_length() - 8, 16_000)
-    capacity = served.connect().info().capacity or 0
+    capacity = served.cache_tokens()[0] or 0
     prompts = math.ceil(min(capacity, MOST_POISON_TOKENS) / length) + 1
     note("poisoned", f"{prompts * length} tokens, in a cache of {served.describe_cache_size()}")
     poisoned = [served.connect().generate(poison_prompt(length, (seed, index)), 1) for index in range(prompts)]
