@@ -6,6 +6,7 @@ vLLM loads this module in each of its processes wherever the suite is installed,
 import os
 
 SWITCH = "TQCONF_BACKEND"
+RAY_COPIES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"  # the further variables that vLLM gives to engines which Ray starts
 
 
 def register() -> None:
@@ -15,11 +16,12 @@ def register() -> None:
         return
     if switch != "1":
         raise RuntimeError(f"{SWITCH} must be 0 or 1, not {switch!r}")
+    os.environ[RAY_COPIES] = ",".join(sorted({SWITCH, *os.environ.get(RAY_COPIES, "").split(",")} - {""}))
     try:
         from reference_backend.attention import take_over
 
         take_over()
     except ImportError as error:
         raise RuntimeError(
-            f"the reference backend does not fit this vLLM ({error}): it is written for 0.35.0. Unset {SWITCH}"
+            f"the reference backend does not fit this vLLM ({error}): it is for 0.35.0 and 0.36.0. Unset {SWITCH}"
         ) from None

@@ -26,6 +26,8 @@ from reference_kernels.plan import SHORT_CHUNK, Plan, plan_prefill
 from reference_kernels.prefill import MixedAttention, scratch_floats
 from reference_kernels.store import store
 
+logger = init_logger("vllm.tqconf")
+
 
 @dataclass
 class Metadata:
@@ -53,6 +55,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        logger.info_once("TurboQuant is served by turboquant-conformance's reference kernels")
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)  # decodes are fastest before the prompts
         if is_workspace_manager_initialized():  # at its full size before any graph can capture its address
             for name in layer_names:
@@ -159,4 +162,3 @@ class ReferenceBackend(TurboQuantAttentionBackend):  # type: ignore[misc]
 
 def take_over() -> None:
     register_backend(AttentionBackendEnum.TURBOQUANT)(ReferenceBackend)
-    init_logger("vllm.tqconf").info("TurboQuant is served by turboquant-conformance's reference kernels")

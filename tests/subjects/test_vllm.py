@@ -1,5 +1,6 @@
 """The suite against real vLLM 0.35.0, with no GPU."""
 
+import os
 import subprocess
 
 import pytest
@@ -28,10 +29,12 @@ def test_reference_backend_is_off_unless_asked_for_and_refuses_what_it_does_not_
     monkeypatch.delenv(reference_backend.SWITCH, raising=False)
     reference_backend.register()
 
+    monkeypatch.setenv(reference_backend.RAY_COPIES, "MINE")
     for value, complaint in [("1", "does not fit this vLLM .*0.35.0"), ("yes", "must be 0 or 1")]:
         monkeypatch.setenv(reference_backend.SWITCH, value)
         with pytest.raises(RuntimeError, match=complaint):
             reference_backend.register()
+    assert os.environ[reference_backend.RAY_COPIES] == "MINE,TQCONF_BACKEND"
 
 
 def test_stock_release_fails_the_case_of_each_of_its_faults(python, tmp_path):
