@@ -279,3 +279,11 @@ def test_a_thinking_budget_ends_the_reasoning(budget, found):
     exchange.choices[0].text = text_of(B) + THINK_END
 
     assert aspects(exchange) == found
+
+
+def test_long_prompt_that_has_begun_need_not_yield_to_a_more_urgent_one():
+    tokens, prompt = [B, C, D, E, F, A, B, C], [*[20] * 9000, A]
+    first = answered(Request(prompt, 8, Fields(stream=True, priority=1)), tokens, arrivals=list(range(2, 10)))
+    second = answered(Request(prompt, 8, Fields(stream=True)), tokens, started=0.05, arrivals=list(range(11, 19)))
+
+    assert aspects(first, second, profile=replace(DENSE, policy="priority")) == []

@@ -465,3 +465,63 @@
       new: "prepend_n(blocks_to_evict_last)"
       shows: "Freshly cached blocks are reused first, so a prompt repeated after one unrelated request misses the prefix cache though it had room, as the hit counters show."
       suspect: traffic and dense
+    resample-applies-temperature-twice:
+      file: v1/worker/gpu/spec_decode/rejection_sampler_utils.py
+      old: "APPLY_TEMPERATURE=False"
+      new: "APPLY_TEMPERATURE=True"
+      shows: "At a temperature other than 0 or 1, recovered and bonus tokens are drawn at the square of the temperature, so sampled tokens follow the wrong distribution."
+      suspect: traffic and mtp
+    priority-victim-stays-in-batch:
+      file: v1/core/sched/scheduler.py
+      old: "restored = num_scheduled_tokens.pop(preempted_req_id)"
+      new: "restored = num_scheduled_tokens[preempted_req_id]"
+      shows: "When a full cache makes a request preempt an earlier, less urgent one already scheduled in that step, the engine crashes and all requests get errors."
+      suspect: traffic and dense
+    repetition-misses-largest-pattern:
+      file: v1/core/sched/utils.py
+      old: "max_pattern_size + 1,"
+      new: "max_pattern_size,"
+      shows: "With repetition_detection, a loop whose period equals max_pattern_size is not detected, and the request ends with length instead of repetition."
+      suspect: traffic and dense
+    junction-relative-to-hit:
+      file: v1/core/kv_cache_manager.py
+      old: "num_new_computed_tokens + num_uncached if num_uncached else 0"
+      new: "num_uncached if num_uncached else 0"
+      shows: "A shared prefix that extends an already cached shorter one never gets its recurrent state cached, so later siblings hit only the shorter prefix."
+      suspect: traffic and mtp
+    prompt-logprobs-chunk-rows:
+      file: v1/worker/gpu/sample/prompt_logprob.py
+      old: "rows = slice(start_idx + block_start, start_idx + block_start + num_logits)"
+      new: "rows = slice(block_start, block_start + num_logits)"
+      shows: "Prompt log-probabilities are wrong or uninitialised (or the request fails) when one step holds more than 1,024 tokens."
+      suspect: traffic and mtp
+    drafts-survive-preemption:
+      file: v1/core/sched/scheduler.py
+      old: "        if request.spec_token_ids:\n            request.spec_token_ids = []\n        # Async scheduling: mark"
+      new: "        # Async scheduling: mark"
+      shows: "A request preempted during decode and re-prefilled in exactly two chunks gets its old draft slots appended to the last chunk, corrupting its recurrent state and its later tokens."
+      suspect: traffic and mtp
+    thinking-end-marker-not-reset:
+      file: v1/worker/gpu/sample/thinking_budget.py
+      old: "            self.cached_last_end.index_fill_(0, idx, -1)\n"
+      new: ""
+      shows: "thinking_token_budget is ignored for a request that reuses the slot of an earlier budgeted request whose reasoning ended at a later position than the new one starts."
+      suspect: traffic and dense
+    prompt-logprobs-lost-on-one-token-tail:
+      file: v1/worker/gpu/sample/prompt_logprob.py
+      old: "            if prompt_logprobs_list:\n                # Merge"
+      new: "            if logprobs is not None and prompt_logprobs_list:\n                # Merge"
+      shows: "When the last prefill chunk is exactly one token (a lone prompt of 513 or 1,025 tokens), all prompt log-probabilities are missing, and echo with logprobs errors."
+      suspect: traffic and dense
+    min-tokens-misses-eos:
+      file: v1/worker/gpu/sample/logit_bias.py
+      old: "        stop_token_ids = sampling_params.all_stop_token_ids\n"
+      new: "        stop_token_ids = sampling_params.stop_token_ids\n"
+      shows: "min_tokens no longer suppresses the EOS token, so a request can end with 'stop' before min_tokens."
+      suspect: traffic and dense
+    stream-echo-flag-per-prompt:
+      file: entrypoints/openai/completion/serving.py
+      old: "if request.echo and not has_echoed[i]:"
+      new: "if request.echo and not has_echoed[prompt_idx]:"
+      shows: "A streamed completion with echo and n>1 echoes the prompt for the first choice only (with several prompts, some choices lose or repeat it)."
+      suspect: traffic and dense

@@ -69,6 +69,7 @@ def add_remedies(
     ranked = sorted(remedies, key=lambda variant: (len(remedies[variant].still_open), search.harshness(variant)))
     report.deployment.remedies = [remedies[variant] for variant in ranked]
     report.deployment.untried_changes = list(map(_flags_of, search.untried))
+    report.deployment.faults_once_it_fits = search.further_faults
     if ranked:
         kept = set().union(*map(features_lost, [*ranked, *search.untried])) - features_lost(ranked[0])
         report.deployment.remedies[0] = replace(remedies[ranked[0]], keeps=" and ".join(sorted(kept)))

@@ -179,4 +179,7 @@ def compare_cache_types(inputs: DeploymentInputs, arguments: list[str], folder: 
         }
     further = {name: recipe.engine.with_limits(one.for_a_context(context or 0)) for name, one in limits.items()}
     how_measured = _add_costs(rows, inputs, options, gpu, folder)
+    if not any(row.cost for row in rows):
+        losses = [f"{kind.name} {kind.small_model_loss:.1%}" for kind in changes if kind.small_model_loss]
+        how_measured += f" On another model, SmolLM2-135M, perplexity rose by: {', '.join(losses)}."
     return CacheComparison(rows, _recommend(inputs, rows, further, context, arguments), how_measured)

@@ -46,6 +46,7 @@ class RemedySearch:
     emulated: bool
     found: dict[Variant, VariantResults] = field(default_factory=dict)
     untried: list[Variant] = field(default_factory=list)  # which might have mended it too
+    further_faults: list[str] = field(default_factory=list)  # which showed only once it fitted
 
     def harshness(self, variant: Variant) -> tuple[int, bool, int]:
         recipe = self.inputs.recipe
@@ -131,4 +132,5 @@ class RemedySearch:
         elif ways := ways_to_fit(self.inputs, verdict, self.arguments):
             mildest = self._verify(ways, verdict)[ways[0]]
             if not self.found and mildest.failures:
+                self.further_faults = sorted({failure.cause for failure in mildest.failures})
                 self._mend_faults(ways[0], mildest)

@@ -68,12 +68,15 @@ def remedies_of(report: Report) -> str | None:
     """Return the changes that mend the deployment, if any were looked for."""
     if not report.deployment or report.deployment.remedies is None:
         return None
+    further = ", ".join(report.deployment.faults_once_it_fits)
+    behind = [f"With only enough room, it would fail with {further}."] if further else []
     if not report.deployment.remedies:
-        return "No change that was tried mends it. Follow what each fault above says."
+        return " ".join([*behind, "No change that was tried mends it. Follow what each fault above says."])
     best, *others = report.deployment.remedies
     result = "mends these failures" if best.still_open else "makes it safe"
     result += f" and keeps {best.keeps}" if best.keeps else ""
     lines = [
+        *behind,
         f"The smallest change that {result} ({counted(best.cases_passed, 'case')} passed with it):",
         str(report.deployment.diff),
         *_cost(best),
@@ -100,7 +103,8 @@ def _cells(row: CacheRow) -> list[str]:
         (cost.shallow_speed, ".0f"),
         (cost.deep_speed, ".0f"),
     ]
-    return [row.name, row.starts, *("" if figure is None else format(figure, form) for figure, form in figures)]
+    starts = "no room" if row.starts == "no" and row.token_bytes else row.starts
+    return [row.name, starts, *("" if figure is None else format(figure, form) for figure, form in figures)]
 
 
 def _remark(row: CacheRow) -> str:
@@ -110,12 +114,14 @@ def _remark(row: CacheRow) -> str:
 
 def comparison_of(report: Report) -> str | None:
     """Return the table of cache types, the reasons why some do not start, and the recommendation."""
-    if not (comparison := report.deployment and report.deployment.comparison):
+    if not report.deployment or not (comparison := report.deployment.comparison):
         return None
     names, *columns = zip(COLUMNS, *map(_cells, comparison.rows), strict=True)
     padded = [[name.ljust(max(map(len, names))) for name in names]]
     padded += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns if any(column[1:])]
     table = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
     remarks = [f"{row.name}: {shorten(_remark(row), 300)}" for row in comparison.rows if _remark(row)]
-    title = "Each type of cache, with your other settings. Contexts are estimated:"
-    return "\n".join([title, *table, "", *remarks, comparison.how_measured, "", comparison.recommendation])
+    title = "Each type of cache, with your other settings. Contexts are estimated, with a long prompt's working memory:"
+    choice = [comparison.recommendation]
+    choice += ["Take either this or the change above, and check the file again."] if report.deployment.remedies else []
+    return "\n".join([title, *table, "", *remarks, comparison.how_measured, "", *choice])

@@ -185,6 +185,7 @@ class CheckedDeployment:
     remedies: list[Remedy] | None = None  # the best first; None if none was looked for
     diff: str | None = None  # of the file, for the first remedy
     untried_changes: list[str] = field(default_factory=list)  # which were not needed, and may mend it too
+    faults_once_it_fits: list[str] = field(default_factory=list)  # which a change for memory alone would reach
     comparison: CacheComparison | None = None  # with --compare
 
 

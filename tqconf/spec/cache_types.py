@@ -17,6 +17,7 @@ class CacheType:
     key_bits: int
     value_bits: int
     is_remedy: bool = False
+    small_model_loss: float | None = None
 
     @property
     def bits(self) -> float:
