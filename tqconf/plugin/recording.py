@@ -1,6 +1,5 @@
 """Turn each case's end into a Result, and tell pytest of it in the verdict's terms."""
 
-import gc
 import math
 import shutil
 import tempfile
@@ -121,9 +120,6 @@ def attach(result: Result, report: pytest.TestReport, run: Run, config: pytest.C
 class Recorder:
     def __init__(self, run: Run) -> None:
         self._run = run
-
-    def pytest_sessionfinish(self) -> None:
-        gc.freeze()  # or Python would spend seconds on the garbage of a process that is about to end
 
     def pytest_runtest_logstart(self) -> None:
         take_notes()
