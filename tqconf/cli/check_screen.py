@@ -35,7 +35,8 @@ def verdict(report: Report) -> str:
     lines += [line for cause in causes for line in _fault(cause, report)]
     lines += [line for paragraph in summary.open_questions(report) for line in ("", paragraph)]
     refuses_to_start = any(result.symptom == DOES_NOT_START for result in report.results)
-    unjudged = [one.message for one in report.results if one.outcome in ("error", "skipped") and not refuses_to_start]
+    shown = ("error",) if refuses_to_start else ("error", "skipped")
+    unjudged = [one.message for one in report.results if one.outcome in shown]
     reasons = list(dict.fromkeys([*report.problems, *unjudged]))[:MOST_REASONS]
     lines += ["", *(_field("not judged", reason) for reason in reasons)]
     return "\n".join([*lines, *(_field(name, text) for name, text in deployment.facts_of(report))])
