@@ -55,7 +55,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        logger.info_once("TurboQuant is served by turboquant-conformance's reference kernels")
+        logger.info_once("TurboQuant is served by turboquant-conformance's reference kernels", scope="process")
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)  # decodes are fastest before the prompts
         if is_workspace_manager_initialized():  # at its full size before any graph can capture its address
             for name in layer_names:
