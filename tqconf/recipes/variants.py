@@ -64,7 +64,9 @@ def applied(recipe: Recipe, variant: Variant) -> Recipe:
 
 
 def worth_trying(
-    workarounds: Sequence[Workaround], right: Mapping[Variant, bool], may_help: Callable[[Variant], bool]
+    workarounds: Sequence[Workaround],
+    right: Mapping[Variant, bool],
+    may_help: Callable[[Variant], bool] = lambda variant: True,
 ) -> list[Variant]:
     """Return the smallest untried variants that may help, but none that gives up all that a right one does."""
 
@@ -85,11 +87,10 @@ def worth_trying(
 def search(
     workarounds: Sequence[Workaround],
     judge: Callable[[list[Variant]], Mapping[Variant, bool]],
-    may_help: Callable[[Variant], bool] = lambda variant: True,
 ) -> Iterator[dict[Variant, bool]]:
     """Judge the smallest variants, then larger ones in place of the wrong ones. Yield all results after each round."""
     right: dict[Variant, bool] = {}
-    while variants := worth_trying(workarounds, right, may_help):
+    while variants := worth_trying(workarounds, right):
         right |= judge(variants)
         yield right
 

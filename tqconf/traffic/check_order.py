@@ -24,7 +24,7 @@ def _steps_between(exchange: Exchange, start: float, end: float) -> int:
     return sum(start + LAG_SECONDS < arrival < end for arrival in exchange.arrivals)
 
 
-def _passed_over(one: Exchange, other: Exchange, profile: Profile) -> str | None:
+def _passed_over(one: Exchange, other: Exchange) -> str | None:
     """Tell how the other request was served in place of this one. A running request need not yield to a waiting one."""
     first = one.arrivals[0]
     are_short = max(len(one.request.prompt), len(other.request.prompt)) <= SHORT_PROMPT
@@ -41,5 +41,5 @@ def check_order(exchanges: list[Exchange], profile: Profile) -> Iterator[Traffic
     if profile.policy and all(one.request.fields.stream for one in exchanges):
         plain = [one for one in exchanges if one.request.fields.has_only("priority") and one.arrivals]
         for one, other in permutations(plain, 2):
-            if _ranks_before(one, other, profile) and (what := _passed_over(one, other, profile)):
+            if _ranks_before(one, other, profile) and (what := _passed_over(one, other)):
                 yield TrafficFinding(Aspect.ORDER, what, one)

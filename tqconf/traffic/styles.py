@@ -214,25 +214,28 @@ def bad_words(request: Request, random: Random, profile: Profile) -> Request:
     return _with(request, bad_words=[profile.text_of(single), profile.text_of(first, second)])
 
 
+def _before_the_dice(request: Request, markup: str, in_place_of: int = 1) -> Request:
+    """Put markup before a prompt's last dice, in place of so many tokens."""
+    start, dice = request.prompt[: -DICE_IN_A_PROMPT - in_place_of], request.prompt[-DICE_IN_A_PROMPT:]
+    return replace(request, prompt=[*start, *encode(markup), *dice])
+
+
 def _after_reasoning(request: Request, profile: Profile) -> Request:
     """With a reasoning parser, vLLM applies even a completion's grammar only after reasoning."""
-    start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
-    return replace(request, prompt=[*start[:-1], *encode(THINK_END), *dice]) if profile.reads_text else request
+    return _before_the_dice(request, THINK_END) if profile.reads_text else request
 
 
 def thinking_budget(request: Request, random: Random, profile: Profile) -> Request:
     """Throw dice in a reasoning that the prompt has begun, until the sampler has to end it."""
     request, left = _throwing(request, random), random.randint(0, 6)
-    start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
-    thinking = replace(request, prompt=[*start[:-1], *encode(THINK), *dice], max_tokens=left + 1)
-    return _with(thinking, thinking_token_budget=len(dice) + left) if profile.reads_text else request
+    thinking = replace(_before_the_dice(request, THINK), max_tokens=left + 1)
+    return _with(thinking, thinking_token_budget=DICE_IN_A_PROMPT + left) if profile.reads_text else request
 
 
 def budget_after_reasoning(request: Request, random: Random, profile: Profile) -> Request:
     """A budget changes nothing once the reasoning has ended."""
     request = _throwing(request, random, thinking_token_budget=2)
-    start, dice = request.prompt[:-DICE_IN_A_PROMPT], request.prompt[-DICE_IN_A_PROMPT:]
-    return replace(request, prompt=[*start, *encode(THINK + THINK_END), *dice]) if profile.reads_text else request
+    return _before_the_dice(request, THINK + THINK_END, in_place_of=0) if profile.reads_text else request
 
 
 def grammar(request: Request, random: Random, profile: Profile) -> Request:
