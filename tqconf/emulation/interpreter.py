@@ -85,8 +85,19 @@ def _probe(x: tl.tensor, narrow: tl.tensor, product: tl.tensor, N: tl.constexpr)
     tl.store(product + at, tl.dot(brain * brain - brain, brain))
 
 
+@triton.jit
+def _probe_programs(x: tl.tensor, sums: tl.tensor, N: tl.constexpr) -> None:
+    """Each program must compute with its own data, also after a call into Triton's library."""
+    total = tl.sum(tl.load(x + tl.program_id(0) * N + tl.arange(0, N)))
+    tl.store(sums + tl.program_id(0), total + total)
+
+
 def _self_check() -> None:
     x = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
+    sums = torch.zeros(2)
+    _probe_programs[(2,)](x, sums, len(x))
+    if not torch.allclose(sums, 2 * x[:2].sum(dim=1), atol=1e-3):
+        raise HarnessError(f"the interpreter of Triton {triton.__version__} mixes up the data of two programs")
     narrow, product = torch.empty_like(x), torch.empty_like(x)
     brain = x.bfloat16()
     _probe[(1,)](x, narrow, product, len(x))

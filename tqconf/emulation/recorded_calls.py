@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 Operation = Callable[..., Any]
@@ -99,6 +100,7 @@ def _recorded(builtin: Operation) -> Operation:
 
 
 def record_calls() -> None:
+    interpreter.TritonSemantic = lambda builder: interpreter_semantic  # Triton 3.6 makes others, which would not record
     for owner, names in [(tl.tensor, _METHODS), (tl, _FUNCTIONS)]:
         for name in names:
             setattr(owner, name, _recorded(getattr(owner, name)))
