@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
-    max_decode_query_len,
 )
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.backends.turboquant_attn import TurboQuantAttentionBackend
 from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
 
-from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
+from reference_kernels.decode import SPLIT_TOKENS, PagedAttention, Requests, workspace_floats
 from reference_kernels.formats import SlotFormat
 from reference_kernels.oracle import Scoring
-from reference_kernels.plan import SHORT_CHUNK, Plan, plan_prefill
-from reference_kernels.prefill import MixedAttention, scratch_floats
+from reference_kernels.plan import Plan, plan_prefill
+from reference_kernels.prefill import MixedAttention, Step, scratch_floats
 from reference_kernels.store import store
 
 logger = init_logger("vllm.tqconf")
@@ -43,11 +43,21 @@ class Metadata:
 
 
 def _plan(common: CommonAttentionMetadata) -> Plan | None:
-    if common.max_query_len <= SHORT_CHUNK:
+    if common.max_query_len == 1:
         return None
     bounds = common.seq_lens_cpu_upper_bound
     max_lengths = [common.max_seq_len] * common.num_reqs if bounds is None else bounds.tolist()
     return plan_prefill(common.query_start_loc_cpu.tolist(), max_lengths)
+
+
+def _keeps_blocks_elsewhere(transfer: Any) -> bool:
+    """Return whether a KV connector can bring in blocks that another server wrote. Offloading to RAM cannot."""
+    if transfer is None or transfer.kv_connector is None:
+        return False
+    options = transfer.kv_connector_extra_config
+    if transfer.kv_connector == "OffloadingConnector":
+        return bool(options.get("spec_name", "CPUOffloadingSpec") != "CPUOffloadingSpec")
+    return bool(transfer.kv_connector != "SimpleCPUOffloadConnector" or options.get("disk_path"))
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -102,13 +112,19 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
         self._format = SlotFormat.of(kv_cache_dtype.removeprefix("turboquant_"), head_size)
+        config = get_current_vllm_config()
+        stock_keys_differ = self._format.fp8_keys and not current_platform.has_device_capability(89)
+        if stock_keys_differ and _keeps_blocks_elsewhere(config.kv_transfer_config):
+            raise NotImplementedError(
+                "below sm_89, vLLM stores the keys of k8v4 in another format than the reference backend, which would "
+                "misread such blocks from this KV connector: choose another preset, or offload only to RAM"
+            )
         scoring = Scoring(scale, logits_soft_cap or None, tuple(alibi_slopes) if alibi_slopes else None)
         self._attention = MixedAttention(PagedAttention(self._format, scoring, torch.empty(0).device))
-        config = get_current_vllm_config()
-        rows = max(config.scheduler_config.max_num_batched_tokens, MAX_SPLITS * max_decode_query_len(config))
-        self._workspace_floats = workspace_floats(rows, num_heads, head_size, 1) + scratch_floats(
-            num_kv_heads, head_size
-        )
+        self._reads_another_layer = kv_sharing_target_layer_name is not None
+        tokens = max(config.scheduler_config.max_num_batched_tokens, SPLIT_TOKENS)
+        self._workspace_floats = workspace_floats(tokens, num_heads, head_size, 1)
+        self._workspace_floats += scratch_floats(num_kv_heads, head_size)
 
     def workspace(self) -> Tensor:
         floats: Tensor = current_workspace_manager().get_simultaneous(((self._workspace_floats,), torch.float32))[0]
@@ -135,8 +151,9 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         if batch is None or batch.num_actual_tokens == 0:
             return output.zero_()
         requests = Requests(batch.query_start_loc, batch.seq_lens, batch.block_table, batch.max_query_len)
-        queries = query[: batch.num_actual_tokens]
-        self._attention(queries, self._pages(kv_cache), requests, batch.prefill, workspace, output)
+        count = batch.num_actual_tokens
+        step = Step(query[:count]) if self._reads_another_layer else Step(query[:count], key[:count], value[:count])
+        self._attention(step, self._pages(kv_cache), requests, batch.prefill, workspace, output)
         return output
 
     def _pages(self, kv_cache: Tensor) -> Tensor:

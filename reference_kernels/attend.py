@@ -1,202 +1,114 @@
-"""The kernels of an attention call: prepare the queries, attend to each split of the context, merge the splits."""
-
-import math
+"""Attention from the packed cache for few query rows, as in a decode. Codes go from registers to the tensor cores."""
 
 import triton
 import triton.language as tl
 
-from reference_kernels import unpack
-from reference_kernels.rotate import hadamard
+from reference_kernels import paging, rows, unpack
+from reference_kernels.rows import NO_SCORE
+from reference_kernels.words import E4M3_UNIT
 
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two of them is not NaN
-LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2
-RUN = tl.constexpr(16)  # tokens that always share a page
-
-
-@triton.jit
-def prepare_kernel(
-    queries: tl.tensor,  # [tokens, heads, D]
-    directions: tl.tensor,  # float16 [tokens, heads, WIDTH]
-    sizes: tl.tensor,  # [tokens, heads]
-    strides: tl.tuple,
-    scale: float,
-    D: tl.constexpr,
-    ROTATE: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """bfloat16 and rotated queries can lie outside float16's range, so each is split into a direction and a size."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    column = unpack.key_columns(KEY_BITS, WIDTH)[None, :]
-    query = tl.load(queries + token * strides[0] + head * strides[1] + column, mask=column < D, other=0).to(tl.float32)
-    if ROTATE:  # the order of the columns only permutes the bits of their indices, which the transform commutes with
-        query = hadamard(query)
-    size = tl.maximum(tl.max(tl.abs(query)), 1e-30)
-    row = token * tl.num_programs(1) + head
-    tl.store(directions + row * WIDTH + tl.arange(0, WIDTH)[None, :], query / size)
-    tl.store(sizes + row, size * scale * LOG2_E)
+SLACK = tl.constexpr(8.0)  # a weight may grow to 2^8 before the running maximum has to follow
 
 
 @triton.jit
-def slot_offsets(
-    pages: tl.tensor, start: int, end: int, page_stride: int, TOKEN: tl.constexpr, PAGE: tl.constexpr, N: tl.constexpr
-) -> tl.tensor:
-    """The offsets of N tokens. Runs beyond the end repeat the last one, so that codes need no mask."""
-    run = tl.minimum(tl.arange(0, N // RUN) + start // RUN, (end - 1) // RUN)
-    page = tl.load(pages + run // (PAGE // RUN)).to(tl.int64)
-    first = page * page_stride + run % (PAGE // RUN) * (RUN * TOKEN)
-    return tl.reshape(first[:, None] + tl.arange(0, RUN)[None, :] * TOKEN, (N,))
-
-
-@triton.jit
-def _key_scores(key: tl.tensor, norm: tl.tensor, query: tl.tensor, BITS: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+def _key_scores(key: tl.tensor, norm: tl.tensor, query: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     """[tokens, rows]: the dot products of keys and query directions."""
-    WIDTH: tl.constexpr = query.shape[0]
-    if BITS == 8:
-        return tl.dot(key, query) * unpack.E4M3_UNIT
+    QUARTER: tl.constexpr = LAYER.width // 4
+    if LAYER.key_bits == 8:
+        return tl.dot(key, query) * E4M3_UNIT
     # Norm correction. A thread adds four squares from one word, which float16 can take, and a tensor core the rest.
-    left, right = tl.split(tl.permute(tl.reshape(key, (key.shape[0], 2, 2, WIDTH // 4)), (0, 3, 1, 2)))
+    left, right = tl.split(tl.permute(tl.reshape(key, (key.shape[0], 2, 2, QUARTER)), (0, 3, 1, 2)))
     a, b = tl.split(left)
     c, d = tl.split(right)
-    ones = tl.broadcast_to((tl.arange(0, WIDTH // 4) < D // 4).to(tl.float16)[:, None], (WIDTH // 4, query.shape[1]))
-    squares = tl.dot(a * a + b * b + c * c + d * d, ones)
+    ones = (tl.arange(0, QUARTER) < LAYER.head_size // 4).to(tl.float16)
+    squares = tl.dot(a * a + b * b + c * c + d * d, tl.broadcast_to(ones[:, None], (QUARTER, query.shape[1])))
     return tl.dot(key, query) * tl.rsqrt(squares) * norm[:, None]
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
+def _exponent(x: tl.tensor) -> tl.tensor:
+    """The base-2 logarithm of a positive number, rounded up, and far cheaper than `tl.log2`."""
+    return (x.to(tl.int32, bitcast=True) >> 23).to(tl.float32) - 126
+
+
+@triton.jit(do_not_specialize=["table_stride", "tokens"])
 def attend_kernel(
     directions: tl.tensor,
     sizes: tl.tensor,
-    cache: tl.tensor,  # as uint16, which is also the unit of its strides and of the fields' places
+    cache: tl.tensor,
     block_table: tl.tensor,
     query_starts: tl.tensor,
     lengths: tl.tensor,
     slopes: tl.tensor | None,
-    partials: tl.tensor,  # [tokens, heads, splits, D]
-    log_sums: tl.tensor,  # [tokens, heads, splits]
+    partials: tl.tensor,
+    log_sums: tl.tensor,
     page_stride: int,
     table_stride: int,
-    TOKEN_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAGE: tl.constexpr,
-    D: tl.constexpr,
-    LEVELS: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-    VALUE_BITS: tl.constexpr,
-    NORM_AT: tl.constexpr,
-    VALUES_AT: tl.constexpr,
-    STEP_AT: tl.constexpr,
+    tokens: int,
+    LAYER: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    """One program takes ROWS (token, query head) pairs that share a KV head through one split of the context.
+    """One program takes ROWS rows through one split of the context.
 
     Both products are transposed, because the right operand is the one of which a tensor core takes just 8 columns.
     """
-    kv_head, first_pair = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
-    split, splits, request = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
-    first = tl.load(query_starts + request)
-    count = (tl.load(query_starts + request + 1) - first).to(tl.int32)
-    cached = tl.load(lengths + request).to(tl.int32) - count
-    if first_pair >= count * GROUP:
+    WIDTH: tl.constexpr = LAYER.width
+    request = tl.program_id(2)
+    block = rows.locate(query_starts, lengths, request, tokens, LAYER, ROWS)
+    begin, end = rows.own_split(0, block.length, TILE)
+    if begin >= end:
+        rows.store_empty_split(log_sums, block, LAYER)
         return
 
-    pair, column = first_pair + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
-    row = (first + token).to(tl.int64) * (KV_HEADS * GROUP) + head
-    query = tl.trans(tl.load(directions + row[:, None] * WIDTH + column, mask=(token < count)[:, None], other=0))
-    size = tl.load(sizes + row, mask=token < count, other=0)
+    # Loads run ahead of their use: the keys by one tile, and the pages by two.
+    blocks, cache = block_table + request.to(tl.int64) * table_stride, cache + block.kv_head * LAYER.head_stride
+    pages = paging.load_pages(blocks, begin, end, LAYER, TILE)
+    next_pages = paging.load_pages(blocks, begin + TILE, end, LAYER, TILE)
+    first_at = tl.ravel(paging.slots(cache, pages, begin, page_stride, LAYER))
+    paging.prefetch(first_at, LAYER)
+    paging.prefetch(paging.slots(cache, next_pages, begin + TILE, page_stride, LAYER), LAYER)
+    query, size = rows.load_queries(directions, sizes, block, LAYER)
+    query = tl.trans(query)
+    key_words = unpack.load_words(first_at, LAYER.key_bits, LAYER)
 
-    length = cached + tl.minimum(tl.cdiv(first_pair + ROWS, GROUP), count)  # as the last row sees it
-    span = tl.cdiv(tl.cdiv(length, splits), TILE) * TILE
-    end = tl.minimum((split + 1) * span, length)
-    pages = block_table + request.to(tl.int64) * table_stride
-    cache += kv_head * HEAD_STRIDE
-    TOP: tl.constexpr = 2**VALUE_BITS - 1
-
+    TOP: tl.constexpr = 2**LAYER.value_bits - 1
     best = tl.full((ROWS,), NO_SCORE, tl.float32)
     output = tl.zeros((WIDTH, ROWS), tl.float32)
     total = tl.zeros((TILE, ROWS), tl.float32)  # these two are summed over the tile only at the end
     common = tl.zeros((TILE, ROWS), tl.float32)
-    for start in range(split * span, end, TILE):
-        # The order of the loads is tuned: see docs/backend.md.
-        at = cache + slot_offsets(pages, start, end, page_stride, TOKEN_STRIDE, PAGE, TILE)
+    for start in range(begin, end, TILE):
+        at = tl.ravel(paging.slots(cache, pages, start, page_stride, LAYER))
+        pages, next_pages = next_pages, paging.load_pages(blocks, start + 2 * TILE, end, LAYER, TILE)
         index = start + tl.arange(0, TILE)
-        live = index < end
-        norm = unpack.scalars(at + NORM_AT, live)
-        step, minimum = unpack.scalars(at + STEP_AT, live), unpack.scalars(at + STEP_AT + 1, live)
-        key = unpack.keys(at, LEVELS, KEY_BITS, D, WIDTH)
-        codes = unpack.values(at + VALUES_AT, VALUE_BITS, D, WIDTH)
-        scores = _key_scores(key, norm, query, KEY_BITS, D) * size[None, :]
-        unpack.prefetch(
-            cache + slot_offsets(pages, start + TILE, end, page_stride, TOKEN_STRIDE, PAGE, TILE), STEP_AT + 1
-        )
+        norm = paging.load_scalars(at + LAYER.norm_at, index < end)
+        step = paging.load_scalars(at + LAYER.step_at, index < end)
+        minimum = paging.load_scalars(at + LAYER.minimum_at, index < end)
+        scores = _key_scores(unpack.keys(key_words, LAYER), norm, query, LAYER) * size[None, :]
 
-        age = (cached + token)[None, :] - index[:, None]
-        visible = index[:, None] <= (cached + token)[None, :]
-        if SOFT_CAP is not None:
-            scores = (2 * tl.sigmoid(scores * (2 / LOG2_E / SOFT_CAP)) - 1) * (LOG2_E * SOFT_CAP)
-        if slopes is not None:
-            scores -= tl.load(slopes + head)[None, :] * LOG2_E * age
-        if WINDOW is not None:
-            visible &= age < WINDOW
-        scores = tl.where(visible, scores, -float("inf"))
+        value_words = unpack.load_words(at + LAYER.values_at, LAYER.value_bits, LAYER)
+        next_at = tl.ravel(paging.slots(cache, pages, start + TILE, page_stride, LAYER))
+        key_words = unpack.load_words(next_at, LAYER.key_bits, LAYER)
+        paging.prefetch(paging.slots(cache, next_pages, start + 2 * TILE, page_stride, LAYER), LAYER)
+        scores = rows.adjust(scores, block.position[None, :], block.head[None, :], index[:, None], True, slopes, LAYER)
 
         # The step goes into the weight, so that codes need no scaling, and into the running maximum, so that the
-        # largest such weight is 1 and float16 holds them well.
-        new_best = tl.maximum(best, tl.max(scores + tl.log2(step + 2**-24)[:, None], axis=0))
-        weights, decay = tl.exp2(scores - new_best[None, :]), tl.exp2(best - new_best)[None, :]
-        best = new_best
+        # largest such weight is near 1 and float16 holds them well.
+        stepped = scores + _exponent(step + 2**-24)[:, None]
+        if tl.max(stepped - best[None, :]) > SLACK:
+            new_best = tl.maximum(best, tl.max(stepped, axis=0))
+            decay = tl.exp2(best - new_best)[None, :]
+            best, total, common, output = new_best, total * decay, common * decay, output * decay
+        weights = tl.exp2(scores - best[None, :])
         rounded = (weights * step[:, None]).to(tl.float16)
-        total = total * decay + weights
+        total += weights
 
         # What all elements share. A value is `base`, the point of its range nearest to zero, plus some steps. Only
         # the steps get the rounded weight, so the error is never larger than that of rounding the value itself.
         base = tl.minimum(tl.maximum(minimum, 0), minimum + TOP * step)
         steps_to_middle = TOP / 2 - (base - minimum) / tl.maximum(step, 2**-24)
-        common = common * decay + weights * base[:, None] + rounded.to(tl.float32) * steps_to_middle[:, None]
-        output = tl.dot(codes, rounded, output * decay)
+        common += weights * base[:, None] + rounded.to(tl.float32) * steps_to_middle[:, None]
+        output = tl.dot(unpack.values(value_words, LAYER), rounded, output)
 
-    weight = tl.maximum(tl.sum(total, axis=0), 1e-30)
-    partial = row * splits + split
-    tl.store(log_sums + partial, best + tl.log2(weight), mask=token < count)
-    if split * span < end:
-        output = (output * unpack.CODE_UNIT + tl.sum(common, axis=0)[None, :]) * (1 / weight)[None, :]
-        inside = (token < count)[:, None] & (column < D)
-        tl.store(partials + partial[:, None] * D + column, unpack.sort_values(output), mask=inside)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_kernel(
-    partials: tl.tensor,
-    log_sums: tl.tensor,
-    sinks: tl.tensor | None,
-    live_tokens: tl.tensor,
-    out: tl.tensor,
-    strides: tl.tuple,
-    splits: int,
-    D: tl.constexpr,
-    DEPTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Weigh the splits of one token and head by their log-sum-exps. A split that saw nothing has written no output."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    if token >= tl.load(live_tokens):
-        return
-    split, column = tl.arange(0, DEPTH), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    partial = (token * tl.num_programs(1) + head) * splits + split
-    logs = tl.load(log_sums + partial, mask=split < splits, other=NO_SCORE)
-    written = (logs > NO_SCORE)[:, None] & (column < D)[None, :]
-    outputs = tl.load(partials + partial[:, None] * D + column[None, :], mask=written, other=0)
-    best = tl.max(logs, axis=0)
-    weights = tl.exp2(logs - best)
-    total = tl.sum(weights, axis=0)
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + head) * LOG2_E - best)
-    merged = tl.sum(outputs * weights[:, None], axis=0) / total
-    tl.store(out + token * strides[0] + head * strides[1] + column, merged, mask=column < D)
+    output = output * unpack.CODE_UNIT + tl.sum(common, axis=0)[None, :]
+    rows.store_split(partials, log_sums, block, best, tl.sum(total, axis=0), tl.trans(output), LAYER)

@@ -5,22 +5,39 @@ device, so a captured launch stays right when lengths and block tables change.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from reference_kernels.attend import RUN, attend_kernel, merge_kernel, prepare_kernel
+from reference_kernels import tiles, unpack
+from reference_kernels.attend import attend_kernel
+from reference_kernels.constants import Constants
+from reference_kernels.flash import verify_kernel
 from reference_kernels.formats import SlotFormat
 from reference_kernels.oracle import Scoring
+from reference_kernels.paging import RUN
 from reference_kernels.rotate import MIN_WIDTH, for_kernel
+from reference_kernels.rows import merge_kernel, prepare_kernel
 from reference_kernels.tables import level_bytes
 
 # A warp that keeps this many outputs, and unpacks this many codes at a time, just fits its 255 registers.
 WARP_OUTPUTS, WARP_CODES = 2048, 4096
 RESIDENT_WARPS = 8  # of that size, in one multiprocessor of any target card
+FLASH_WIDTH = 256  # the outputs of a wider head would not fit in the registers of flash attention
 MAX_SPLITS = 256
+SPLIT_TOKENS = 2048  # new tokens times splits. A workspace for so many lets a step or a short chunk fill any GPU.
 MERGED_FLOATS = 8192  # by one program
+
+
+class Tiling(NamedTuple):
+    """What one program takes at a time."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -33,13 +50,21 @@ class Requests:
     max_query_len: int  # an upper bound; it only sizes the grid
 
 
+@dataclass(frozen=True)
+class Splits:
+    """Room for attention over each split of the context, as `rows.merge_kernel` reads it."""
+
+    partials: Tensor  # [splits, rows, width]
+    log_sums: Tensor  # [splits, rows]
+
+
 def padded_width(head_size: int) -> int:
     """Return the number of columns in which the kernels hold a head."""
     return int(max(triton.next_power_of_2(head_size), MIN_WIDTH))
 
 
 def workspace_floats(tokens: int, heads: int, head_size: int, splits: int) -> int:
-    return tokens * heads * splits * (head_size + 1)
+    return tokens * heads * splits * (padded_width(head_size) + 1)
 
 
 class PagedAttention:
@@ -54,96 +79,133 @@ class PagedAttention:
             torch.tensor(per_head, dtype=torch.float32, device=device) if per_head else None
             for per_head in (scoring.alibi_slopes, scoring.sinks)
         )
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 128
-        self.card_warps = processors * RESIDENT_WARPS
+        on_gpu, interpreted = device.type == "cuda", triton.knobs.runtime.interpret
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 128
+        arch = None if interpreted else triton.runtime.driver.active.get_current_target().arch
+        self.overlap = arch is not None and arch >= 90
+        self.on_hopper = arch in (90, None)  # the interpreter is fastest with Hopper's large tiles
 
     def __call__(self, queries: Tensor, cache: Tensor, requests: Requests, workspace: Tensor, out: Tensor) -> None:
         """Fill `out`, shaped like `queries`. The context is split until the card or the float32 workspace is full."""
-        fmt, width, halves = self.fmt, self.width, cache.view(torch.uint16)
-        tokens, heads, _ = queries.shape
-        _, page_size, kv_heads, _ = cache.shape
-        if page_size % RUN.value:
-            raise ValueError(f"page size {page_size} is not a multiple of {RUN.value}")
-        room = len(workspace) // workspace_floats(tokens, heads, fmt.head_size, 1)
-        if room == 0:
-            raise ValueError(f"the workspace is too small for {tokens} query tokens")
+        layer = self.constants(queries, cache)
+        rows = requests.max_query_len * layer.group  # of each request and KV head
+        if self._suits_flash(rows):
+            kernel, tiling = verify_kernel, self._verify_tiling(rows)
+            key_order, value_order = tiles.key_order, tiles.value_order
+        else:
+            kernel, tiling = attend_kernel, self._decode_tiling(rows)
+            key_order, value_order = unpack.key_order, unpack.value_order
+        programs = triton.cdiv(rows, tiling.rows) * layer.kv_heads  # for each request and split
+        wanted = self.processors * RESIDENT_WARPS // (programs * tiling.warps * len(requests.lengths))
+        splits = self.splits(queries, workspace, wanted)
 
-        group = heads // kv_heads
-        pairs = requests.max_query_len * group
-        rows = min(max(triton.next_power_of_2(pairs), 8), 32, 4 * WARP_OUTPUTS // width)
-        warps = max(rows * width // WARP_OUTPUTS, 1)
-        programs = triton.cdiv(pairs, rows) * kv_heads  # for each request and split
-        wanted = self.card_warps // (programs * warps * len(requests.lengths))
-        splits = min(max(wanted, 1), self.max_splits, room)
-        log_sums = workspace[tokens * heads * splits * fmt.head_size :]
-
-        attend_kernel[(programs, splits, len(requests.lengths))](
-            *self.prepare(queries),
-            halves,
+        kernel[(programs, len(splits.partials), len(requests.lengths))](
+            *self.prepare(queries, layer, key_order),
+            cache.view(torch.uint16),
             requests.block_table,
             requests.query_starts,
             requests.lengths,
             self.slopes,
-            workspace,
-            log_sums,
-            halves.stride(0),
+            splits.partials,
+            splits.log_sums,
+            cache.stride(0) // 2,
             requests.block_table.stride(0),
-            **self.layout_arguments(halves),
-            SOFT_CAP=self.scoring.soft_cap,
-            WINDOW=self.scoring.window,
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            ROWS=rows,
-            TILE=warps * max(WARP_CODES // width, RUN.value),
-            num_warps=warps,
-            num_stages=1,
+            len(queries),
+            LAYER=layer,
+            ROWS=tiling.rows,
+            TILE=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            launch_pdl=layer.overlap,
         )
-        depth = triton.next_power_of_2(splits)
-        columns = min(MERGED_FLOATS // depth, width)
-        merge_kernel[(tokens, heads, triton.cdiv(fmt.head_size, columns))](
-            workspace,
-            log_sums,
+        self.merge(splits, requests, range(len(queries)), layer, value_order, out)
+
+    def _suits_flash(self, rows: int) -> bool:
+        """Flash attention takes 64 rows at a time. Only Hopper has tensor cores to spare for half of them in vain."""
+        padding = -rows % 64
+        return self.width <= FLASH_WIDTH and (rows > 16 if self.on_hopper else padding < 32)
+
+    def _decode_tiling(self, rows: int) -> Tiling:
+        rows = min(max(triton.next_power_of_2(rows), 8), 32, 4 * WARP_OUTPUTS // self.width)
+        warps = max(rows * self.width // WARP_OUTPUTS, 1)
+        return Tiling(rows, warps * max(WARP_CODES // self.width, RUN.value), warps)
+
+    def _verify_tiling(self, rows: int) -> Tiling:
+        if not self.on_hopper:
+            return Tiling(64, 32, 4)  # two programs fit in 99 KB of shared memory
+        return Tiling(64, 64, 4) if rows <= 64 else Tiling(128, 64, 8)
+
+    def constants(self, queries: Tensor, cache: Tensor) -> Constants:
+        fmt, (_, page_size, kv_heads, _) = self.fmt, cache.shape
+        if page_size % RUN.value:
+            raise ValueError(f"page size {page_size} is not a multiple of {RUN.value}")
+        return Constants(
+            head_size=fmt.head_size,
+            width=self.width,
+            kv_heads=kv_heads,
+            group=queries.shape[1] // kv_heads,
+            soft_cap=self.scoring.soft_cap,
+            window=self.scoring.window,
+            key_bits=fmt.key_bits,
+            value_bits=fmt.value_bits,
+            levels=self.levels,
+            page_size=page_size,
+            token_stride=cache.stride(1) // 2,
+            head_stride=cache.stride(2) // 2,
+            norm_at=fmt.norm_at // 2,
+            values_at=fmt.values_at // 2,
+            step_at=fmt.step_at // 2,
+            minimum_at=fmt.minimum_at // 2,
+            overlap=self.overlap,
+        )
+
+    def splits(self, queries: Tensor, workspace: Tensor, wanted: int) -> Splits:
+        """Lay out as many of the wanted splits as the workspace has room for, and at least one."""
+        tokens, heads, head_size = queries.shape
+        room = len(workspace) // workspace_floats(tokens, heads, head_size, 1)
+        if room == 0:
+            raise ValueError(f"the workspace is too small for {tokens} query tokens")
+        count = min(max(wanted, 1), self.max_splits, room)
+        floats = count * tokens * heads * self.width
+        return Splits(workspace[:floats].view(count, -1, self.width), workspace[floats:])
+
+    def prepare(self, queries: Tensor, layer: Constants, key_order: triton.JITFunction) -> tuple[Tensor, Tensor]:
+        """Return the queries' directions, rotated and ordered like the keys, and their sizes times the scale."""
+        queries, rotate = for_kernel(queries, self.fmt)
+        tokens, heads, _ = queries.shape
+        directions = queries.new_empty((tokens * heads, self.width), dtype=torch.float16)
+        sizes = queries.new_empty(tokens * heads, dtype=torch.float32)
+        prepare_kernel[(tokens, heads)](
+            queries, directions, sizes, queries.stride()[:2], self.scoring.scale, rotate, key_order, layer, num_warps=1
+        )
+        return directions, sizes
+
+    def merge(
+        self,
+        splits: Splits,
+        requests: Requests,
+        tokens: range,
+        layer: Constants,
+        value_order: triton.JITFunction | None,
+        out: Tensor,
+    ) -> None:
+        """Fill these tokens of `out`. They are the last of those that `splits` has room for."""
+        depth = triton.next_power_of_2(len(splits.partials))
+        columns = min(MERGED_FLOATS // depth, self.width)
+        merge_kernel[(len(tokens), layer.kv_heads * layer.group, self.width // columns)](
+            splits.partials,
+            splits.log_sums,
             self.sinks,
             requests.query_starts[-1:],
             out,
             out.stride()[:2],
-            splits,
-            D=fmt.head_size,
+            tokens.start,
+            tokens.stop,
+            len(splits.partials),
+            VALUE_ORDER=value_order,
+            LAYER=layer,
             DEPTH=depth,
             COLUMNS=columns,
+            num_warps=4 if depth > 8 else 1,
+            launch_pdl=layer.overlap,
         )
-
-    def layout_arguments(self, halves: Tensor) -> dict[str, object]:
-        """Return what a kernel needs in order to unpack this cache, which it reads in 16-bit halves."""
-        return {
-            "TOKEN_STRIDE": halves.stride(1),
-            "HEAD_STRIDE": halves.stride(2),
-            "PAGE": halves.shape[1],
-            "D": self.fmt.head_size,
-            "WIDTH": self.width,
-            "LEVELS": self.levels,
-            "KEY_BITS": self.fmt.key_bits,
-            "VALUE_BITS": self.fmt.value_bits,
-            "NORM_AT": self.fmt.norm_at // 2,
-            "VALUES_AT": self.fmt.values_at // 2,
-            "STEP_AT": self.fmt.step_at // 2,
-        }
-
-    def prepare(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the queries' directions, rotated like the keys, and their sizes, which include the scale."""
-        queries, rotate = for_kernel(queries, self.fmt)
-        directions = queries.new_empty((*queries.shape[:2], self.width), dtype=torch.float16)
-        sizes = queries.new_empty(queries.shape[:2], dtype=torch.float32)
-        prepare_kernel[tuple(sizes.shape)](
-            queries,
-            directions,
-            sizes,
-            queries.stride()[:2],
-            self.scoring.scale,
-            D=self.fmt.head_size,
-            ROTATE=rotate,
-            KEY_BITS=self.fmt.key_bits,
-            WIDTH=self.width,
-            num_warps=1,
-        )
-        return directions, sizes

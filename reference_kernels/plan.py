@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-SHORT_CHUNK = 128  # new tokens. A request with no more has too few rows to fill a GPU, unless its context is split.
+SHORT_CHUNK = 128  # new tokens. For no more than these, it does not pay to unpack the context beforehand.
 SEGMENT = 16384  # tokens that are unpacked at a time
 PADDING = 128  # a segment is a multiple of this, and this is a multiple of the keys in any tile
 
@@ -35,6 +35,11 @@ class Plan:
         return max(len(one.requests) * one.span for one in self.passes)
 
 
+def _is_prompt(new_tokens: int, max_length: int) -> bool:
+    """A first chunk is a prompt even if it is short, because prompts attend to exact keys and values."""
+    return new_tokens > SHORT_CHUNK or 1 < new_tokens == max_length
+
+
 def _groups(spans: Sequence[int], first: int, segment: int) -> Iterator[range]:
     """Group the requests from `first` on, so that a group is one request or fits a segment at its longest span."""
     longest = 0
@@ -55,7 +60,7 @@ def plan_prefill(query_starts: Sequence[int], max_lengths: Sequence[int], segmen
     if segment <= 0 or segment % PADDING:
         raise ValueError(f"a segment of {segment} tokens is not a positive multiple of {PADDING}")
     counts = [end - start for start, end in pairwise(query_starts)]
-    decodes = next((request for request, count in enumerate(counts) if count > SHORT_CHUNK), None)
+    decodes = next((request for request, count in enumerate(counts) if _is_prompt(count, max_lengths[request])), None)
     if decodes is None:
         return None
 

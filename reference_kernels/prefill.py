@@ -4,30 +4,39 @@ A prompt has so many query rows that it pays to unpack its context once for all 
 time, so the memory does not grow with the context.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import triton
 from torch import Tensor
 
-from reference_kernels.decode import PagedAttention, Requests, padded_width, workspace_floats
-from reference_kernels.flash import flash_kernel, unpack_kernel
+from reference_kernels import tiles
+from reference_kernels.constants import Constants
+from reference_kernels.decode import PagedAttention, Requests, Tiling, padded_width
+from reference_kernels.flash import prompt_kernel, unpack_kernel
 from reference_kernels.plan import PADDING, SEGMENT, Pass, Plan
+from reference_kernels.rotate import for_kernel
 
 UNPACKED_CODES = 4096  # of keys, by one program
+WAVES = 3  # a short chunk's context is split until each multiprocessor has this many programs, so that few stand idle
+SHORTEST_SPLIT = 1024  # tokens
 
-
-class Tiling(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-# By the head's padded width. Hopper has 227 KB of shared memory, and the other targets have 99. The outputs of a
-# wider head would not fit in the registers, so its prompts stay with the decode kernels.
+# By the head's padded width. Hopper has 227 KB of shared memory, and the other targets have 99. The prompts of a wider
+# head stay with the decode kernels.
 HOPPER_TILINGS = {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 64, 8, 2)}
 SMALL_TILINGS = {64: Tiling(128, 64, 8, 2), 128: Tiling(128, 64, 8, 2), 256: Tiling(64, 32, 4, 2)}
+
+
+@dataclass(frozen=True)
+class Step:
+    """The new tokens of a batch, each [tokens, heads, head_size].
+
+    Prompts attend to these keys and values, which have lost nothing yet. Without them, they read the cache alone.
+    """
+
+    queries: Tensor
+    keys: Tensor | None = None
+    values: Tensor | None = None
 
 
 def scratch_floats(kv_heads: int, head_size: int, segment: int = SEGMENT) -> int:
@@ -40,88 +49,98 @@ class MixedAttention:
 
     def __init__(self, paged: PagedAttention) -> None:
         self.paged = paged
-        on_hopper = triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
-        self.tiling = (HOPPER_TILINGS if on_hopper else SMALL_TILINGS).get(paged.width)
+        self.tiling = (HOPPER_TILINGS if paged.on_hopper else SMALL_TILINGS).get(paged.width)
 
     def __call__(
-        self, queries: Tensor, cache: Tensor, requests: Requests, plan: Plan | None, workspace: Tensor, out: Tensor
+        self, step: Step, cache: Tensor, requests: Requests, plan: Plan | None, workspace: Tensor, out: Tensor
     ) -> None:
-        """Fill `out`, shaped like `queries`. With no plan, the decode kernels take the whole batch.
+        """Fill `out`, shaped like the queries. With no plan, the decode kernels take the whole batch.
 
-        A plan needs a workspace of `workspace_floats` for one split, plus `scratch_floats`.
+        A plan needs a workspace of `scratch_floats`, plus `workspace_floats` for at least one split.
         """
         if plan is None or self.tiling is None:
-            self.paged(queries, cache, requests, workspace, out)
+            self.paged(step.queries, cache, requests, workspace, out)
             return
         if plan.decode_tokens:
             count = plan.decodes
             decodes = Requests(
                 requests.query_starts[: count + 1], requests.lengths[:count], requests.block_table, plan.max_decode_len
             )
-            self.paged(queries[: plan.decode_tokens], cache, decodes, workspace, out)
-        self._prefill(queries, cache, requests, plan, workspace, out, self.tiling)
+            self.paged(step.queries[: plan.decode_tokens], cache, decodes, workspace, out)
+        self._prefill(step, cache, requests, plan, workspace, out, self.tiling)
 
     def _prefill(
-        self,
-        queries: Tensor,
-        cache: Tensor,
-        requests: Requests,
-        plan: Plan,
-        workspace: Tensor,
-        out: Tensor,
-        tiling: Tiling,
+        self, step: Step, cache: Tensor, requests: Requests, plan: Plan, workspace: Tensor, out: Tensor, tiling: Tiling
     ) -> None:
-        tokens, heads, head_size = queries.shape
-        kv_heads = cache.shape[2]
-        unpacked = scratch_floats(kv_heads, head_size, plan.unpacked_tokens)
-        if len(workspace) < unpacked + workspace_floats(tokens, heads, head_size, 1):
-            raise ValueError(f"the workspace is too small for a prefill of {tokens} query tokens")
-        scratch, partials = workspace[:unpacked].view(torch.float16), workspace[unpacked:]
-        log_sums = partials[tokens * heads * head_size :]
-        directions, sizes = self.paged.prepare(queries)
-        group = heads // kv_heads
+        paged, queries = self.paged, step.queries
+        layer = paged.constants(queries, cache)
+
+        def programs(one: Pass) -> int:
+            return int(triton.cdiv(one.max_query_len * layer.group, tiling.rows) * layer.kv_heads)
+
+        longest = max(plan.passes, key=lambda one: one.span)
+        wanted = WAVES * paged.processors // (programs(longest) * len(longest.requests))
+        unpacked = scratch_floats(layer.kv_heads, layer.head_size, plan.unpacked_tokens)
+        splits = paged.splits(queries, workspace[unpacked:], min(wanted, longest.span // SHORTEST_SPLIT))
+        needs_merge = len(splits.partials) > 1 or paged.sinks is not None
+        scratch = workspace[:unpacked].view(torch.float16)
+        directions, sizes = paged.prepare(queries, layer, tiles.key_order)
+        keys, rotate = (None, False) if step.keys is None else for_kernel(step.keys, paged.fmt)
+
         for one in plan.passes:
-            self._unpack(cache, requests, one, scratch)
-            flash_kernel[(triton.cdiv(one.max_query_len * group, tiling.rows), kv_heads, len(one.requests))](
+            _unpack(cache, requests, one, keys, step.values, scratch, layer, rotate=rotate)
+            prompt_kernel[(programs(one), len(splits.partials), len(one.requests))](
                 directions,
                 sizes,
                 scratch,
                 requests.query_starts,
                 requests.lengths,
-                self.paged.slopes,
-                self.paged.sinks,
-                partials,
-                log_sums,
-                out,
+                paged.slopes,
+                splits.partials,
+                splits.log_sums,
+                None if needs_merge else out,
                 out.stride()[:2],
+                len(queries),
                 one.requests.start,
                 one.start,
                 one.span,
-                SOFT_CAP=self.paged.scoring.soft_cap,
-                WINDOW=self.paged.scoring.window,
-                GROUP=group,
-                D=head_size,
+                LAYER=layer,
                 ROWS=tiling.rows,
                 TILE=tiling.keys,
-                WIDTH=self.paged.width,
                 num_warps=tiling.warps,
                 num_stages=tiling.stages,
             )
+        if needs_merge:
+            paged.merge(splits, requests, range(plan.decode_tokens, len(queries)), layer, None, out)
 
-    def _unpack(self, cache: Tensor, requests: Requests, one: Pass, scratch: Tensor) -> None:
-        halves = cache.view(torch.uint16)
-        kv_heads = cache.shape[2]
-        tile = UNPACKED_CODES // self.paged.width
-        unpack_kernel[(one.span // tile, kv_heads, len(one.requests))](
-            halves,
-            requests.block_table,
-            requests.lengths,
-            scratch,
-            halves.stride(0),
-            requests.block_table.stride(0),
-            one.requests.start,
-            one.start,
-            **self.paged.layout_arguments(halves),
-            PADDING=PADDING,
-            TILE=tile,
-        )
+
+def _unpack(
+    cache: Tensor,
+    requests: Requests,
+    one: Pass,
+    keys: Tensor | None,
+    values: Tensor | None,
+    scratch: Tensor,
+    layer: Constants,
+    *,
+    rotate: bool,
+) -> None:
+    tile = UNPACKED_CODES // layer.width
+    unpack_kernel[(one.span // tile, layer.kv_heads, len(one.requests))](
+        cache.view(torch.uint16),
+        requests.block_table,
+        requests.query_starts,
+        requests.lengths,
+        keys,
+        values,
+        scratch,
+        *(None if new is None else new.stride()[:2] for new in (keys, values)),
+        cache.stride(0) // 2,
+        requests.block_table.stride(0),
+        one.requests.start,
+        one.start,
+        ROTATE=rotate,
+        LAYER=layer,
+        PADDING=PADDING,
+        TILE=tile,
+    )

@@ -17,13 +17,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from reference_kernels import oracle
-from reference_kernels.decode import MAX_SPLITS, PagedAttention, Requests, workspace_floats
+from reference_kernels.decode import SPLIT_TOKENS, PagedAttention, Requests, workspace_floats
 from reference_kernels.formats import PRESETS
 from reference_kernels.plan import plan_prefill
-from reference_kernels.prefill import MixedAttention, scratch_floats
+from reference_kernels.prefill import MixedAttention, Step, scratch_floats
 from reference_kernels.store import store
 from tqconf.attention.checks.output import deviation, expect
 from tqconf.attention.checks.slots import assert_stored
@@ -34,8 +35,8 @@ from tqconf.spec.attention import Layer
 from tqconf.spec.target import Target
 from tqconf.subjects import load_subject
 
-GPU, ROUNDS, DRAFTS = torch.device("cuda"), 25, 3
-BF16, OURS, VERIFY, VLLM = "bf16", "reference", f"reference, K={DRAFTS}", "vLLM"
+GPU, ROUNDS, DRAFTS = torch.device("cuda"), 25, (0, 3, 7, 15)
+BF16, OURS, VLLM = "bf16", "reference", "vLLM"
 
 
 class Shape(NamedTuple):
@@ -56,8 +57,12 @@ LONG = [
     Shape(16, 8192, 32, 8, 128),
 ]
 SHORT = [Shape(1, 512, 24, 4, 256), Shape(16, 512, 32, 8, 128)]
-CHUNK, PREFILL_ROUNDS = 8192, 7
-PREFILLS = [Shape(1, length, 24, 4, 256) for length in (8192, 32768, 98304)]  # the length includes the chunk
+PREFILL_ROUNDS = 7
+PREFILLS = [(8192, 8192), (8192, 32768), (8192, 98304), (512, 102400), (256, 102400)]  # a chunk, and where it ends
+
+
+def step_name(kernels: str, drafts: int) -> str:
+    return f"{kernels}, {drafts} drafts" if drafts else kernels
 
 
 def interleaved(works: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -134,70 +139,71 @@ class Problem:
             assert_stored(self._stored(512), self.keys[-512:], self.values[-512:], fmt)
         return works
 
-    def _reference(self, queries: Tensor, out: Tensor) -> Callable[[], None]:
-        shape, count = self.shape, len(queries) // self.shape.requests
-        attention = PagedAttention(self.layer.format, self.layer.scoring, GPU)
-        starts = torch.arange(0, len(queries) + 1, count, dtype=torch.int32, device=GPU)
-        floats = workspace_floats(count * MAX_SPLITS * 2, shape.query_heads, shape.head_size, 1)
-        requests, workspace = Requests(starts, self.lengths, self.table, count), torch.empty(floats, device=GPU)
-        return lambda: attention(queries, self.cache, requests, workspace, out)
+    def _reference(self, step: Step, out: Tensor) -> Callable[[], object]:
+        shape, tokens = self.shape, len(step.queries)
+        attention = MixedAttention(PagedAttention(self.layer.format, self.layer.scoring, GPU))
+        starts = list(range(0, tokens + 1, tokens // shape.requests))
+        requests = Requests(self.table.new_tensor(starts), self.lengths, self.table, starts[1])
+        plan = plan_prefill(starts, self.lengths.tolist())
+        floats = workspace_floats(max(tokens, SPLIT_TOKENS), shape.query_heads, shape.head_size, 1)
+        workspace = torch.empty(floats + scratch_floats(shape.kv_heads, shape.head_size), device=GPU)
+        return lambda: attention(step, self.cache, requests, plan, workspace, out)
 
-    def decodes(self) -> dict[str, Callable[[], object]]:
+    def _unquantized(self, queries: Tensor) -> Callable[[], Tensor]:
+        """Its best case: a group's heads and the step's tokens are the rows of one product, and there is no mask."""
+        shape = self.shape
+        keys, values = (x.unflatten(0, (shape.requests, -1)).transpose(1, 2) for x in (self.keys, self.values))
+        grouped = queries.unflatten(0, (shape.requests, -1)).unflatten(2, (shape.kv_heads, -1))
+        rows = grouped.transpose(1, 2).flatten(2, 3)
+
+        def attend() -> Tensor:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # PyTorch's own choice may not split the context
+                return scaled_dot_product_attention(rows, keys, values)
+
+        last_token = attend()[:, :, -grouped.shape[3] :].flatten(1, 2)
+        context = self.keys[-shape.length :], self.values[-shape.length :]
+        self._check(BF16, grouped[:, -1].flatten(1, 2), last_token, context)
+        return attend
+
+    def steps(self) -> dict[str, Callable[[], object]]:
+        """Return vLLM's decode, and a step with each number of drafts for the reference and for bfloat16."""
         shape, works = self.shape, dict[str, Callable[[], object]]()
         store(self.keys, self.values, self.cache, self.slots, self.layer.format)
         context = oracle.decode(self._stored(shape.length), self.layer.format)
-        for name, count in {VLLM: 1, OURS: 1, VERIFY: 1 + DRAFTS}.items():
-            queries = self._normal(count * shape.requests, shape.query_heads)
-            out = torch.zeros_like(queries)
-            if name == VLLM:
-                works[name] = self.vllm.planned_decode(queries, self.cache, self.table, self.lengths, out)
-            else:
-                works[name] = self._reference(queries, out)
-            works[name]()
-            self._check(name, queries, out, context)
+        for drafts in DRAFTS:
+            queries = self._normal((1 + drafts) * shape.requests, shape.query_heads)
+            out = torch.empty_like(queries)
+            own = {step_name(OURS, drafts): self._reference(Step(queries), out)}
+            if drafts == 0:
+                own[VLLM] = self.vllm.planned_decode(queries, self.cache, self.table, self.lengths, out)
+            for name, work in own.items():
+                out.zero_()
+                work()
+                self._check(name, queries, out, context)
+            works |= own | {step_name(BF16, drafts): self._unquantized(queries)}
+        return works
 
-        queries = self._normal(shape.requests, shape.query_heads)
-        keys, values = (x.unflatten(0, (shape.requests, -1)).transpose(1, 2) for x in (self.keys, self.values))
-
-        def unquantized() -> Tensor:
-            return scaled_dot_product_attention(queries[:, :, None], keys, values, enable_gqa=True)[:, :, 0]
-
-        self._check(BF16, queries, unquantized(), (self.keys[-shape.length :], self.values[-shape.length :]))
-        return works | {BF16: unquantized}
-
-    def _reference_prefill(self, queries: Tensor, out: Tensor) -> Callable[[], None]:
-        shape = self.shape
-        attention = MixedAttention(PagedAttention(self.layer.format, self.layer.scoring, GPU))
-        requests = Requests(self.table.new_tensor([0, CHUNK]), self.lengths, self.table, CHUNK)
-        plan = plan_prefill([0, CHUNK], [shape.length])
-        floats = workspace_floats(CHUNK, shape.query_heads, shape.head_size, 1)
-        workspace = torch.empty(floats + scratch_floats(shape.kv_heads, shape.head_size), device=GPU)
-        return lambda: attention(queries, self.cache, requests, plan, workspace, out)
-
-    def _check_chunk(self, name: str, queries: Tensor, out: Tensor, context: tuple[Tensor, Tensor]) -> None:
-        """Check a sample of the chunk's tokens, in one query head of each group."""
-        shape, tokens = self.shape, torch.linspace(0, CHUNK - 1, 32, device=GPU).long()
-        group = shape.query_heads // shape.kv_heads
-        layer = replace(self.layer, query_heads=shape.kv_heads)
-        expected = expect(queries[tokens, ::group], *context, layer, positions=shape.length - CHUNK + tokens)
-        deviation(out[tokens, ::group], expected).check(hint=f"the prefill of {name} at {shape}")
-
-    def prefills(self) -> dict[str, Callable[[], object]]:
-        """Return the attention of one request's last CHUNK tokens. vLLM's includes dequantizing the earlier ones."""
+    def prefills(self, chunk: int) -> dict[str, Callable[[], object]]:
+        """Return the attention of one request's last tokens, which includes dequantizing the earlier ones."""
+        shape, group = self.shape, self.shape.query_heads // self.shape.kv_heads
         store(self.keys, self.values, self.cache, self.slots, self.layer.format)
-        queries = self._normal(CHUNK, self.shape.query_heads)
-        chunk, out = (queries, self.keys[-CHUNK:], self.values[-CHUNK:]), torch.zeros_like(queries)
-        keys, values = oracle.decode(self._stored(self.shape.length), self.layer.format)
+        queries = self._normal(chunk, shape.query_heads)
+        new, out = (queries, self.keys[-chunk:], self.values[-chunk:]), torch.empty_like(queries)
+        works: dict[str, Callable[[], object]] = {
+            VLLM: self.vllm.planned_step(new, self.cache, self.table, self.lengths, out),
+            OURS: self._reference(Step(*new), out),
+        }
 
-        ours = self._reference_prefill(queries, out)
-        ours()
-        self._check_chunk(OURS, queries, out, (keys, values))
-
-        stock = self.vllm.planned_step(chunk, self.cache, self.table, self.lengths, out.zero_())
-        stock()
-        keys[-CHUNK:], values[-CHUNK:] = chunk[1:]  # vLLM attends to the chunk's own keys and values unquantized
-        self._check_chunk(VLLM, queries, out, (keys, values))
-        return {VLLM: stock, OURS: ours}
+        keys, values = oracle.decode(self._stored(shape.length), self.layer.format)
+        keys[-chunk:], values[-chunk:] = new[1:]  # a chunk attends to its own keys and values unquantized
+        sample = torch.linspace(0, chunk - 1, 32, device=GPU).long()  # and one query head of each group
+        layer = replace(self.layer, query_heads=shape.kv_heads)
+        expected = expect(queries[sample, ::group], keys, values, layer, positions=shape.length - chunk + sample)
+        for name, work in works.items():
+            out.zero_()
+            work()
+            deviation(out[sample, ::group], expected).check(hint=f"the prefill of {name} at {shape}")
+        return works
 
 
 @dataclass(frozen=True)
@@ -209,7 +215,7 @@ class Row:
 
     def cells(self, copy: float) -> list[str]:
         rates = [self.bytes / self.times[name] * 1e6 for name in (VLLM, OURS)]
-        times = (f"{time:.0f}" for time in self.times.values())
+        times = (f"{time:.1f}" for time in self.times.values())
         return [self.preset, str(self.shape), *times, *(f"{rate / 1e9:.0f} ({rate / copy:.0%})" for rate in rates)]
 
 
@@ -221,20 +227,23 @@ def print_table(title: str, rows: list[Row], copy: float) -> None:
 
 
 def print_prefills(presets: list[str]) -> None:
-    print(f"| Prefill of {CHUNK} tokens | Shape | {VLLM}, ms | {OURS}, ms | {VLLM} over {OURS} |")
-    print("| --- | --- | --- | --- | --- |")
+    print(f"| Prefill | Chunk | Shape | {VLLM}, ms | {OURS}, ms | {VLLM} over {OURS} |")
+    print("| --- | --- | --- | --- | --- | --- |")
     for preset in presets:
-        for shape in PREFILLS:
-            times = interleaved_eagerly(Problem(preset, shape).prefills())
+        for chunk, length in PREFILLS:
+            shape = LONG[0]._replace(length=length)
+            times = interleaved_eagerly(Problem(preset, shape).prefills(chunk))
             stock, ours = times[VLLM] / 1e3, times[OURS] / 1e3
-            print(f"| {preset} | {shape} | {stock:.2f} | {ours:.2f} | {stock / ours:.2f} |", flush=True)
+            print(f"| {preset} | {chunk} | {shape} | {stock:.2f} | {ours:.2f} | {stock / ours:.2f} |", flush=True)
     print()
 
 
-def print_means(preset: str, rows: list[Row]) -> None:
-    over_ours = {name: geometric_mean(row.times[name] / row.times[OURS] for row in rows) for name in rows[0].times}
-    told = "; ".join(f"{name}: {ratio:.2f}" for name, ratio in over_ours.items() if name != OURS)
-    print(f"- {preset}, time over the reference's decode (geometric mean of the long contexts). {told}")
+def print_speedups(preset: str, rows: list[Row]) -> None:
+    pairs = {VLLM: OURS} | {step_name(BF16, drafts): step_name(OURS, drafts) for drafts in DRAFTS}
+    for rival, ours in pairs.items():
+        speedups = [row.times[rival] / row.times[ours] for row in rows]
+        each = ", ".join(f"{speedup:.2f}" for speedup in speedups)
+        print(f"- {preset}, speed over {rival} in the long contexts: {each}; mean {geometric_mean(speedups):.2f}")
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -243,7 +252,7 @@ def draw(rows: list[Row], path: Path) -> None:
 
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for place, name in enumerate((VLLM, BF16, VERIFY, OURS)):
+    for place, name in enumerate((VLLM, BF16, step_name(OURS, 3), OURS)):
         across = [at + (place - 1.5) / 5 for at in range(len(rows))]
         axes.bar_label(axes.bar(across, [row.times[name] for row in rows], 0.2, label=name), fmt="%.0f")
     axes.set_xticks(range(len(rows)), [str(row.shape) for row in rows])
@@ -268,7 +277,7 @@ def benchmark(presets: list[str], plot: Path | None, *, only_prefill: bool) -> N
     for preset in presets:
         for shape in LONG + SHORT:
             problem = Problem(preset, shape)
-            decodes.append(Row(preset, shape, interleaved(problem.decodes()), problem.cache.nbytes))
+            decodes.append(Row(preset, shape, interleaved(problem.steps()), problem.cache.nbytes))
             if shape == LONG[1]:
                 moved = 2 * problem.keys.nbytes + problem.cache.nbytes
                 stores.append(Row(preset, shape, interleaved(problem.stores()), moved))
@@ -276,7 +285,7 @@ def benchmark(presets: list[str], plot: Path | None, *, only_prefill: bool) -> N
     print_table("Store", stores, copy)
     long = {preset: [row for row in decodes if row.preset == preset and row.shape in LONG] for preset in presets}
     for preset, rows in long.items():
-        print_means(preset, rows)
+        print_speedups(preset, rows)
     if plot:
         draw(long.get("4bit_nc", long[presets[0]]), plot)
 

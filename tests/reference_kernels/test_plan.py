@@ -15,6 +15,10 @@ def test_batch_without_a_prompt_has_no_plan():
     assert plan([1, 4, SHORT_CHUNK], [100_000, 50, 200]) is None
 
 
+def test_short_first_chunk_is_a_prompt():
+    assert plan([1, 4, 4], [1, 5, 4]).decodes == 2
+
+
 def test_decodes_before_a_prompt_add_no_pass():
     found = plan([1] * 200 + [4] * 55 + [2000], [100_000] * 255 + [2000])
 

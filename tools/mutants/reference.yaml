@@ -128,60 +128,36 @@
   layer: kernels
   file: unpack.py
   changes:
+    middle-rounded-down:
+      old: '(2**LAYER.value_bits - 1) / 2'
+      new: '(2**LAYER.value_bits - 1) // 2'
+      suspect: ragged
+    hardware-fp8-cast:
+      old: '(0, 2, 1))), (words'
+      new: '(0, 2, 1))).to(tl.float8e4nv).to(tl.float16), (words'
+      suspect: compile
+      arch: sm86
     odd-words-not-shifted:
       old: '% 2 * 8)'
       new: '% 2 * 0)'
       suspect: ragged
-    negative-levels-not-mirrored:
-      old: '(negative * 7)'
-      new: '(negative * 0)'
-      suspect: lloyd_max
-    middle-rounded-down:
-      old: '(2**BITS - 1) / 2'
-      new: '(2**BITS - 1) // 2'
-      suspect: ragged
-    hardware-fp8-cast:
-      old: 'tl.reshape(_halves(pairs), '
-      new: 'tl.reshape(_halves(pairs).to(tl.float8e4nv).to(tl.float16), '
-      suspect: compile
-      arch: sm86
 
 - subject: reference
   layer: kernels
   file: attend.py
   changes:
-    last-token-lost:
-      old: '(split + 1) * span, length)'
-      new: '(split + 1) * span, length - 1)'
-      suspect: ragged
     one-slot-too-many:
-      old: 'live = index < end'
-      new: 'live = index <= end'
+      old: 'LAYER.step_at, index < end'
+      new: 'LAYER.step_at, index <= end'
       suspect: ragged
-    one-page-too-many:
-      old: '(end - 1) // RUN'
-      new: 'end // RUN'
-      suspect: fills_its_block_table
-    span-rounded-down:
-      old: 'tl.cdiv(length, splits)'
-      new: 'length // splits'
-      suspect: edges
-    decode-offset-in-32-bits:
-      old: '(PAGE // RUN)).to(tl.int64)'
-      new: '(PAGE // RUN)).to(tl.int32)'
-      suspect: beyond_4_gib
-    query-heads-interleaved:
-      old: 'kv_head * GROUP + pair % GROUP'
-      new: 'kv_head + pair % GROUP * KV_HEADS'
-      suspect: ragged
+    norm-includes-masked-lanes:
+      old: '< LAYER.head_size // 4'
+      new: '< QUARTER'
+      suspect: head_size
     no-norm-correction:
       old: 'tl.rsqrt(squares)'
       new: 'D**-0.5'
       suspect: ragged
-    norm-includes-masked-lanes:
-      old: '< D // 4'
-      new: '< WIDTH'
-      suspect: head_size
     output-not-rescaled:
       old: 'output * decay'
       new: 'output'
@@ -194,26 +170,6 @@
       old: 'tl.full((ROWS,), NO_SCORE,'
       new: 'tl.full((ROWS,), 0,'
       suspect: unusual_vectors
-    merge-without-maximum:
-      old: 'best = tl.max(logs, axis=0)'
-      new: 'best = 0.0'
-      suspect: unusual_vectors
-    splits-weighed-by-best-score:
-      old: 'best + tl.log2(weight)'
-      new: 'best'
-      suspect: ragged
-    window-off-by-one:
-      old: 'age < WINDOW'
-      new: 'age <= WINDOW'
-      suspect: scoring_option
-    alibi-slope-by-kv-head:
-      old: 'slopes + head'
-      new: 'slopes + head // GROUP'
-      suspect: scoring_option
-    page-size-assumed-power-of-two:
-      old: 'run % (PAGE // RUN)'
-      new: '(run & (PAGE // RUN - 1))'
-      suspect: long_context
     weights-in-bfloat16:
       old: 'step[:, None]).to(tl.float16)'
       new: 'step[:, None]).to(tl.bfloat16).to(tl.float16)'
@@ -222,15 +178,23 @@
       old: 'tl.minimum(tl.maximum(minimum, 0), minimum + TOP * step)'
       new: 'minimum + TOP / 2 * step'
       suspect: lloyd_max
-    output-written-past-the-head:
-      old: 'merged, mask=column < D)'
-      new: 'merged)'
-      suspect: head_size
 
 - subject: reference
   layer: kernels
   file: decode.py
   changes:
+    soft-cap-dropped:
+      old: 'soft_cap=self.scoring.soft_cap'
+      new: 'soft_cap=None'
+      suspect: scoring_option
+    rows-sized-for-hopper:
+      old: 'Tiling(64, 32, 4)'
+      new: 'Tiling(128, 64, 8)'
+      suspect: compile
+    group-assumed-power-of-two:
+      old: 'group=queries.shape[1] // kv_heads'
+      new: 'group=triton.next_power_of_2(queries.shape[1] // kv_heads)'
+      suspect: ragged
     block-table-assumed-contiguous:
       old: 'requests.block_table.stride(0)'
       new: 'requests.block_table.shape[1]'
@@ -239,55 +203,35 @@
       old: 'self.scoring.scale,'
       new: 'self.fmt.head_size**-0.5,'
       suspect: softmax_scale
-    soft-cap-dropped:
-      old: 'SOFT_CAP=self.scoring.soft_cap'
-      new: 'SOFT_CAP=None'
-      suspect: scoring_option
     sinks-dropped:
       old: '            self.sinks,'
       new: '            None,'
       suspect: scoring_option
-    rows-sized-for-hopper:
-      old: 'min(max(triton.next_power_of_2(pairs), 8), 32, 4 * WARP_OUTPUTS // width)'
-      new: '128 if pairs > 128 else 8'
-      suspect: compile
     callers-output-not-written:
       old: "            out,\n"
       new: "            out.clone(),\n"
-      suspect: ragged
-    group-assumed-power-of-two:
-      old: 'GROUP=group'
-      new: 'GROUP=triton.next_power_of_2(group)'
       suspect: ragged
 
 - subject: reference
   layer: engine
   file: flash.py
   changes:
-    prefill-sees-the-next-token:
-      old: 'index <= position'
-      new: 'index <= position + 1'
-      suspect: one_request
-    prefill-without-norm-correction:
-      old: 'tl.rsqrt(tl.sum(squares, axis=1))'
-      new: 'D**-0.5'
-      suspect: one_request
     earlier-segments-forgotten:
-      old: 'tl.load(log_sums + row, mask=live, other=NO_SCORE)'
-      new: 'earlier'
+      old: 'tl.load(logs_at, block.live, other=NO_SCORE)'
+      new: 'tl.full((ROWS,), NO_SCORE, tl.float32)'
       suspect: longest_context_after
-    segments-weighed-by-best-score:
-      old: 'top + tl.log2(total)'
-      new: 'top'
+    earlier-segments-weighed-twice:
+      old: 'total * share + earlier_share'
+      new: 'total * share + earlier_share * total'
       suspect: longest_context_after
-    segments-log-sums-in-float16:
-      old: 'top + tl.log2(total)'
-      new: '(top + tl.log2(total)).to(tl.float16)'
-      suspect: offset_in_a_chunk
     prompts-read-one-scratch:
-      old: 'scratch += (tl.program_id(2) * tl.num_programs(1) + kv_head)'
-      new: 'scratch += kv_head'
+      old: 'scratch += (tl.program_id(2) * LAYER.kv_heads + block.kv_head)'
+      new: 'scratch += block.kv_head'
       suspect: test_batch
+    exact-keys-not-rotated:
+      old: 'exact_key = hadamard(exact_key)'
+      new: 'pass'
+      suspect: one_request
 
 - subject: reference
   layer: engine
@@ -306,18 +250,18 @@
   layer: engine
   file: prefill.py
   changes:
+    prefill-tiles-sized-for-hopper:
+      old: 'HOPPER_TILINGS if paged.on_hopper else SMALL_TILINGS'
+      new: 'HOPPER_TILINGS'
+      layer: kernels
+      suspect: compile and 4bit_nc
     decodes-beside-a-prompt-left-out:
       old: 'if plan.decode_tokens:'
       new: 'if False:'
       suspect: test_batch
-    prefill-tiles-sized-for-hopper:
-      old: 'HOPPER_TILINGS if on_hopper else SMALL_TILINGS'
-      new: 'HOPPER_TILINGS'
-      layer: kernels
-      suspect: compile and 4bit_nc
     first-chunk-tiles-sized-for-hopper:
       old: 'workspace, out, self.tiling)'
-      new: 'workspace, out, HOPPER_TILINGS[self.paged.width] if requests.lengths[0] == len(queries) else self.tiling)'
+      new: 'workspace, out, HOPPER_TILINGS[self.paged.width] if requests.lengths[0] == len(step.queries) else self.tiling)'
       layer: kernels
       suspect: compile and 4bit_nc
     mixed-batch-tiles-sized-for-hopper:
@@ -325,3 +269,96 @@
       new: 'workspace, out, HOPPER_TILINGS[self.paged.width] if plan.decodes else self.tiling)'
       layer: kernels
       suspect: compile and 4bit_nc
+
+- subject: reference
+  layer: kernels
+  file: words.py
+  changes:
+    negative-levels-not-mirrored:
+      old: '(words ^ negative)'
+      new: 'words'
+      suspect: lloyd_max
+
+- subject: reference
+  layer: kernels
+  file: paging.py
+  changes:
+    one-page-too-many:
+      old: '(end - 1) // RUN'
+      new: 'end // RUN'
+      suspect: fills_its_block_table
+    decode-offset-in-32-bits:
+      old: 'pages.to(tl.int64)'
+      new: 'pages.to(tl.int32)'
+      suspect: beyond_4_gib
+    page-size-assumed-power-of-two:
+      old: '% (LAYER.page_size // RUN)'
+      new: '& (LAYER.page_size // RUN - 1)'
+      suspect: long_context
+
+- subject: reference
+  layer: kernels
+  file: rows.py
+  changes:
+    last-token-lost:
+      old: 'tl.minimum(start + span, end)'
+      new: 'tl.minimum(start + span, end - 1)'
+      suspect: ragged
+    span-rounded-down:
+      old: 'tl.cdiv(tl.maximum(end - start, 0), tl.num_programs(1))'
+      new: 'tl.maximum(end - start, 0) // tl.num_programs(1)'
+      suspect: edges
+    query-heads-interleaved:
+      old: '(head // LAYER.group * tokens + token).to(tl.int64) * LAYER.group + head % LAYER.group'
+      new: '(head % LAYER.kv_heads * tokens + token).to(tl.int64) * LAYER.group + head // LAYER.kv_heads'
+      suspect: ragged
+    merge-without-maximum:
+      old: 'best = tl.max(logs, axis=0)'
+      new: 'best = 0.0'
+      suspect: unusual_vectors
+    splits-weighed-by-best-score:
+      old: 'best + tl.log2(total)'
+      new: 'best'
+      suspect: ragged
+    window-off-by-one:
+      old: 'index < LAYER.window'
+      new: 'index <= LAYER.window'
+      suspect: scoring_option
+    alibi-slope-by-kv-head:
+      old: 'slopes + head'
+      new: 'slopes + head // LAYER.group'
+      suspect: scoring_option
+    output-written-past-the-head:
+      old: 'merged, element < LAYER.head_size)'
+      new: 'merged)'
+      suspect: head_size
+
+- subject: reference
+  layer: engine
+  file: rows.py
+  changes:
+    prefill-sees-the-next-token:
+      old: 'index <= position'
+      new: 'index <= position + 1'
+      suspect: one_request
+    segments-log-sums-in-float16:
+      old: 'best + tl.log2(total)'
+      new: '(best + tl.log2(total)).to(tl.float16)'
+      suspect: offset_in_a_chunk
+    last-tile-not-masked:
+      old: 'skipped // LAYER.group + 1,'
+      new: 'skipped // LAYER.group + 65,'
+      suspect: one_request
+
+- subject: reference
+  layer: engine
+  file: tiles.py
+  changes:
+    prefill-without-norm-correction:
+      old: 'tl.rsqrt(squares)'
+      new: 'LAYER.head_size**-0.5'
+      suspect: one_request
+    slots-assumed-aligned:
+      old: '(start & 2) * 0x1111'
+      new: '(start & 0)'
+      suspect: one_request

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reference_kernels.decode import PagedAttention, Requests, workspace_floats
 from reference_kernels.plan import SEGMENT, Plan, plan_prefill
-from reference_kernels.prefill import MixedAttention, scratch_floats
+from reference_kernels.prefill import MixedAttention, Step, scratch_floats
 from reference_kernels.store import store
 from tqconf.spec.attention import Batch, EngineConfig, GraphMode, Layer
 from tqconf.spec.target import Target
@@ -73,7 +73,7 @@ class ReferenceBackend:
         batch = plan.batches[self._config.group_of(layer)]
         requests = Requests(batch.query_starts, batch.lengths, batch.block_table, batch.max_query_len)
         self._kernels.store(keys, values, cache, batch.slots)
-        self._attention(queries, cache, requests, plan.prefill, self._workspace, out)
+        self._attention(Step(queries, keys, values), cache, requests, plan.prefill, self._workspace, out)
         return out
 
     def profile(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> None:
