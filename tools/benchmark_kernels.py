@@ -57,7 +57,7 @@ LONG = [
     Shape(16, 8192, 32, 8, 128),
 ]
 SHORT = [Shape(1, 512, 24, 4, 256), Shape(16, 512, 32, 8, 128)]
-PREFILL_ROUNDS = 7
+PREFILL_ROUNDS = 15
 PREFILLS = [(8192, 8192), (8192, 32768), (8192, 98304), (512, 102400), (256, 102400)]  # a chunk, and where it ends
 
 
