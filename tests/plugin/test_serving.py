@@ -10,13 +10,22 @@ import yaml
 from tests import scripted_gpus
 from tests.added_cases import project_with_cases
 from tests.plugin.test_ordering import case
+from tests.servers.test_pool import SCRIPT, room_for, server_with
 from tests.support import ROOT, Ran, load_recipe, outcomes
+from tqconf.machine import gpus
 from tqconf.plugin.serving import Serving
 from tqconf.plugin.state import Run
 from tqconf.recipes.recipe_files import SHIPPED
+from tqconf.servers.launcher import Launcher
+from tqconf.servers.memory_budget import MemoryBudget
+from tqconf.servers.process import Command
 from tqconf.servers.server_spec import ServerSpec
 from tqconf.spec.target import Target
 
+CONFIG = SimpleNamespace(
+    option=SimpleNamespace(tq_timeout=30, tq_boot_timeout=None, verbose=0),
+    pluginmanager=pytest.PytestPluginManager(),
+)
 NOTES_THE_LOCK = """
 import fcntl
 from tqconf.outcomes.measurements import note
@@ -94,12 +103,8 @@ def test_cases_that_all_ask_the_control_share_its_boot(tmp_path):
 def test_servers_stop_before_the_cases_that_need_their_memory(tmp_path):
     spec = ServerSpec.of(load_recipe(str(shipped_recipe_on_a_stand_in(tmp_path))))
     served, kernel = case("served", served=spec), case("kernel")
-    config = SimpleNamespace(
-        option=SimpleNamespace(tq_timeout=30, tq_boot_timeout=None, verbose=0),
-        pluginmanager=pytest.PytestPluginManager(),
-    )
     run = Run(Target("server", 120, None), False, [], [spec], None, None, False)
-    serving = Serving(SimpleNamespace(config=config, items=[served, served, kernel]), run, tmp_path)
+    serving = Serving(SimpleNamespace(config=CONFIG, items=[served, served, kernel]), run, tmp_path)
 
     with closing(serving.pool):
         server = serving.pool.get(spec)
@@ -121,3 +126,27 @@ def test_each_case_runs_in_its_own_turn_and_only_a_new_question_boots_the_contro
     assert on_record["facts"] == {"lock while recording": "exclusive", "lock": "shared"}
     assert not_on_record["facts"] == {"answer": " word0"}
     assert boots(ran) == ["tested", "control", "tested", "control"]
+
+
+def test_later_servers_boot_while_an_earlier_one_serves_and_keep_timing_off_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "LOCKS", tmp_path)
+    gpu = gpus.Gpu(0, "GPU-0", "a card", 120, "", 0, 0, unified=False)
+    first, second, third = specs = [server_with(preset) for preset in ("4bit_nc", "k8v4", "3bit_nc")]
+    items = [case(spec.name, served=spec) for spec in specs]
+    monkeypatch.setattr(MemoryBudget, "now", lambda *arguments: room_for(2))
+    monkeypatch.setattr(
+        Launcher, "command", lambda _, recipe, port: Command([sys.executable, SCRIPT, str(port), "good"])
+    )
+    run = Run(Target("server", 120, gpu), False, [], specs, None, None, False)
+    serving = Serving(SimpleNamespace(config=CONFIG, items=items), run, tmp_path)
+    helpers = {}
+    exec(NOTES_THE_LOCK, helpers)
+
+    with closing(serving):
+        finished = serving.pool.get(first)
+        list(serving.pytest_runtest_teardown(items[0], nextitem=items[1]))
+
+        assert serving.pool.get(second).healthy()
+        assert (finished.healthy(), serving.pool.is_booting, helpers["lock_on"](gpu)) == (False, True, "shared")
+        serving.finish_boots()
+        assert (serving.pool.is_up(third), helpers["lock_on"](gpu)) == (True, None)

@@ -113,7 +113,7 @@ def servers(
         logs = (path_option(config, "tq_report") or tmp_path_factory.getbasetemp()) / "logs"
         serving = Serving(request.session, run, logs)
         config.pluginmanager.register(serving, Serving.NAME)
-        with closing(serving.pool):
+        with closing(serving):
             yield serving.pool
 
 
@@ -163,5 +163,7 @@ def _gpu_lock(request: pytest.FixtureRequest, run: Run) -> Iterator[None]:
     gpus = gpus_of(spec.source, run.target.gpu) if spec and isinstance(spec.source, Recipe) else []
     serving = request.config.pluginmanager.get_plugin(Serving.NAME)
     times = is_timed(request.node) or bool(serving and serving.displaced_by_control(request.node))
+    if times and serving:
+        serving.finish_boots()
     with lock_gpu(run.target.gpu, *gpus, exclusive=times):
         yield

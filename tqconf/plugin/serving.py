@@ -1,7 +1,7 @@
 """Give the served cases the servers that the suite starts, and stop those after the last such case."""
 
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pytest
 
 from tqconf.e2e.control_record import UpcomingCase
 from tqconf.e2e.server_under_test import ServerUnderTest
+from tqconf.machine.gpus import lock_gpu
 from tqconf.outcomes.errors import HarnessError, Refused, Violation
 from tqconf.outcomes.measurements import take_notes
 from tqconf.plugin.markers import parameters_of, server_of
@@ -28,6 +29,7 @@ class Serving:
         self._config = config = session.config
         self._run = run
         self._items = session.items
+        self._lock_for_boots = ExitStack()  # so that no other process times a case beside a boot that no case waits for
         gpu = run.target.gpu
         processes = getattr(config, "workerinput", {}).get("workercount", 1)
         wanted = servers_wanted(self._items)
@@ -66,10 +68,25 @@ class Serving:
                     marker.args[0](UpcomingCase(served, control, seed, gpu, parameters, self._run.text))
         take_notes()  # they are about the control, and not about this case
 
+    def finish_boots(self) -> None:
+        self.pool.wait_for_boots()
+        self._lock_for_boots.close()
+
+    def close(self) -> None:
+        with self._lock_for_boots:
+            self.pool.close()
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, None, None]:
-        """Give the servers' memory back for the cases that follow."""
+        """Give a server's memory to the servers or the cases that follow. On a GPU, those boot while others serve."""
         yield
-        if server_of(item) and not (nextitem and server_of(nextitem)):
-            with closing(self.pool):
+        if not server_of(item):
+            return
+        if not (nextitem and server_of(nextitem)):
+            with closing(self):
                 self.pool.assert_none_died()
+        elif server_of(nextitem) != server_of(item) and self._run.target.gpu:
+            self._lock_for_boots.enter_context(lock_gpu(self._run.target.gpu, exclusive=False))
+            self.pool.make_way(servers_wanted(self._items[self._items.index(nextitem) :]))
+        if not self.pool.is_booting:
+            self._lock_for_boots.close()

@@ -75,6 +75,19 @@ class ServerPool(ServerSource):
         if self._boots == 0 and spec.recipe in self._upcoming:
             self._start_with_later_ones(spec.recipe)
 
+    def make_way(self, still_wanted: Iterable[ServerSpec]) -> None:
+        """If a server is waiting for room, stop those that are no longer wanted and start it. Do not wait for it."""
+        if not (self._upcoming and self._launcher.boots_side_by_side):
+            return
+        self.assert_none_died()
+        for recipe in self._started.keys() - {spec.recipe for spec in still_wanted}:
+            self._stop(recipe)
+        self._start_later_ones()
+
+    @property
+    def is_booting(self) -> bool:
+        return not all(server.ready for server in self._started.values())
+
     def get(self, spec: ServerSpec) -> Client:
         self.assert_alive(spec)
         self._boot(spec)
@@ -190,7 +203,8 @@ class ServerPool(ServerSource):
             self._failures[recipe] = DoesNotBoot(f"there is no room for the server: {self._budget.describe(recipe)}")
         if recipe not in self._started and recipe not in self._failures:
             self._start_with_later_ones(recipe)
-        self.wait_for_boots()
+        if not (recipe in self._started and self._started[recipe].ready):
+            self.wait_for_boots()
         return recipe in self._started
 
     def _start_with_later_ones(self, recipe: Recipe) -> None:
@@ -198,6 +212,9 @@ class ServerPool(ServerSource):
         while not self._fit([*self._started, recipe]):
             self._stop(next(iter(self._started)))
         self._start(recipe)
+        self._start_later_ones()
+
+    def _start_later_ones(self) -> None:
         while self._launcher.boots_side_by_side and self._upcoming and self._fit([*self._started, self._upcoming[0]]):
             self._start(self._upcoming[0])
 
