@@ -118,8 +118,8 @@ def unpack_kernel(
 ) -> None:
     """One program unpacks TILE tokens of one KV head, and takes the step's own tokens exact.
 
-    Keys stay rotated, and in `tiles.key_order`.
-    The context is padded to a multiple of PADDING with finite keys and zero values, so that it is read with no mask.
+    Keys stay rotated, and in `tiles.key_order`. The context is padded to a multiple of PADDING with finite keys and
+    zero values, so that it is read with no mask.
     """
     first, kv_head, request = start + tl.program_id(0) * TILE, tl.program_id(1), first_request + tl.program_id(2)
     length = tl.load(lengths + request).to(tl.int32)

@@ -77,15 +77,15 @@ def locate(
     row = skipped + tl.arange(0, ROWS)
     length = cached + tl.minimum(tl.cdiv(skipped + ROWS, LAYER.group), count)
     return Block(
-        kv_head,
-        first_row,
-        first_row + tl.program_id(1).to(tl.int64) * tokens * (LAYER.kv_heads * LAYER.group),
-        tl.arange(0, ROWS) < count * LAYER.group - skipped,
-        first + row // LAYER.group,
-        kv_head * LAYER.group + row % LAYER.group,
-        cached + row // LAYER.group,
-        cached + skipped // LAYER.group + 1,
-        tl.where(skipped < count * LAYER.group, length, 0),
+        kv_head=kv_head,
+        first_row=first_row,
+        first_result=first_row + tl.program_id(1).to(tl.int64) * tokens * (LAYER.kv_heads * LAYER.group),
+        live=tl.arange(0, ROWS) < count * LAYER.group - skipped,
+        token=first + row // LAYER.group,
+        head=kv_head * LAYER.group + row % LAYER.group,
+        position=cached + row // LAYER.group,
+        seen_by_all=cached + skipped // LAYER.group + 1,
+        length=tl.where(skipped < count * LAYER.group, length, 0),
     )
 
 
