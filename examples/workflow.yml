@@ -31,7 +31,7 @@ jobs:
           target: sm86
           emulate: "true"
           baseline: .tqconf/sm86-emulated.toml
-          options: -n 2
+          options: -n 2  # with cases of your own: suites own_cases -n 2
           artifact: tqconf-emulated
 
   gpu:

@@ -14,6 +14,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from importlib import metadata
 from importlib.util import find_spec
@@ -57,12 +58,18 @@ def source() -> list[str]:
     return [str(here.parent)]
 
 
+def spare_pip() -> str | None:
+    """Return Python's own wheel of pip if pip is not installed, as in an environment that uv made."""
+    if find_spec("pip"):
+        return None
+    wheel = next(Path(sysconfig.get_path("stdlib")).glob("ensurepip/_bundled/pip-*.whl"), None)
+    return str(wheel or sys.exit(f"ERROR: {sys.executable} has no pip. Add it, as with: uv pip install pip"))
+
+
 def main() -> int:
-    if not find_spec("pip"):
-        sys.exit(f"ERROR: {sys.executable} has no pip. Add it with: {sys.executable} -m ensurepip")
     with tempfile.TemporaryDirectory(prefix="tqconf-") as folder:
         constraints = describe_installed(Path(folder))
-        search_path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        search_path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH"), spare_pip()]))
         command = [sys.executable, "-m", "pip", "install", f"--constraint={constraints}", *source(), *sys.argv[1:]]
         return subprocess.call(command, env=os.environ | {"PYTHONPATH": search_path})
 

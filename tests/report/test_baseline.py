@@ -169,3 +169,19 @@ def test_model_output_stays_text_in_both_reports(tmp_path):
     assert "&lt;script&gt;alert(1)" in (tmp_path / "report.html").read_text()
     assert "````text\n" in (markdown := (tmp_path / "report.md").read_text())
     assert "| ```` <script>alert(1)</script> ``` \\| `x` ```` |" in markdown
+
+
+def test_update_says_which_regressions_it_accepts(tmp_path):
+    write_expectations(report(), path := tmp_path / "e.toml")
+    write_report(report(good={"outcome": "failed"}, alibi={"outcome": "passed"}), tmp_path)
+
+    said = tqconf("baseline", tmp_path, "-o", path).stdout
+
+    assert "drops 1 fixed case, and now accepts 1 that got worse.\n  good: new failure\n" in said
+
+
+@pytest.mark.parametrize(("edited", "words"), [("none", "as installed"), ("a.py, b.py", "with 2 edited files")])
+def test_output_names_the_copy_that_was_tested(edited, words):
+    tested = replace(report(), subject={"name": "vllm", "path": "/fork/vllm", "edited files": edited})
+
+    assert summary.text(tested).endswith(f"tested: /fork/vllm, {words}")

@@ -73,7 +73,12 @@ def test_package_that_is_too_old_is_named_and_nothing_changes(site, wheels):
     assert "pytest==7.4" in done.stdout
 
 
-def test_python_without_pip_is_told_how_to_get_it(site, wheels):
-    shutil.rmtree(site / "pip")
+def test_python_without_pip_borrows_its_own_wheel_of_it(site, wheels):
+    preinstall(site, "torch", "2.9.0")
+    for folder in site.glob("pip*"):
+        shutil.rmtree(folder)
 
-    assert "has no pip. Add it with" in install(site, wheels).stderr
+    done = install(site, wheels)
+
+    assert done.returncode == 0, done.stderr
+    assert (len(list(site.glob("turboquant_conformance-*"))), list(site.glob("pip*"))) == (1, [])

@@ -208,10 +208,21 @@ def remarks(report: Report) -> list[str]:
     if found := report.baseline:
         unselected = f"; {found.not_selected} of its cases were not selected" if found.not_selected else ""
         faster = f"; speed {change}" if (change := speed_change(found)) else ""
-        lines.append(f"baseline: {found.as_expected} failures are as {found.name} expects{unselected}{faster}")
+        lines.append(f"baseline: {found.name} excuses {counted(found.as_expected, 'failure')}{unselected}{faster}")
     return lines
+
+
+def _which_build(subject: dict[str, str]) -> list[str]:
+    """Return a line on the copy that was tested, since a fork has the version of its release."""
+    if "path" not in subject:
+        return []
+    edited = subject.get("edited files", "unknown")
+    changes = {"unknown": "", "none": ", as installed"}.get(
+        edited, f", with {counted(edited.count(',') + 1, 'edited file')}"
+    )
+    return [f"tested: {subject['path']}{changes}"]
 
 
 def text(report: Report) -> str:
     """Return all that a reader is told, but the headline."""
-    return "\n\n".join([*findings(report), "\n".join(remarks(report))]).strip()
+    return "\n\n".join([*findings(report), "\n".join([*remarks(report), *_which_build(report.subject)])]).strip()
