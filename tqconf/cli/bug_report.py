@@ -42,7 +42,7 @@ def where_to_report(report: Report) -> str:
             f"vLLM {fault.fixed_in} has the fix, so upgrade. Only if your build is as new, open an issue: {NEW_ISSUE}"
         )
     if fault and fault.open_issue:
-        return f"Comment on {fault.open_issue}, which reports this fault. If it has been closed, open a new issue."
+        return f"Comment on {fault.open_issue}, the open issue for this fault. If it has been closed, open a new issue."
     return f"No open issue is known for this. Search vLLM's issues, and then open one: {NEW_ISSUE}"
 
 
@@ -63,7 +63,13 @@ def _folded(title: str, content: str) -> str:
 def _environment(report: Report) -> list[str]:
     about = "\n".join(f"{name}: {value}" for name, value in tables.about(report).items())
     own = [_folded("The output of <code>vllm collect-env</code>", block(collect_env()))] if _package_of(report) else []
-    return [*own, _folded("Build and machine", block(about))]
+    emulated = f"This run was emulated: the build's own code ran on a CPU, as for {report.scope.target}."
+    ask_for_gpu = "<!-- Say here on which GPU and driver you saw the fault. -->"
+    return [
+        *([emulated, ask_for_gpu] if report.scope.emulated else []),
+        *own,
+        _folded("Build and machine", block(about)),
+    ]
 
 
 def _description(fault: Fault | None) -> list[str]:
@@ -93,10 +99,9 @@ def _reproduction(report: Report, fault: Fault | None) -> list[str]:
             "and also runs under pytest.",
             _folded(f"test_{fault.slug.replace('-', '_')}.py", block(assemble(fault.slug).rstrip(), "python")),
         ]
-    emulated = " This run was emulated: the build's own code ran on a CPU." if report.scope.emulated else ""
     return [
         *parts,
-        f"{purpose}, install turboquant-conformance beside vLLM.{emulated}",
+        f"{purpose}, install turboquant-conformance beside vLLM.",
         block(summary.rerun_command(report.failures()[0], report.scope)),
         block("\n\n".join([*summary.findings(report), summary.headline(report)])),
     ]
@@ -112,7 +117,7 @@ def _fix(patch: VllmPatch, package: str) -> list[str]:
         diff = f"Hiding secrets would damage the diff, so it is left out. `tqconf patch {patch.mends[0]}` prints it."
     else:
         diff = block(fitting.diff().removesuffix("\n"), "diff")
-    return ["### Proposed fix", f"**{patch.title}**", *patch.paragraphs, diff]
+    return ["### Proposed fix", f"**{patch.title}**", *patch.paragraphs, "This run did not try the patch.", diff]
 
 
 def bug_report(report: Report, recipe: Recipe | None) -> str:

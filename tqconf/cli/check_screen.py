@@ -33,6 +33,8 @@ def verdict(report: Report) -> str:
     if causes and report.tested_another_subject:
         lines += ["", "With these settings, the build that was run has these faults. The file's own build may not."]
     lines += [line for cause in causes for line in _fault(cause, report)]
+    if patched := [cause.name for cause in causes if cause.patch]:
+        lines += ["", f"For a bug report, run this before you patch: tqconf repro {patched[0]} --launch-file FILE"]
     lines += [line for paragraph in summary.open_questions(report) for line in ("", paragraph)]
     refuses_to_start = any(result.symptom == DOES_NOT_START for result in report.results)
     shown = ("error",) if refuses_to_start else ("error", "skipped")
