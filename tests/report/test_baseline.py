@@ -81,6 +81,15 @@ def test_fixes_and_entries_that_match_nothing_are_listed(baseline):
     assert "alibi" not in text
 
 
+def test_failure_that_became_a_refusal_is_not_listed_as_working(baseline):
+    new = report(alibi={"outcome": "unsupported"})
+
+    text = summary.text(replace(new, baseline=baseline.compare(new)))
+
+    assert "REFUSED, in place of  softcap-alibi-ignored\n  alibi" in text
+    assert "FIXED" not in text
+
+
 def test_update_keeps_comments_and_what_the_report_did_not_run(tmp_path):
     write_expectations(report(), path := tmp_path / "e.toml")
     text = (
@@ -145,6 +154,7 @@ def test_compare_opens_with_the_answer(tmp_path):
     assert worse.stdout.startswith("WORSE: 1 worse")
     assert same.stdout.startswith("THE SAME")
     assert "name: vllm -> fork" in better.stdout
+    assert all(words in same.stdout for words in ("Failing as before: ", "softcap-alibi-ignored", "was for sm120."))
 
 
 def test_failures_that_a_recipe_can_reach_come_first():

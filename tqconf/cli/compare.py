@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tqconf.report import summary, tables
 from tqconf.report.baseline import Baseline
-from tqconf.report.causes import counted, out_of_reach
+from tqconf.report.causes import causes_of, counted, out_of_reach
 from tqconf.report.files import read_report
 from tqconf.report.model import EXIT_CODES, Comparison, Report
 from tqconf.text.bad_input import BadInput
@@ -31,6 +31,8 @@ def main(options: Namespace) -> int:
     found = Baseline.of(old, str(options.old)).compare(new)
     new = replace(new, baseline=found)
     parts = [_answer(new, found, old.environment.get("gpu") == new.environment.get("gpu")), *summary.findings(new)]
+    if unchanged := [cause.name for cause in causes_of(new) if not cause.is_news]:
+        parts.append(f"Failing as before: {', '.join(unchanged)}")
     if found.not_selected:
         parts.append(f"The new run did not select {counted(found.not_selected, 'case')} of the old one.")
     if new.scope.recipe:
@@ -41,5 +43,8 @@ def main(options: Namespace) -> int:
         parts.append("\n".join(["Speed", *lines]))
     differences = _differences(old, new)
     parts.append("\n".join(["What differs", *differences]) if differences else "Build and machine are the same.")
+    parts.append(f"The new run was for {new.scope.target}{', emulated' if new.scope.emulated else ''}.")
+    if new.scope.is_narrowed:
+        parts[-1] += f" It had only some cases: {new.scope.selection or ' '.join(new.scope.paths)}"
     print("\n\n".join(parts))
     return EXIT_CODES[new.verdict]

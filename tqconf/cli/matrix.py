@@ -53,6 +53,10 @@ def main(options: Namespace) -> int:
                 reports[name] = None
                 print(f"tqconf: {name}: {error}", file=sys.stderr)
     print(_table(reports))
+    print(
+        "\nX: it has the fault. A dot: it does not. ?: not judged. `tqconf compare` tells what changed between two.",
+        file=sys.stderr,
+    )
     scopes = {(report.scope.target, report.scope.emulated) for report in reports.values() if report and report.results}
     partial = [name for name, report in reports.items() if report and report.scope.is_narrowed]
     if partial:

@@ -111,7 +111,7 @@ class Baseline:
             elif result.id in self.failed and result.outcome in ("passed", "unsupported"):
                 found.fixed.append(Change(result.id, str(self.failed[result.id])))
             elif result.id in self.refused and result.outcome == "passed":
-                found.fixed.append(Change(result.id, "refused"))
+                found.fixed.append(Change(result.id, "it was refused"))
         if report.problems:  # the run did not get as far as knowing its cases
             return found
 

@@ -145,7 +145,9 @@ def notices(report: Report) -> list[str]:
         failed = {result.id for result in report.failures()}
         stale = f"entries of {found.name} that match nothing"
         parts += _listed("WORSE", (change for change in found.worse if change.id not in failed))
-        parts += _listed("FIXED", found.fixed)
+        refused = {result.id for result in report.results if result.outcome == "unsupported"}
+        parts += _listed("FIXED", (change for change in found.fixed if change.id not in refused))
+        parts += _listed("REFUSED, in place of", (change for change in found.fixed if change.id in refused))
         parts += _listed("STALE", (Change(case, stale) for case in found.unmatched))
     remedies = filter(None, [remedies_of(report), comparison_of(report)])
     return [*parts, *report.problems, *open_questions(report), *remedies]
