@@ -89,8 +89,9 @@ class PagedAttention:
         """Fill `out`, shaped like `queries`. The context is split until the card or the float32 workspace is full."""
         layer = self.constants(queries, cache)
         rows = requests.max_query_len * layer.group  # of each request and KV head
-        if self._suits_flash(rows):
-            kernel, tiling = verify_kernel, self._verify_tiling(rows)
+        # Only Hopper's tensor cores read shared memory. Elsewhere, flash attention would save hardly any instruction.
+        if self.on_hopper and rows > 16 and self.width <= FLASH_WIDTH:
+            kernel, tiling = verify_kernel, Tiling(64, 64, 4) if rows <= 64 else Tiling(128, 64, 8)
             key_order, value_order = tiles.key_order, tiles.value_order
         else:
             kernel, tiling = attend_kernel, self._decode_tiling(rows)
@@ -120,20 +121,10 @@ class PagedAttention:
         )
         self.merge(splits, requests, range(len(queries)), layer, value_order, out)
 
-    def _suits_flash(self, rows: int) -> bool:
-        """Flash attention takes 64 rows at a time. Only Hopper has tensor cores to spare for half of them in vain."""
-        padding = -rows % 64
-        return self.width <= FLASH_WIDTH and (rows > 16 if self.on_hopper else padding < 32)
-
     def _decode_tiling(self, rows: int) -> Tiling:
         rows = min(max(triton.next_power_of_2(rows), 8), 32, 4 * WARP_OUTPUTS // self.width)
         warps = max(rows * self.width // WARP_OUTPUTS, 1)
         return Tiling(rows, warps * max(WARP_CODES // self.width, RUN.value), warps)
-
-    def _verify_tiling(self, rows: int) -> Tiling:
-        if not self.on_hopper:
-            return Tiling(64, 32, 4)  # two programs fit in 99 KB of shared memory
-        return Tiling(64, 64, 4) if rows <= 64 else Tiling(128, 64, 8)
 
     def constants(self, queries: Tensor, cache: Tensor) -> Constants:
         fmt, (_, page_size, kv_heads, _) = self.fmt, cache.shape

@@ -155,7 +155,6 @@ def test_tiles_of_a_gpu_with_little_shared_memory(head_size):
     layer = replace(LAYER, head_size=head_size, query_heads=3)
 
     assert_attends(layer, [draw(layer, 30, 12), draw(layer, 20, 130)], on_hopper=False)
-    assert_attends(layer, [draw(layer, 30, 8)], on_hopper=False)
 
 
 @pytest.mark.parametrize("length", [255, 256, 257])

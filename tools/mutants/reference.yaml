@@ -188,8 +188,8 @@
       new: 'soft_cap=None'
       suspect: scoring_option
     rows-sized-for-hopper:
-      old: 'Tiling(64, 32, 4)'
-      new: 'Tiling(128, 64, 8)'
+      old: 'self.on_hopper and rows'
+      new: 'rows'
       suspect: compile
     group-assumed-power-of-two:
       old: 'group=queries.shape[1] // kv_heads'
