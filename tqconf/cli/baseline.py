@@ -19,9 +19,8 @@ def main(options: Namespace) -> int:
     print(f"{options.output} expects {failures} and {refusals}. Use it with --tq-baseline={options.output}")
     if earlier:
         found = earlier.compare(report)
-        accepted = [
-            change for change in found.worse if change.id in {*expected.failed, *expected.refused, *expected.speeds}
-        ]
+        entries = {*expected.failed, *expected.refused, *expected.speeds}
+        accepted = [change for change in found.worse if change.id in entries]
         print(f"It drops {counted(len(found.fixed), 'fixed case')}, and now accepts {len(accepted)} that got worse.")
         for change in accepted[:MOST_LISTED]:
             print(f"  {short(change.id)}: {change.how}")

@@ -218,11 +218,12 @@ def _which_build(subject: dict[str, str]) -> list[str]:
     """Return a line on the copy that was tested, since a fork has the version of its release."""
     if "path" not in subject:
         return []
-    edited = subject.get("edited files", "unknown")
-    changes = {"unknown": "", "none": ", as installed"}.get(
-        edited, f", with {counted(edited.count(',') + 1, 'edited file')}"
-    )
-    return [f"tested: {subject['path']}{changes}"]
+    line, edited = f"tested: {subject['path']}", subject.get("edited files", "unknown")
+    if edited == "none":
+        line += ", as installed"
+    elif edited != "unknown":
+        line += f", with {counted(len(edited.split(',')), 'edited file')}"
+    return [line]
 
 
 def text(report: Report) -> str:
